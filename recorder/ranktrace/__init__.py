@@ -1,0 +1,53 @@
+"""The part of ranktrace that runs inside a job. `ranktrace record` needs none of these calls."""
+
+import os
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
+from typing import Any
+
+from ranktrace import state
+
+__all__ = ["records", "results", "start"]
+__version__ = "0.1.0"
+
+
+def start(
+    folder: str | os.PathLike[str],
+    *,
+    run_id: str | None = None,
+    roles: Mapping[str, str] | None = None,
+    id_field: str | None = None,
+    layout: Mapping[str, int] | None = None,
+) -> ExitStack:
+    """Record this process and its children into `folder`, until exit, the end of a `with` block, or `.close()`.
+
+    The options are those of `ranktrace record`. If a recording is already on, it goes on and this does nothing.
+    """
+    from ranktrace import activation
+    from ranktrace.settings import Settings
+
+    dimensions = list((layout or {}).items())
+    settings = Settings(
+        os.path.abspath(folder), run_id=run_id, roles=dict(roles or {}), id_field=id_field, layout=dimensions
+    )
+    return activation.start(settings)
+
+
+def results(name: str, values: Any, ids: Any = None) -> None:
+    """Name the final predictions, one row a sample, with their dataset indices or sample ids if they have any."""
+    if state.recording is not None:
+        from ranktrace.outcomes import record_result
+
+        columns = {"values": values} if ids is None else {"values": values, "ids": ids}
+        state.attempt(record_result, state.recording, name, "named", columns)
+
+
+def records(name: str, records: Iterable[Any], id: str | None = None) -> None:
+    """Name raw conversations, so that each bad one is listed. `id` is the key of a record's own id.
+
+    Give a list or a dataset. An iterator is left unread, because reading would use it up.
+    """
+    if state.settings is not None:
+        from ranktrace import activation
+
+        state.attempt(activation.add_records, name, records, id)

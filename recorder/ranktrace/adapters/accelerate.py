@@ -1,0 +1,109 @@
+"""Accelerate's loaders read a batch ahead, skip batches, or fetch on one rank for all. What they yield is judged."""
+
+from collections import deque
+from collections.abc import Callable, Iterator
+from types import ModuleType
+from typing import Any
+
+from ranktrace import state
+from ranktrace.hooks.loader import new_pass
+from ranktrace.hooks.saving import note_state
+from ranktrace.outcomes import columns_of, record_values
+from ranktrace.passes import Captured, LoaderFacts, Pass
+from ranktrace.patching import Watch, replace, watch
+from ranktrace.recording import Recording
+
+
+def install_loaders(module: ModuleType) -> None:
+    for name in ("DataLoaderShard", "DataLoaderDispatcher", "SkipDataLoader"):
+        replace(getattr(module, name), "__iter__", _wrap_iter)
+
+
+def install_accelerator(module: ModuleType) -> None:
+    watch(module.Accelerator, "gather", _gathered)
+    watch(module.Accelerator, "load_state", _state_loaded)
+
+
+class _Wrapper:
+    """One iteration of an Accelerate loader. The loader hook hands it the batches of the torch loader inside."""
+
+    def __init__(self, recording: Recording, loader: Any) -> None:
+        self._loader = loader
+        self._dispatches = hasattr(loader, "_fetch_batches")
+        self._held: deque[Captured] = deque()
+        self._to_skip = loader.skip_batches
+        self.current: Pass | None = None
+        if self._dispatches:
+            self.current = new_pass(recording, vars(loader).get("base_dataloader", loader))
+            # The inner loader's length counts the batches of all ranks.
+            self.current.loader = LoaderFacts(self.current.loader.site, self.current.loader.number)
+            self.current.description |= {"source": "dispatch", "skipped": loader.skip_batches}
+
+    def adopt(self, inner: Pass) -> Pass:
+        if self._dispatches and self.current is not None:
+            self.current.description["chain"] = inner.description["chain"]
+            self.current.begin()
+            inner.description["feeds"] = [self.current.id]
+        elif self.current is None:
+            self.current = inner
+            inner.description["skipped"] = inner.description.get("skipped", 0) + self._loader.skip_batches
+        return inner
+
+    def hold(self, captured: Captured) -> bool:
+        """Keep a batch's snapshot until the batch is yielded. Taken on the host, it costs the device nothing."""
+        if self._dispatches:
+            return False
+        if self._to_skip:
+            self._to_skip -= 1
+        else:
+            self._held.append(captured)
+        return True
+
+    def deliver(self, batch: Any) -> None:
+        if self.current is not None:
+            self.current.deliver(self._held.popleft() if self._held else Captured(batch), batch)
+            # Trainer never runs the generator to its end.
+            if self._loader.end_of_dataloader:
+                self.current.end()
+
+    def end(self) -> None:
+        if self.current is not None:
+            self.current.end()
+
+
+def _wrap_iter(original: Callable[[Any], Iterator[Any]]) -> Callable[[Any], Iterator[Any]]:
+    def iterate(loader: Any) -> Iterator[Any]:
+        thread, batches = state.thread, original(loader)
+        watched = state.recording is not None and not thread.in_fetch and thread.wrapper is None
+        wrapper = state.attempt(_Wrapper, state.recording, loader) if watched else None
+        if wrapper is None:
+            yield from batches
+            return
+        while True:
+            thread.wrapper = wrapper
+            try:
+                batch = next(batches)
+            except StopIteration:
+                break
+            finally:
+                thread.wrapper = None
+            state.attempt(wrapper.deliver, batch)
+            yield batch
+            del batch
+        state.attempt(wrapper.end)
+
+    return iterate
+
+
+def _gathered(recording: Recording, accelerator: Any, tensor: Any) -> None:
+    """Inside Trainer's evaluation loop, row r of whatever is gathered belongs to row r of the current batch."""
+    gathers = state.thread.scoring
+    if gathers is not None:
+        order = gathers[recording.place] = gathers.get(recording.place, 0) + 1
+        for (path, parts), _ in zip(columns_of(tensor), range(2)):
+            record_values(recording, "scored", recording.place, -1, f"{order}.{path}", parts)
+
+
+def _state_loaded(recording: Recording, *args: Any, **kwargs: Any) -> Watch:
+    if (yield).error is None:
+        note_state(recording, "restore", None)

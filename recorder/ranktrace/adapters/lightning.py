@@ -1,0 +1,26 @@
+"""Lightning: its step and phase, and the rows that `predict` returns."""
+
+import functools
+from types import ModuleType
+from typing import Any
+
+from ranktrace.outcomes import record_result
+from ranktrace.patching import Watch, watch
+from ranktrace.recording import Recording
+
+
+def install(module: ModuleType) -> None:
+    for name in ("fit", "validate", "test", "predict"):
+        watch(module.Trainer, name, functools.partial(_running, name))
+
+
+def _running(entry: str, recording: Recording, trainer: Any, /, *args: Any, **kwargs: Any) -> Watch:
+    # Lightning's loggers number steps from 0.
+    recording.library_step = lambda: trainer.global_step
+    recording.library_phase = lambda: (
+        "evaluate" if trainer.evaluating or trainer.sanity_checking or trainer.predicting else None
+    )
+    output, error = yield
+    recording.library_step = recording.library_phase = None
+    if entry == "predict" and error is None:
+        record_result(recording, "Trainer.predict", "local", output)

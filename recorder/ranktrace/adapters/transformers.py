@@ -1,0 +1,70 @@
+"""Transformers: the live tokenizer, Trainer's step and phase, and the rows that its evaluation loop returns."""
+
+from types import ModuleType
+from typing import Any
+
+from ranktrace import state, tokenizer_facts
+from ranktrace.patching import Watch, watch
+from ranktrace.recording import Recording
+
+
+def install_tokenizers(module: ModuleType) -> None:
+    for name in ("__init__", "__call__", "encode", "pad"):
+        watch(module.PreTrainedTokenizerBase, name, _tokenizer_used)
+    watch(module.PreTrainedTokenizerBase, "apply_chat_template", _template_applied)
+
+
+def install_generation(module: ModuleType) -> None:
+    from ranktrace.hooks.model import model_called
+
+    watch(module.GenerationMixin, "generate", model_called)
+
+
+def install_trainer(module: ModuleType) -> None:
+    watch(module.Trainer, "train", _training)
+    watch(module.Trainer, "evaluation_loop", _evaluating)
+
+
+def _tokenizer_used(recording: Recording, tokenizer: Any, /, *args: Any, **kwargs: Any) -> Watch:
+    if tokenizer is not tokenizer_facts.latest and (yield).error is None:
+        tokenizer_facts.announce(tokenizer)
+
+
+def _template_applied(recording: Recording, tokenizer: Any, /, *args: Any, **kwargs: Any) -> None:
+    tokenizer_facts.announce(tokenizer)
+    tokenizer_facts.template_override = kwargs.get("chat_template") or tokenizer_facts.template_override
+
+
+def _announce_tokenizer(trainer: Any) -> None:
+    processor = vars(trainer).get("processing_class", vars(trainer).get("tokenizer"))
+    tokenizer = getattr(processor, "tokenizer", processor)
+    if hasattr(tokenizer, "added_tokens_decoder"):
+        tokenizer_facts.announce(tokenizer)
+        # TRL may train with a template of its own, and a cached dataset never applies it in this process.
+        own = vars(trainer).get("chat_template") or (
+            None if processor is tokenizer else vars(processor).get("chat_template")
+        )
+        tokenizer_facts.template_override = own or tokenizer_facts.template_override
+
+
+def _training(recording: Recording, trainer: Any, /, *args: Any, **kwargs: Any) -> Watch:
+    _announce_tokenizer(trainer)
+    recording.library_step = lambda: trainer.state.global_step + 1
+    recording.library_phase = lambda: None if state.thread.scoring is None else "evaluate"
+    _, error = yield
+    recording.optimizer_steps = trainer.state.global_step
+    recording.library_step = recording.library_phase = None
+
+
+def _evaluating(recording: Recording, trainer: Any, /, *args: Any, **kwargs: Any) -> Watch:
+    from ranktrace.outcomes import record_result
+
+    _announce_tokenizer(trainer)
+    outer, state.thread.scoring = state.thread.scoring, {}
+    output, error = yield
+    state.thread.scoring = outer
+    if error is None and output.predictions is not None:
+        predicting = kwargs.get("description", args[1] if len(args) > 1 else None) == "Prediction"
+        name, how = ("Trainer.predict", "returned") if predicting else ("Trainer.evaluate", "scored")
+        predictions = output.predictions[:2] if isinstance(output.predictions, tuple) else output.predictions
+        record_result(recording, name, how, {"predictions": predictions, "labels": output.label_ids})

@@ -1,0 +1,97 @@
+"""Builds Arrow batches and encodes them as append-only IPC files.
+
+Arrays are built from buffers: `pyarrow.array` would import pandas into the job.
+"""
+
+import io
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from ranktrace.schema import TABLES
+
+
+class Lists(NamedTuple):
+    """A list column: row i holds values[offsets[i]:offsets[i + 1]]."""
+
+    offsets: np.ndarray
+    values: np.ndarray
+
+
+def offsets_of(lengths: Any) -> np.ndarray:
+    offsets = np.zeros(len(lengths) + 1, np.int64)
+    np.cumsum(lengths, out=offsets[1:])
+    return offsets
+
+
+def _buffer(values: Any, dtype: Any) -> pa.Buffer:
+    return pa.py_buffer(np.ascontiguousarray(values, dtype))
+
+
+def _array(kind: pa.DataType, values: Any, rows: int) -> pa.Array:
+    if values is None:
+        return pa.nulls(rows, kind)
+    if pa.types.is_list(kind):
+        if not isinstance(values, Lists):
+            values = Lists(offsets_of([len(row) for row in values]), np.concatenate(values))
+        children = [_array(kind.value_type, values.values, len(values.values))]
+        return pa.Array.from_buffers(kind, rows, [None, _buffer(values.offsets, np.int32)], children=children)
+    if pa.types.is_string(kind):
+        encoded = [(text or "").encode(errors="replace") for text in values]
+        valid = _buffer(np.packbits([text is not None for text in values], bitorder="little"), np.uint8)
+        offsets = _buffer(offsets_of([len(text) for text in encoded]), np.int32)
+        return pa.Array.from_buffers(kind, rows, [valid, offsets, pa.py_buffer(b"".join(encoded))])
+    if pa.types.is_boolean(kind):
+        return pa.Array.from_buffers(kind, rows, [None, _buffer(np.packbits(values, bitorder="little"), np.uint8)])
+    dtype = np.float64 if pa.types.is_floating(kind) else str(kind)
+    return pa.Array.from_buffers(
+        kind, rows, [None, _buffer(np.full(rows, values) if np.isscalar(values) else values, dtype)]
+    )
+
+
+# The descriptions are for the docs; files are smaller without them.
+BARE = {name: pa.schema([(field.name, field.type) for field in table]) for name, table in TABLES.items()}
+_COLUMNS = {name: [(field.name, field.type) for field in table] for name, table in TABLES.items()}
+
+
+def build(table: str, rows: int, columns: Mapping[str, Any]) -> pa.RecordBatch:
+    """A batch of `table`. A missing column is null, and a single number fills its column."""
+    arrays = [_array(kind, columns.get(name), rows) for name, kind in _COLUMNS[table]]
+    return pa.RecordBatch.from_arrays(arrays, schema=BARE[table])
+
+
+def build_from_rows(table: str, rows: list[tuple[Any, ...]]) -> pa.RecordBatch:
+    return build(table, len(rows), dict(zip(BARE[table].names, zip(*rows))))
+
+
+class Encoder:
+    """Encodes one table in memory. Whoever takes the bytes appends them to a file."""
+
+    def __init__(self, table: str, level: int = 1) -> None:
+        self._sink = _Sink()
+        options = pa.ipc.IpcWriteOptions(compression=pa.Codec("zstd", level), use_threads=False)
+        self._writer = pa.ipc.new_file(self._sink, BARE[table], options=options)
+        self.size = 0
+
+    def add(self, batch: pa.RecordBatch) -> None:
+        self._writer.write_batch(batch)
+
+    def finish(self) -> None:
+        self._writer.close()
+
+    def take(self) -> bytes:
+        data = b"".join(self._sink.parts)
+        self._sink.parts.clear()
+        self.size += len(data)
+        return data
+
+
+class _Sink(io.RawIOBase):
+    def __init__(self) -> None:
+        self.parts: list[Any] = []
+        self.write = self.parts.append  # type: ignore[method-assign, assignment]
+
+    def writable(self) -> bool:
+        return True

@@ -1,0 +1,164 @@
+"""What only a fetch can see: samples before they are collated. This also runs in loader workers."""
+
+import array
+import marshal
+import random
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from ranktrace import state
+from ranktrace.containers import attributes_of, flatten, leaf_name
+from ranktrace.conversations import roles_in
+from ranktrace.digest import digest_bytes
+from ranktrace.locating import Place, locate
+from ranktrace.snapshot import dtype_name, host_bytes, is_plain
+from ranktrace.token_fields import TOKEN_NAME
+
+_GENERATORS = (random.Random, np.random.Generator, np.random.RandomState)
+_MOST_MISSES = 8  # after so many batches in a row whose samples were not found, the collator evidently rewrites them
+
+
+@dataclass
+class Fetched:
+    """Plain values only: this is pickled along with a worker's batch."""
+
+    worker: int = -1
+    count: int | None = None
+    contents: list[int] | None = None  # set only where a collator of the job's own may hide the samples
+    tags: list[int] | None = None
+    ids: list[str | None] | None = None
+    roles: list[str | None] | None = None
+    paired: bool = False
+    field: str | None = None  # the batch field in which the samples were found
+    places: list[Place | None] | None = None
+    exact: bool = False  # what the samples leave of that field is padding
+    random: dict[str, tuple[int, bool]] | None = None
+    failure: dict[str, Any] | None = None
+
+
+def array_bytes(value: Any) -> tuple[str, bytes] | None:
+    """The type and bytes of a tensor, an array or a list of numbers, as a collator would store them."""
+    if isinstance(value, torch.Tensor):
+        return (dtype_name(value.dtype), host_bytes(value)) if value.is_cpu and is_plain(value) else None
+    if isinstance(value, (np.ndarray, np.generic)):
+        return (value.dtype.name, value.tobytes()) if value.dtype.kind != "O" else None
+    if type(value) is list and value and type(value[0]) in (int, float):
+        code, name = ("q", "int64") if type(value[0]) is int else ("f", "float32")
+        try:
+            return name, array.array(code, value).tobytes()
+        except (TypeError, OverflowError):
+            return None
+    return None
+
+
+def _digest_sample(fields: dict[str, Any]) -> tuple[int, int, tuple[str, str, bytes] | None]:
+    """A sample's content and tag digests, and the field most likely to reach the batch unchanged."""
+    arrays, texts, scalars = [], [], []
+    main = None
+    opaque = False
+    for path, value in fields.items():
+        if type(value) in (int, float, bool, type(None)):
+            scalars.append(value)
+        elif found := array_bytes(value):
+            if getattr(value, "ndim", 1) == 0:
+                scalars.append(found[1])
+                continue
+            arrays.append(digest_bytes(found[1]))
+            if main is None or TOKEN_NAME.fullmatch(leaf_name(path)) and not TOKEN_NAME.fullmatch(leaf_name(main[0])):
+                main = (path, *found)
+        else:
+            try:
+                texts.append(marshal.dumps(value, 2))  # later versions depend on reference counts
+            except ValueError:
+                opaque = True
+    content, tag = (arrays, scalars + texts) if arrays else (texts, scalars) if texts else (scalars, [])
+    # An image that cannot be read here may be all that tells two samples apart.
+    content_digest = 0 if opaque or not content else digest_bytes(marshal.dumps(content, 2))
+    return content_digest, digest_bytes(marshal.dumps(tag, 2)) if tag else 0, main
+
+
+class WatchedCollator:
+    """Stands in for a fetcher's collate function, and notes the samples that it is given."""
+
+    def __init__(self, collate: Callable[[Any], Any], batched: bool, id_field: str | None) -> None:
+        self._collate, self._batched, self._id_field = collate, batched, id_field
+        self._stacks = collate is torch.utils.data.default_collate or not batched
+        self._may_converse = True
+        self._misses = 0
+
+    def __call__(self, samples: Any) -> Any:
+        fetched = state.thread.fetched
+        mains = state.attempt(self._read_samples, samples, fetched) if fetched else None
+        batch = self._collate(samples)
+        if mains:
+            state.attempt(self._find_samples, mains, batch, fetched)
+        return batch
+
+    def _read_samples(self, samples: Any, fetched: Fetched) -> list[Any] | None:
+        if not self._batched or type(samples) is not list:
+            return None
+        fetched.count = len(samples)
+        if self._may_converse:
+            roles = [roles_in(sample) for sample in samples]
+            self._may_converse = any(roles)
+            fetched.roles = roles if self._may_converse else None
+        if self._stacks or not samples:
+            return None
+        flat = [flatten(sample)[1] for sample in samples]
+        fetched.contents, fetched.tags, mains = map(list, zip(*map(_digest_sample, flat)))
+        fetched.paired = all(any(side in path for path in flat[0]) for side in ("chosen", "rejected"))
+        if self._id_field in flat[0]:
+            values = [fields.get(self._id_field) for fields in flat]
+            fetched.ids = [str(value.tolist() if hasattr(value, "tolist") else value) for value in values]
+        return None if fetched.paired or self._misses >= _MOST_MISSES or not any(mains) else mains
+
+    def _find_samples(self, mains: list[Any], batch: Any, fetched: Fetched) -> None:
+        path, dtype, _ = next(filter(None, mains))
+        fields = flatten(batch, len(mains))[1]
+        self._misses += 1
+        for name in sorted(fields, key=lambda name: leaf_name(name) != leaf_name(path))[:4]:
+            value = fields[name]
+            if getattr(value, "ndim", 0) < 2 or dtype_name(value.dtype) != dtype or value.nbytes > 2**22:
+                continue
+            found = array_bytes(value)
+            if (
+                found
+                and found[1]
+                and (located := locate([main and main[2] for main in mains], found[1], len(value), value.itemsize))
+            ):
+                fetched.field, (fetched.places, fetched.exact) = name, located
+                self._misses = 0
+                return
+
+
+def random_generators(dataset: Any) -> dict[str, Any]:
+    """The global generators, and those that a dataset or its transforms hold."""
+    found: dict[str, Any] = {"torch": torch.default_generator, "numpy": np.random, "random": random}
+    holders = [("dataset", dataset)]
+    for _ in range(4):
+        inner = []
+        for path, holder in holders[:100]:
+            is_short_list = type(holder) in (list, tuple) and len(holder) <= 16
+            for name, value in enumerate(holder) if is_short_list else list(attributes_of(holder).items())[:100]:
+                if isinstance(value, _GENERATORS) or isinstance(value, torch.Generator) and value.device.type == "cpu":
+                    if not isinstance(value, random.SystemRandom):
+                        found[f"{path}.{name}"] = value
+                else:
+                    inner.append((f"{path}.{name}", value))
+        holders = inner
+    return found
+
+
+def random_state(generator: Any) -> int:
+    if isinstance(generator, torch.Generator):
+        return digest_bytes(host_bytes(generator.get_state()))
+    if generator is random or isinstance(generator, random.Random):
+        return digest_bytes(marshal.dumps(generator.getstate(), 2))
+    full = generator.bit_generator.state if isinstance(generator, np.random.Generator) else generator.get_state(False)
+    return digest_bytes(
+        marshal.dumps([np.asarray(v).tobytes() if np.ndim(v) else str(v) for v in full["state"].values()], 2)
+    )

@@ -1,0 +1,47 @@
+"""Watches the ways in which a process ends. No signal handler is installed: it would change how the job dies."""
+
+import multiprocessing.process
+import os
+import sys
+import threading
+from types import ModuleType
+from typing import Any
+
+from ranktrace.patching import Watch, watch
+from ranktrace.recording import Recording
+
+
+def install(torch: ModuleType) -> None:
+    watch(sys, "excepthook", _uncaught)
+    watch(sys, "exit", _exit_called)
+    watch(os, "_exit", _exit_now)
+    watch(threading, "excepthook", _thread_failed)
+    watch(multiprocessing.process.BaseProcess, "run", _child_runs)
+
+
+def _uncaught(recording: Recording, kind: Any, error: BaseException, traceback: Any) -> None:
+    if not hasattr(sys, "ps1"):  # a prompt outlives its errors
+        recording.fail(error, "uncaught")
+
+
+def _exit_called(recording: Recording, status: Any = None) -> None:
+    # torch.multiprocessing and Hydra catch a job's exception and exit with 1.
+    if status and (error := sys.exc_info()[1]) is not None:
+        recording.fail(error, "exit")
+
+
+def _exit_now(recording: Recording, status: int) -> None:
+    # A forked child always ends here, and never runs exit handlers.
+    _exit_called(recording, status)
+    recording.close()
+
+
+def _thread_failed(recording: Recording, details: Any) -> None:
+    if isinstance(details.exc_value, Exception):
+        recording.fail(details.exc_value, "thread")
+
+
+def _child_runs(recording: Recording, process: Any) -> Watch:
+    _, error = yield
+    if isinstance(error, Exception):
+        recording.fail(error, "exit")

@@ -1,0 +1,104 @@
+"""Watches each fetch, in the rank or in a worker, and carries what a worker saw back with its batch."""
+
+import inspect
+import os
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+from ranktrace import state
+from ranktrace.failures import describe_failure
+from ranktrace.fetching import Fetched, WatchedCollator, random_generators, random_state
+from ranktrace.patching import Watch, replace, watch
+from ranktrace.recording import Recording
+
+MOST_UNCLAIMED = 4096  # abandoned passes leave some behind
+
+_worker_id = -1
+_from_workers: dict[tuple[int, int], Fetched] = {}
+
+
+def install(torch: ModuleType) -> None:
+    utilities = torch.utils.data._utils
+    watch(utilities.fetch._MapDatasetFetcher, "fetch", _fetch)
+    watch(utilities.fetch._IterableDatasetFetcher, "fetch", _fetch)
+    replace(utilities.worker, "_worker_loop", watch_worker)
+
+
+def take_from_worker(workers: list[Any], task: int | None) -> Fetched | None:
+    for worker in workers:
+        if fetched := _from_workers.pop((worker.pid, task or 0), None):
+            return fetched
+    return None
+
+
+def _fetch(recording: Recording, fetcher: Any, *args: Any, **kwargs: Any) -> Watch:
+    thread = state.thread
+    if thread.in_fetch:
+        thread.fetched, outer = None, thread.fetched
+        yield
+        thread.fetched = outer
+        return
+    before = {}
+    if not isinstance(fetcher.collate_fn, WatchedCollator):
+        fetcher.collate_fn = WatchedCollator(fetcher.collate_fn, fetcher.auto_collation, recording.settings.id_field)
+        before = {name: (found, random_state(found)) for name, found in random_generators(fetcher.dataset).items()}
+    thread.fetched = fetched = Fetched(_worker_id)
+    thread.in_fetch = True
+    _, error = yield
+    thread.in_fetch = False
+    if isinstance(error, StopIteration):
+        thread.fetched = None
+    elif error is not None:
+        fetched.failure = describe_failure(error, None)
+    elif before:
+        fetched.random = {name: (start, random_state(found) != start) for name, (found, start) in before.items()}
+
+
+def _arrive(process: int, task: int, fetched: Fetched, data: Any) -> Any:
+    _from_workers[process, task] = fetched
+    if len(_from_workers) > MOST_UNCLAIMED:
+        _from_workers.pop(next(iter(_from_workers)), None)
+    return data
+
+
+class _Parcel:
+    """Unpickles as the batch itself, and leaves the fetch's facts behind, so torch sees nothing new."""
+
+    def __init__(self, task: int, fetched: Fetched, data: Any) -> None:
+        self._contents = (os.getpid(), task, fetched, data)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _arrive, self._contents
+
+
+class _WorkerQueue:
+    def __init__(self, queue: Any) -> None:
+        self._queue = queue
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._queue, name)
+
+    def put(self, item: Any, *args: Any, **kwargs: Any) -> None:
+        fetched, state.thread.fetched = state.thread.fetched, None
+        if fetched is not None and type(item) is tuple and len(item) == 2 and type(item[0]) is int:
+            item = (item[0], _Parcel(item[0], fetched, item[1]))
+        self._queue.put(item, *args, **kwargs)
+
+
+def watch_worker(loop: Callable[..., None]) -> Callable[..., None]:
+    def enter(args: tuple[Any, ...], kwargs: dict[str, Any]) -> inspect.BoundArguments:
+        global _worker_id
+        assert state.recording is not None
+        state.recording.is_worker = True
+        state.thread.fetched = None
+        bound = inspect.signature(loop).bind(*args, **kwargs)
+        _worker_id = bound.arguments["worker_id"]
+        bound.arguments["data_queue"] = _WorkerQueue(bound.arguments["data_queue"])
+        return bound
+
+    def worker_loop(*args: Any, **kwargs: Any) -> None:
+        bound = state.attempt(enter, args, kwargs) if state.recording else None
+        return loop(*bound.args, **bound.kwargs) if bound else loop(*args, **kwargs)
+
+    return worker_loop

@@ -1,0 +1,39 @@
+"""Watches what tells how ranks work together: device meshes and `Join`."""
+
+from types import ModuleType
+from typing import Any
+
+from ranktrace.patching import Watch, watch
+from ranktrace.recording import Recording
+
+
+def install_mesh(module: ModuleType) -> None:
+    watch(module.DeviceMesh, "__init__", _mesh_made)
+
+
+def install_join(module: ModuleType) -> None:
+    watch(module.Join, "__enter__", _join_entered)
+    watch(module.Join, "__exit__", _join_left)
+
+
+def _record_mesh(recording: Recording, mesh: Any) -> None:
+    names = getattr(mesh, "mesh_dim_names", None)
+    # A slice of a mesh says nothing new.
+    if names and recording.group_rank and mesh.size() == recording.group_rank[1]:
+        key = ("mesh", tuple(names), tuple(mesh.shape))
+        if not recording.seen.get(key):
+            recording.seen[key] = True
+            recording.event("mesh", names=list(names), shape=list(mesh.shape), ranks=mesh.mesh.flatten().tolist())
+
+
+def _mesh_made(recording: Recording, mesh: Any, /, *args: Any, **kwargs: Any) -> Watch:
+    if (yield).error is None and kwargs.get("_init_backend", True):
+        _record_mesh(recording, mesh)
+
+
+def _join_entered(recording: Recording, join: Any) -> None:
+    recording.open_joins += bool(join._enable)
+
+
+def _join_left(recording: Recording, join: Any, *args: Any, **kwargs: Any) -> None:
+    recording.open_joins -= bool(join._enable)

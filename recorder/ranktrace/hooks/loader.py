@@ -1,0 +1,125 @@
+"""Watches torch's loader iterators: which indices were drawn, and which batch they became."""
+
+import itertools
+from types import ModuleType
+from typing import Any
+
+from ranktrace import state, tokenizer_facts
+from ranktrace.hooks.fetch import take_from_worker
+from ranktrace.passes import Captured, LoaderFacts, Pass
+from ranktrace.patching import Watch, watch
+from ranktrace.recording import Recording
+from ranktrace.sampler_chain import describe_chain
+from ranktrace.side_table import SideTable
+from ranktrace.sites import user_site
+from ranktrace.views import is_stream, view_of
+
+_loaders: SideTable[LoaderFacts] = SideTable()
+_sites: SideTable[str] = SideTable()  # by sampler or stream, so that a loader that a library rebuilds keeps its line
+_loader_numbers = itertools.count()
+
+
+class _Iteration:
+    def __init__(self, current: Pass) -> None:
+        self.current = current
+        self.drawn: dict[int | None, Any] = {}  # by task number, or under None without workers
+
+
+_iterations: SideTable[_Iteration] = SideTable()
+
+
+def install(torch: ModuleType) -> None:
+    module = torch.utils.data.dataloader
+    watch(module.DataLoader, "__init__", _loader_made)
+    watch(module.DataLoader, "__len__", _loader_measured)
+    watch(module._BaseDataLoaderIter, "__init__", _iteration_begins)
+    watch(module._BaseDataLoaderIter, "_reset", _iteration_begins)
+    watch(module._BaseDataLoaderIter, "_next_index", _indices_drawn)
+    watch(module._BaseDataLoaderIter, "__next__", _batch_delivered)
+
+
+def facts_of(loader: Any, site: str | None = None) -> LoaderFacts:
+    return _loaders.get(loader) or _loaders.set(loader, LoaderFacts(site or user_site(), next(_loader_numbers)))
+
+
+def new_pass(recording: Recording, loader: Any) -> Pass:
+    recording.has_loader = True
+    dataset, chain = loader.dataset, describe_chain(loader)
+    sizes = (layer["settings"].get("batch_size") for layer in chain)
+    description = {
+        "source": "loader",
+        "stream": is_stream(dataset),
+        "chain": chain,
+        "batch_size": loader.batch_size or next(filter(None, sizes), None),
+        "drop_last": bool(loader.drop_last),
+        "workers": loader.num_workers,
+    }
+    return Pass(recording, facts_of(loader), view_of(dataset), description)
+
+
+def _loader_made(recording: Recording, loader: Any, *args: Any, **kwargs: Any) -> Watch:
+    if (yield).error is None and not state.thread.in_fetch:
+        holders = [loader.batch_sampler, getattr(loader.batch_sampler, "batch_sampler", None)]
+        site = next(filter(None, map(_sites.get, holders)), None) or user_site()
+        if type(loader.batch_sampler).__module__.startswith("torch."):
+            _sites.set(loader.batch_sampler, site)
+        facts_of(loader, site)
+        tokenizer_facts.record(recording)  # here, it does not delay the first step
+
+
+def _loader_measured(recording: Recording, loader: Any) -> Watch:
+    length, error = yield
+    if error is None and not is_stream(loader.dataset):
+        facts = facts_of(loader)
+        if length == 0 and facts.length != 0:  # a library may never iterate a loader that it knows is empty
+            new_pass(recording, loader).end()
+        facts.length = length
+
+
+def _iteration_begins(recording: Recording, iterator: Any, loader: Any, first_iter: bool = False) -> None:
+    # A loader inside a dataset is part of that dataset.
+    if not first_iter and not state.thread.in_fetch and not recording.is_worker:
+        _iterations.set(iterator, _Iteration(new_pass(recording, loader)))
+
+
+def _indices_drawn(recording: Recording, iterator: Any) -> Watch:
+    indices, error = yield
+    if error is None and (iteration := _iterations.get(iterator)):
+        iteration.drawn[getattr(iterator, "_send_idx", None)] = list(indices) if type(indices) is list else indices
+
+
+def _settle(iterator: Any, iteration: _Iteration) -> tuple[Any, Any]:
+    """The indices and the fetch of the batch that `__next__` has just returned or raised."""
+    if not iterator._num_workers:
+        fetched, state.thread.fetched = state.thread.fetched, None
+        return iteration.drawn.pop(None, None), fetched
+    # Workers run ahead and out of order. The delivered task is the one that the iterator no longer tracks.
+    found = (None, None)
+    for task in [task for task in iteration.drawn if task not in iterator._task_info and task != iterator._send_idx]:
+        indices, fetched = iteration.drawn.pop(task), take_from_worker(iterator._workers, task)
+        if found[1] is None:
+            found = (indices, fetched)
+    return found
+
+
+def _batch_delivered(recording: Recording, iterator: Any) -> Watch:
+    iteration = _iterations.get(iterator)
+    if iteration is None or iteration.current.recording is not recording:
+        return
+    current, wrapper = iteration.current, state.thread.wrapper
+    if current.id < 0 and not state.thread.muted and not current.description.get("asked"):
+        current.description |= {"asked": True, "skipped": iterator._num_yielded}
+    batch, error = yield
+    indices, fetched = _settle(iterator, iteration)
+    if state.thread.muted:
+        return
+    if wrapper is not None:
+        current = wrapper.adopt(current)
+    if error is None:
+        captured = Captured(batch, None if current.description["stream"] else indices, fetched)
+        if wrapper is None or not wrapper.hold(captured):
+            current.deliver(captured)
+    elif not isinstance(error, StopIteration):
+        current.fail(None if current.description["stream"] else indices, fetched)
+    elif wrapper is None or current is not wrapper.current:
+        current.end()

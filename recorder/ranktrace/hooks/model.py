@@ -1,0 +1,163 @@
+"""Watches outermost model calls, losses and optimizer steps: which batch was consumed, how, and in which step."""
+
+import sys
+import time
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from ranktrace import patching, snapshot, state
+from ranktrace.containers import mapping_of
+from ranktrace.model_facts import model_number
+from ranktrace.outcomes import record_values, tensors_in
+from ranktrace.passes import BatchRef, Captured, LoaderFacts, Pass
+from ranktrace.patching import Watch, replace, uncompiled, watch, watched_call
+from ranktrace.probes import is_probed, probe
+from ranktrace.recording import Recording
+from ranktrace.sites import user_site
+from ranktrace.snapshot import is_tracing, take
+from ranktrace.views import View, new_root
+
+DIGESTED_CALLS = 4  # of one batch; a decoding loop makes hundreds
+RECORDED_CALLS = 64
+
+
+def install(torch: ModuleType) -> None:
+    replace(torch.nn.Module, "__call__", _wrap_call)
+    for name in ("cross_entropy", "nll_loss"):
+        watch(torch.nn.functional, name, _loss_computed)
+    sys.modules["torch.optim.optimizer"].register_optimizer_step_post_hook(_optimizer_stepped)
+    watch(torch.cuda.CUDAGraph, "capture_begin", lambda *args, **kwargs: setattr(snapshot, "capturing_graph", True))
+    watch(torch.cuda.CUDAGraph, "capture_end", _capture_ends)
+
+
+def _wrap_call(original: Callable[..., Any]) -> Callable[..., Any]:
+    thread = state.thread
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if patching.is_compiling() or thread.in_model or state.recording is None:
+            return original(*args, **kwargs)
+        return watched_call(model_called, original, args, kwargs)
+
+    return call
+
+
+def _tensors(values: Any, depth: int = 0) -> list[torch.Tensor]:
+    found = []
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            found.append(value)
+        elif depth < 2 and (mapping := mapping_of(value)) is not None:
+            found += _tensors(dict.values(mapping), depth + 1)
+        elif depth < 2 and type(value) in (list, tuple):
+            found += _tensors(value[:8], depth + 1)
+    return found
+
+
+def _batch_of(recording: Recording, tensors: list[torch.Tensor]) -> BatchRef | None:
+    for tensor in tensors:
+        for candidate in (tensor, tensor._base):
+            entry = recording.delivered.get(id(candidate))
+            if entry is not None and candidate is not None and entry[0]() is candidate:
+                return entry[1]
+    return None
+
+
+def _deliver_arguments(recording: Recording, model: int, grad: bool, args: Any, kwargs: Any) -> None:
+    """A loop with no loader is recorded at its model: each call's arguments are a batch."""
+    if recording.seen.setdefault("loaderless model", model) != model:
+        return
+    key = ("loaderless pass", grad)
+    if key not in recording.seen:
+        description = {
+            "source": "model",
+            "stream": True,
+            "chain": [],
+            "batch_size": None,
+            "drop_last": False,
+            "workers": 0,
+        }
+        view = View([new_root("model inputs", None)], None)
+        recording.seen[key] = Pass(recording, LoaderFacts(user_site(), -1 - grad), view, description)
+    recording.seen[key].deliver(Captured({**dict(enumerate(args)), **kwargs}))
+
+
+def model_called(recording: Recording, module: Any, /, *args: Any, **kwargs: Any) -> Watch:
+    thread = state.thread
+    if thread.in_model or thread.in_fetch or recording.is_worker or is_tracing():
+        return
+    model = model_number(recording, module)
+    if model is None:
+        return
+    grad, tensors = torch.is_grad_enabled(), _tensors((*args, *kwargs.values()))
+    if tensors and not recording.has_loader:
+        _deliver_arguments(recording, model, grad, args, kwargs)
+    matched = _batch_of(recording, tensors)
+    batch = recording.consumed = matched or recording.latest
+    digested = False
+    if batch is not None and batch.calls < RECORDED_CALLS:
+        batch.calls += 1
+        place, call, training = (batch.pass_id, batch.batch), recording.number("call"), bool(module.training)
+        row = (
+            call,
+            time.time(),
+            recording.step,
+            model,
+            grad,
+            training,
+            recording.open_joins > 0,
+            *place,
+            bool(matched),
+        )
+        recording.put(("calls", row))
+        if is_probed(batch) and batch.calls == 1:
+            probe(
+                recording,
+                batch,
+                kwargs.get("input_ids", tensors[0] if tensors else None),
+                given_to="input",
+                model=model,
+            )
+            probe(recording, batch, kwargs.get("labels"), given_to="model", model=model)
+        learning = batch.owner.trains or grad and (training or recording.library_phase is not None)
+        recording.has_evaluated |= not learning
+        digested = not learning and batch.calls <= DIGESTED_CALLS and thread.scoring is None
+        if digested and not matched and tensors and tensors[0].ndim:
+            record_values(recording, "input", place, call, "", [take(tensors[0])])
+    del tensors
+    thread.in_model = True
+    output, error = yield
+    thread.in_model = False
+    if digested and error is None:
+        for path, tensor in tensors_in(output, 2):
+            record_values(recording, "output", place, call, path, [take(tensor)])
+
+
+def _loss_computed(recording: Recording, input: Any, target: Any, *args: Any, **kwargs: Any) -> None:
+    batch = recording.consumed
+    if batch is not None and is_probed(batch) and isinstance(input, torch.Tensor) and not is_tracing():
+        options = dict(zip(("weight", "size_average", "ignore_index", "reduce", "reduction"), args)) | kwargs
+        ignore = int(options.get("ignore_index", -100))
+        if ignore >= 0:
+            recording.ignore_index = ignore
+        classes, reduced = int(input.shape[min(1, input.ndim - 1)]), options.get("reduction") != "none"
+        probe(recording, batch, target, given_to="loss", ignore=ignore, reduced=reduced, classes=classes)
+
+
+@uncompiled
+def _optimizer_stepped(optimizer: Any, args: Any, kwargs: Any) -> None:
+    if patching.is_compiling() or (recording := state.recording) is None:
+        return
+    # Several optimizers that step on one batch make one step.
+    if recording.batch_since_step or id(optimizer) == recording.last_optimizer:
+        recording.optimizer_steps += 1
+        recording.batch_since_step, recording.last_optimizer = False, id(optimizer)
+        if recording.consumed is not None:
+            recording.consumed.owner.trains = True
+
+
+def _capture_ends(recording: Recording, *args: Any, **kwargs: Any) -> Watch:
+    yield
+    snapshot.capturing_graph = False

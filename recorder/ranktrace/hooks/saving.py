@@ -1,0 +1,80 @@
+"""Watches what the job saves and loads: predictions are results, and training state is a checkpoint."""
+
+import os
+import re
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+
+from ranktrace import state
+from ranktrace.containers import mapping_of
+from ranktrace.digest import digest_bytes
+from ranktrace.outcomes import record_result
+from ranktrace.patching import Watch, watch
+from ranktrace.recording import Recording
+from ranktrace.sites import caller, module_of
+
+_WEIGHTS_KEY = re.compile(r"(.*\.)?(weight|bias)|.*state_dict.*|param_groups|model|net|opt|optim(izer)?|.*rng.*")
+_STATE_KEY = re.compile(_WEIGHTS_KEY.pattern + r"|weights|(global_)?step|epoch")
+# These serialise objects to send or hash them.
+_NOT_A_FILE = ("torch.storage", "torch.distributed.", "torch._", "torch.package", "datasets.", "joblib.")
+
+
+def install(torch: ModuleType) -> None:
+    watch(torch.serialization, "save", _torch_saved, torch)
+    watch(torch.serialization, "load", _torch_loaded, torch)
+    for name in ("save", "savetxt"):
+        watch(np, name, _array_saved)
+    for name in ("savez", "savez_compressed"):
+        watch(np, name, _arrays_saved)
+
+
+def _path_of(file: Any) -> str | None:
+    name = file if isinstance(file, (str, os.PathLike)) else getattr(file, "name", None)
+    return os.fspath(name) if isinstance(name, (str, os.PathLike)) else None
+
+
+def note_state(recording: Recording, kind: str, path: str | None, loader: bool = False) -> None:
+    """Record a `checkpoint` or a `restore`. The end of its path is enough to pair the two."""
+    file = digest_bytes(os.fsencode("/".join(os.path.abspath(path).split(os.sep)[-2:]))) if path else 0
+    used = recording.consumed
+    place = (used.pass_id, used.batch) if used else recording.place
+    recording.event(kind, step=recording.step, place=place, file=file, loader=loader)
+
+
+def _is_state(value: Any, pattern: re.Pattern[str] = _STATE_KEY) -> bool:
+    keys = [key for key, _ in zip(mapping_of(value) or (), range(64)) if isinstance(key, str)]
+    return isinstance(value, torch.nn.Module) or any(map(pattern.fullmatch, keys))
+
+
+def _record_saved(recording: Recording, file: Any, value: Any) -> None:
+    path = _path_of(file)
+    if path and not state.thread.in_fetch and recording.has_evaluated:
+        record_result(recording, os.path.basename(path), "saved", value)
+
+
+def _torch_saved(recording: Recording, obj: Any = None, f: Any = None, *args: Any, **kwargs: Any) -> None:
+    if not module_of(caller()).startswith(_NOT_A_FILE):
+        if _is_state(obj) and recording.latest is not None:
+            note_state(recording, "checkpoint", _path_of(f))
+        # Predictions are often saved beside an epoch number, but never beside weights.
+        if not _is_state(obj, _WEIGHTS_KEY):
+            _record_saved(recording, f, obj)
+
+
+def _torch_loaded(recording: Recording, f: Any = None, *args: Any, **kwargs: Any) -> Watch:
+    if not state.thread.in_fetch and not module_of(caller()).startswith(_NOT_A_FILE):
+        value, error = yield
+        if error is None and _is_state(value):
+            note_state(recording, "restore", _path_of(f))
+
+
+def _array_saved(recording: Recording, *args: Any, **kwargs: Any) -> None:
+    given = dict(zip(("file", "arr"), args)) | kwargs
+    _record_saved(recording, given.get("file", given.get("fname")), given.get("arr", given.get("X")))
+
+
+def _arrays_saved(recording: Recording, file: Any = None, *args: Any, **kwargs: Any) -> None:
+    _record_saved(recording, file, {f"arr_{index}": value for index, value in enumerate(args)} | kwargs)

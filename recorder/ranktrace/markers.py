@@ -1,0 +1,121 @@
+"""Learns how a chat template marks roles, by rendering made-up conversations and reading what lies between turns."""
+
+import os
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+Render = Callable[[list[dict[str, Any]]], str]
+
+_WORD = "Zq{}Zq"
+_CALL = {"id": "abcdefghi", "type": "function", "function": {"name": _WORD.format("call"), "arguments": {}}}
+LONGEST_MARKER = 12  # pieces; anything longer is the template's prose, which a bundle must not hold
+
+
+@dataclass
+class Template:
+    headers: list[tuple[str, str]] = field(default_factory=list)  # a role, and the text that begins its turn
+    terminator: str = ""
+    opener: str = ""  # what every header has before and after the role's name, if they share a form
+    closer: str = ""
+    call: str = ""  # the token that begins a tool call
+    pieces: list[str] = field(default_factory=list)  # added tokens and white space that the template writes
+
+
+def _gaps(render: Render, roles: list[str], split: Callable[[str], list[str]]) -> list[list[str]] | None:
+    """The template's own text before, between and after the turns; None if it refuses or reorders them."""
+    turns: list[dict[str, Any]] = [{"role": role, "content": _WORD.format(at)} for at, role in enumerate(roles)]
+    words = [turn["content"] for turn in turns]
+    for at, turn in enumerate(turns):
+        if turn["role"] == "call":
+            turns[at], words[at] = {"role": "assistant", "content": "", "tool_calls": [_CALL]}, _WORD.format("call")
+        elif turn["role"] == "tool":
+            turn |= {"tool_call_id": _CALL["id"], "name": "tool"}
+    try:
+        text = render(turns)
+    except Exception:  # templates raise on roles that they do not support
+        return None
+    gaps = []
+    for word in words:
+        gap, found, text = text.partition(word)
+        if not found:
+            return None
+        gaps.append(split(gap))
+    return [*gaps, split(text)]
+
+
+def _shared(*sequences: list[str]) -> list[str]:
+    return list(os.path.commonprefix(sequences))
+
+
+def _after(pieces: list[str], start: list[str]) -> list[str]:
+    return pieces[len(_shared(pieces, start)) :]
+
+
+def learn(render: Render, added: list[str], bos: str | None) -> Template:
+    pattern = re.compile("|".join([*map(re.escape, sorted(added, key=len, reverse=True)), r"\w+", r"\s+", r"."]))
+    split, is_added = pattern.findall, set(added).__contains__
+    gaps = _gaps(render, ["user", "assistant", "user", "assistant"], split)
+    if gaps is None:
+        return Template()
+    _, to_reply, to_user, to_last_reply, tail = gaps
+    ending = _shared(to_user, tail)
+    user = [piece for piece in _after(to_user, ending)]
+    if user[:1] == [bos] and bos not in to_reply:  # Llama 2 begins every exchange with BOS
+        user = user[1:]
+    assistant = _after(_shared(to_reply, to_last_reply), ending)
+    if not "".join(user).strip() or not "".join(assistant).strip():
+        return Template()
+    # Some templates open a reasoning block in every reply. It is not part of the header.
+    opener = _shared(user, assistant)
+    if opener and user[-1] in assistant[len(opener) :] and len(user) > len(opener) + 1:
+        assistant = assistant[: assistant.index(user[-1], len(opener)) + 1]
+    closer = _shared(user[::-1], assistant[::-1])[::-1]
+    headers = [("user", user), ("assistant", assistant)]
+    # A template with no terminator ends a reply with the next header.
+    terminator = next((piece for piece in ending if is_added(piece)), "")
+    template = Template(terminator=terminator)
+    framed = any(map(is_added, opener)) and bool(closer) and len(opener) + len(closer) < min(len(user), len(assistant))
+    if framed:
+        template.opener, template.closer = "".join(opener), "".join(closer)
+
+    if with_system := _gaps(render, ["system", "user", "assistant"], split):
+        # Where the system text is merged into the user's turn, no user header follows it.
+        if "".join(user).strip() in "".join(with_system[1]):
+            headers.append(("system", _first_header(with_system[0], opener if framed else [], closer, bos)))
+    if with_tools := _gaps(render, ["user", "call", "tool", "assistant"], split):
+        _, to_call, to_tool, from_tool, _ = with_tools
+        template.call = next(filter(is_added, _after(to_call, [*_shared(to_call, ending), *assistant])), "")
+        marks = [at for at, piece in enumerate(to_tool) if piece == terminator]
+        tool = _after(to_tool[marks[-1] :], ending) if marks else to_tool[max(_last_added(to_tool, is_added), 0) :]
+        if any(map(is_added, tool)):
+            last = _last_added(tool, is_added)
+            is_wrapped = _shared(tool, user) == user  # a tool's result inside a user turn
+            headers.append(
+                ("tool", _first_header(tool, opener, closer, None) if framed and not is_wrapped else tool[: last + 1])
+            )
+            if is_wrapped and last < len(user):
+                headers[-1] = ("tool", tool)
+        if "".join(assistant).strip() not in "".join(from_tool) and any(map(is_added, from_tool)):
+            headers.append(("assistant", from_tool[_last_added(from_tool, is_added) :]))
+        gaps += with_tools
+    template.headers = [(role, "".join(pieces)) for role, pieces in headers if 0 < len(pieces) <= LONGEST_MARKER]
+    template.pieces = sorted({piece for gap in gaps for piece in gap if is_added(piece) or piece.isspace()})
+    return template
+
+
+def _last_added(pieces: list[str], is_added: Callable[[str], bool]) -> int:
+    return max((at for at, piece in enumerate(pieces) if is_added(piece)), default=-1)
+
+
+def _first_header(pieces: list[str], opener: list[str], closer: list[str], bos: str | None) -> list[str]:
+    """The header that some text begins with, without the prose that a template may put after it."""
+    if opener and opener[0] in pieces:
+        pieces = pieces[pieces.index(opener[0]) :]
+        end = pieces.index(closer[0], len(opener)) if closer[0] in pieces[len(opener) :] else -len(closer)
+        return pieces[: end + len(closer)]
+    pieces = pieces[1:] if pieces[:1] == [bos] else pieces
+    line = next((at for at, piece in enumerate(pieces) if at and "\n" in piece), len(pieces))
+    named = [at for at, piece in enumerate(pieces[:line]) if "sys" in piece.lower()]
+    return pieces[: line + 1] if named or len(pieces) <= 3 else []

@@ -1,0 +1,166 @@
+"""A pass is one iteration of a loader. This is the training thread's side of recording its batches."""
+
+from __future__ import annotations
+
+import time
+import weakref
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from ranktrace import tokenizer_facts
+from ranktrace.arrow_files import build
+from ranktrace.batch_access import Outline, outline_of
+from ranktrace.containers import flatten
+from ranktrace.deliveries import Delivery
+from ranktrace.digest import digest_bytes
+from ranktrace.snapshot import Snapshot, take
+from ranktrace.views import View
+
+if TYPE_CHECKING:
+    from ranktrace.fetching import Fetched
+    from ranktrace.recording import Recording
+
+REMEMBERED_TENSORS = 512
+LARGEST_STORED_VIEW = 4_000_000
+
+
+@dataclass
+class LoaderFacts:
+    site: str
+    number: int
+    length: int | None = None  # known only if the job asks: a sampler's __len__ may shuffle
+
+
+class BatchRef:
+    """What later hooks need to know of a delivered batch."""
+
+    __slots__ = ("batch", "calls", "containers", "fields", "owner", "pass_id", "probes")
+
+    def __init__(self, owner: Pass, batch: int, containers: dict[str, str], fields: dict[str, Snapshot]) -> None:
+        self.owner, self.pass_id, self.batch, self.containers, self.fields = owner, owner.id, batch, containers, fields
+        self.calls = self.probes = 0
+
+    @property
+    def outline(self) -> Outline:
+        return outline_of(self.containers, self.fields)
+
+
+class Pass:
+    """Holds no reference to its loader, so that workers shut down when they otherwise would."""
+
+    def __init__(self, recording: Recording, loader: LoaderFacts, view: View, description: dict[str, Any]) -> None:
+        self.recording, self.loader, self.view, self.description = recording, loader, view, description
+        self.id = -1  # until the job first asks for a batch
+        self.batches = 0
+        self.trains = False  # an optimizer has stepped on one of its batches
+        self._ended_at = -1
+
+    def begin(self) -> None:
+        if self.id >= 0:
+            return
+        recording = self.recording
+        self.id = recording.number("pass")
+        recording.largest_dataset = max(recording.largest_dataset, *(root.length or 0 for root in self.view.roots))
+        recording.identify()
+        recording.event(
+            "pass",
+            id=self.id,
+            loader=self.loader.number,
+            site=self.loader.site,
+            step=recording.step,
+            phase=recording.library_phase() if recording.library_phase else None,
+            tokenizer=tokenizer_facts.record(recording),
+            length=self.view.length,
+            roots=[root.describe() for root in self.view.roots],
+            view=self._record_view(),
+            **self.description,
+        )
+
+    def deliver(self, captured: Captured, batch: Any = None) -> None:
+        """Record a batch. Give `batch` if the job gets a copy of what was captured, on another device perhaps."""
+        self.begin()
+        recording = self.recording
+        delivery = Delivery(self, self.batches, time.time(), recording.step, captured)
+        recording.put(delivery, delivery.size)
+        reference = recording.latest = BatchRef(self, self.batches, captured.containers, captured.fields)
+        recording.batch_since_step = True
+        delivered = recording.delivered
+        for tensor in captured.tensors if batch is None else _tensor_refs(flatten(batch)[1]):
+            key = id(tensor())
+            delivered.pop(key, None)
+            delivered[key] = (tensor, reference)
+        # Each entry holds snapshots, so those of tensors that the job has let go are dropped.
+        for key in [key for key, (tensor, _) in delivered.items() if tensor() is None]:
+            del delivered[key]
+        while len(delivered) > REMEMBERED_TENSORS:
+            del delivered[next(iter(delivered))]
+        self.note_fetch(captured.fetched)
+        self._count_batch()
+
+    def fail(self, indices: Any, fetched: Fetched | None) -> None:
+        """The loader raised instead of delivering. The job may catch that and go on."""
+        self.begin()
+        self.recording.counts["fetch failures"] += 1
+        failure = fetched.failure if fetched else None
+        if failure and self.recording.counts["fetch failures"] > 20:
+            failure = failure | {"frames": [frame | {"locals": {}} for frame in failure["frames"][-2:]]}
+        positions = Delivery.positions_of(indices)
+        samples = [] if positions is None else self.view.resolve(positions)[1].tolist()
+        self.recording.event(
+            "failure",
+            how="fetch",
+            step=self.recording.step,
+            place=(self.id, self.batches),
+            samples=samples,
+            worker=fetched.worker if fetched else -1,
+            **(failure or {}),
+        )
+        self._count_batch()
+
+    def note_fetch(self, fetched: Fetched | None) -> None:
+        if fetched is not None and fetched.random:
+            self.recording.event("random", pass_id=self.id, worker=fetched.worker, generators=fetched.random)
+
+    def end(self) -> None:
+        self.begin()
+        if self._ended_at != self.batches:
+            self._ended_at = self.batches
+            self.recording.event("pass-end", id=self.id, batches=self.batches)
+
+    def _count_batch(self) -> None:
+        self.batches += 1
+        # Lightning never reads past a loader's length.
+        if self.batches + self.description.get("skipped", 0) == self.loader.length:
+            self.end()
+
+    def _record_view(self) -> int | None:
+        view = self.view
+        if view.indices is None:
+            return None
+        key = ("view", digest_bytes(view.indices), 0 if view.parts is None else digest_bytes(view.parts))
+        if key not in self.recording.seen:
+            number = self.recording.seen[key] = self.recording.number("view")
+            if len(view.indices) <= LARGEST_STORED_VIEW:
+                columns = {"view": number, "part": 0 if view.parts is None else view.parts, "sample": view.indices}
+                self.recording.put(("views", build("views", len(view.indices), columns)))
+        return self.recording.seen[key]
+
+
+def _tensor_refs(fields: dict[str, Any]) -> list[Any]:
+    return [weakref.ref(value) for value in fields.values() if isinstance(value, torch.Tensor)]
+
+
+class Captured:
+    """A snapshot of a batch, with what is known of its samples."""
+
+    __slots__ = ("containers", "fetched", "fields", "indices", "tensors")
+
+    def __init__(self, batch: Any, indices: Any = None, fetched: Fetched | None = None) -> None:
+        # A batch sampler may reuse its list.
+        self.indices = list(indices) if type(indices) is list else indices
+        self.fetched = fetched
+        self.containers, values = flatten(batch, fetched.count if fetched and fetched.contents else None)
+        self.fields = {path: take(value) for path, value in values.items()}
+        self.tensors = _tensor_refs(values)

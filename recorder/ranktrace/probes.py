@@ -1,0 +1,61 @@
+"""Compares what a loss or a model was really given with the delivered batch, because a step may shift or edit it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+from ranktrace.snapshot import Snapshot, take
+from ranktrace.writer import Output, event_row
+
+if TYPE_CHECKING:
+    from ranktrace.passes import BatchRef
+    from ranktrace.recording import Recording
+
+FIRST_BATCHES = 8
+LATER_INTERVAL = 128
+MOST_PER_BATCH = 6
+
+
+def is_probed(batch: BatchRef | None) -> bool:
+    return batch is not None and (batch.batch < FIRST_BATCHES or batch.batch % LATER_INTERVAL == 0)
+
+
+def _relation(given: np.ndarray, field: np.ndarray) -> str | None:
+    given = given.ravel()
+    if field.ndim == 2 and field.shape[1] > 1:
+        if np.array_equal(given, field[:, 1:].ravel()):
+            return "shifted"
+        if given.size == field.size and not np.array_equal(given, field.ravel()):
+            rows = given.reshape(field.shape)
+            return "shifted" if np.array_equal(rows[:, :-1], field[:, 1:]) else None
+    return "same" if np.array_equal(given, field.ravel()) else None
+
+
+def encode_probes(probes: list[Probe]) -> Iterator[Output]:
+    for probe in probes:
+        given = probe.given.array()
+        relations = {path: _relation(given, value.array()) for path, value in probe.fields.items()}
+        yield event_row("loss", probe.facts | {"relations": {path: how for path, how in relations.items() if how}})
+
+
+class Probe:
+    encoder = staticmethod(encode_probes)
+
+    def __init__(self, given: Snapshot, batch: BatchRef, facts: dict[str, Any]) -> None:
+        self.given, self.size = given, given.size
+        self.fields = {path: value for path, value in batch.fields.items() if value.has_array and "int" in value.dtype}
+        self.facts = facts | {"pass_id": batch.pass_id, "batch": batch.batch, "size": int(np.prod(given.shape))}
+
+    def ready(self) -> bool:
+        return self.given.ready() and all(value.ready() for value in self.fields.values())
+
+
+def probe(recording: Recording, batch: BatchRef, given: Any, **facts: Any) -> None:
+    if isinstance(given, torch.Tensor) and not given.dtype.is_floating_point and batch.probes < MOST_PER_BATCH:
+        batch.probes += 1
+        if (snapshot := take(given)).has_array:
+            recording.put(Probe(snapshot, batch, facts), snapshot.size)

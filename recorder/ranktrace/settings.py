@@ -1,0 +1,36 @@
+"""What to record and where. Settings reach every process of a job through one environment variable."""
+
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+
+VARIABLE = "RANKTRACE"
+DEFAULT_TOKEN_CAP = 2 * 2**30
+
+_BOOT = os.path.join(os.path.dirname(os.path.abspath(__file__)), "_boot")
+
+
+def unique_name() -> str:
+    # From the operating system, so that the job's random state stays as it is.
+    return os.urandom(6).hex()
+
+
+@dataclass(frozen=True)
+class Settings:
+    folder: str
+    launch: str = field(default_factory=unique_name)
+    run_id: str | None = None
+    roles: dict[str, str] = field(default_factory=dict)
+    id_field: str | None = None
+    layout: list[tuple[str, int]] = field(default_factory=list)
+    token_cap: int = DEFAULT_TOKEN_CAP
+
+    def environment(self, base: Mapping[str, str]) -> dict[str, str]:
+        """The variables that make child processes record."""
+        python_path = os.pathsep.join(filter(None, [_BOOT, base.get("PYTHONPATH")]))
+        return {VARIABLE: json.dumps(asdict(self)), "PYTHONPATH": python_path}
+
+    @classmethod
+    def from_environment(cls) -> "Settings":
+        return cls(**json.loads(os.environ[VARIABLE]))

@@ -1,0 +1,108 @@
+"""Records the job's tokenizer: its special ids, and each role's marker ids."""
+
+from __future__ import annotations
+
+import functools
+from typing import TYPE_CHECKING, Any
+
+from ranktrace import state
+from ranktrace.markers import Template, learn
+from ranktrace.writer import event_row
+
+if TYPE_CHECKING:
+    from ranktrace.recording import Recording
+
+LONGEST_MARKER = 16
+
+# The transformers tokenizer used last, and the template that it was last given. Held, because a job may let go of its
+# tokenizer before it makes a loader.
+latest: Any = None
+template_override: str | None = None
+
+
+def announce(tokenizer: Any) -> None:
+    global latest, template_override
+    if tokenizer is not latest:
+        latest, template_override = tokenizer, None
+
+
+def record(recording: Recording) -> int | None:
+    """The number of the event that describes the tokenizer as it is now: a pad token is often set late."""
+    return None if latest is None or recording.is_worker else state.attempt(_record, recording, latest)
+
+
+def _record(recording: Recording, tokenizer: Any) -> int:
+    template = template_override or getattr(tokenizer, "chat_template", None)
+    special = {name: getattr(tokenizer, f"{name}_token_id", None) for name in ("bos", "eos", "pad", "mask", "sep")}
+    key = ("tokenizer", id(tokenizer), str(template), *special.values())
+    if key not in recording.seen:
+        number = recording.seen[key] = recording.number("tokenizer")
+        recording.event("tokenizer", id=number, **special, **_describe(tokenizer, template, recording.settings.roles))
+        backend = getattr(tokenizer, "backend_tokenizer", None)
+        # Every rank holds the same few megabytes, so one copy is enough.
+        if backend is not None and not (recording.group_rank and recording.group_rank[0]):
+            recording.put(event_row("tokenizer-file", {"id": number, "json": backend.to_str()}))
+    return recording.seen[key]
+
+
+def _encoder(tokenizer: Any) -> Any:
+    """A way to encode text that leaves the tokenizer's truncation and padding as they are."""
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    if backend is None:
+        return lambda text: tokenizer.encode(text, add_special_tokens=False)
+    if backend.truncation or backend.padding:
+        backend = type(backend).from_str(backend.to_str())
+        backend.no_truncation()
+        backend.no_padding()
+    return lambda text: backend.encode(text, add_special_tokens=False).ids
+
+
+def _describe(tokenizer: Any, source: Any, named_roles: dict[str, str]) -> dict[str, Any]:
+    encode = _encoder(tokenizer)
+    added = dict(tokenizer.added_tokens_decoder)
+    template = Template()
+    if source and not named_roles:
+        render = functools.partial(tokenizer.apply_chat_template, chat_template=template_override, tokenize=False)
+        template = learn(render, [str(token) for token in added.values()], tokenizer.bos_token)
+
+    @functools.cache
+    def text_of(token: int) -> str:
+        return str(added[token]) if token in added else tokenizer.decode([token], clean_up_tokenization_spaces=False)
+
+    def spellings(marker: str) -> set[tuple[int, ...]]:
+        """A marker's ids after each thing that may precede it. White space at its ends may merge, so it is left out."""
+        found = set()
+        for before, space in (("", ""), ("a", " "), ("a\n", ""), (tokenizer.eos_token or "", "")):
+            lead, ids = encode(before), encode(before + space + marker.strip())
+            if ids[: len(lead)] == lead:
+                ids = ids[len(lead) :]
+                while ids and not text_of(ids[0]).strip():
+                    ids = ids[1:]
+                found.add(tuple(ids))
+        return {ids for ids in found if 0 < len(ids) <= LONGEST_MARKER}
+
+    def first_id(text: str) -> int | None:
+        return next((ids[0] for ids in sorted(spellings(text))), None) if text else None
+
+    markers = [
+        {"role": role, "ids": ids}
+        for role, text in [*named_roles.items(), *template.headers]
+        for ids in sorted(spellings(text))
+    ]
+    opener = first_id(template.opener)
+    spaces = [piece for piece in template.pieces if piece.isspace()] + [" ", "\n", "\n\n"] * bool(markers)
+    blank = {token for text in spaces for token in encode("a" + text) if not text_of(token).strip()}
+    closer = [token for token in encode("a" + template.closer)[len(encode("a")) :] if template.closer][:1]
+    special = {token for token, entry in added.items() if entry.special} | set(tokenizer.all_special_ids)
+    written = {token for token, entry in added.items() if str(entry) in template.pieces}
+    named = special | written | blank | {token for marker in markers for token in marker["ids"]}
+    return {
+        "size": len(tokenizer),
+        "special": sorted(special | written),
+        "blank": sorted(blank),
+        "markers": markers,
+        "terminator": first_id(template.terminator),
+        "call": first_id(template.call),
+        "frame": [opener, closer[0]] if opener is not None and closer else None,
+        "texts": {token: text_of(token) for token in sorted(named)},
+    }

@@ -1,0 +1,176 @@
+"""The background thread that turns queued snapshots into Arrow files. The job's threads never touch the disk."""
+
+import json
+import os
+import threading
+import time
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable
+from typing import Any, Protocol
+
+import pyarrow as pa
+
+from ranktrace import state
+from ranktrace.arrow_files import Encoder, build_from_rows
+
+FLUSH_SECONDS = 0.8
+WAKE_BYTES = 4 * 2**20
+QUEUE_BYTES = 48 * 2**20
+PATIENCE_SECONDS = 2.0  # how long a full queue may hold the job up, once, before recording stops
+CLOSE_SECONDS = 5.0
+ITEM_BYTES = 1024  # a generous guess at the Python objects of one queued item
+
+# What a job yields: a table's name, with a batch or a single row.
+Output = tuple[str, pa.RecordBatch | tuple[Any, ...]]
+
+
+class Job(Protocol):
+    """Snapshots that the writer digests later. Jobs with the same `encoder` are encoded together."""
+
+    size: int
+    encoder: Callable[[list[Any]], Iterable[Output]]
+
+    def ready(self) -> bool: ...
+
+
+# Held while pyarrow runs, so that a fork never copies one of its locks in the locked state.
+_encoding = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_encoding.acquire,
+        after_in_parent=_encoding.release,
+        after_in_child=_encoding._at_fork_reinit,  # type: ignore[attr-defined]
+    )
+
+
+def event_row(kind: str, data: dict[str, Any]) -> Output:
+    return "events", (time.time(), kind, json.dumps(data, default=int))
+
+
+class Writer:
+    def __init__(self, folder: str, on_idle: Callable[[float], Output | None]) -> None:
+        self._folder, self._on_idle = folder, on_idle
+        self._queue: deque[Output | Job] = deque()
+        self._waiting: list[Job] = []  # their values are still on a device
+        self._encoders: dict[str, Encoder] = {}
+        self._queued_bytes = self._taken_bytes = self._written_bytes = 0
+        self._wake, self._drained = threading.Event(), threading.Event()
+        self._closing = self.stopped = False
+        self._thread = threading.Thread(target=self._run, name="ranktrace-writer", daemon=True)
+        self._thread.start()
+
+    def put(self, item: Output | Job, size: int = 0) -> None:
+        if self.stopped:
+            return
+        self._queue.append(item)
+        self._queued_bytes += size + ITEM_BYTES
+        if self._queued_bytes - self._taken_bytes > WAKE_BYTES and threading.current_thread() is not self._thread:
+            self._drained.clear()
+            self._wake.set()
+            if self._queued_bytes - self._written_bytes > QUEUE_BYTES and not self._drained.wait(PATIENCE_SECONDS):
+                self.stopped = True
+                self._queue.append(event_row("gap", {"where": "writer", "cause": "stalled"}))
+                state.warn_once(f"writing to {self._folder} has stalled, so recording stops")
+
+    def stored_bytes(self, table: str) -> int:
+        return self._encoders[table].size if table in self._encoders else 0
+
+    def close(self) -> None:
+        self._closing = True
+        self._wake.set()
+        self._thread.join(PATIENCE_SECONDS if self.stopped else CLOSE_SECONDS)
+        if self._thread.is_alive():
+            state.warn_once(f"writing to {self._folder} has stalled")
+
+    def _run(self) -> None:
+        # The first flushes come quickly, so that a rank that is killed at once still leaves a trace.
+        interval, busy_at = FLUSH_SECONDS / 16, time.monotonic()
+        try:
+            os.makedirs(self._folder)
+            while not self._closing:
+                if self._queue:
+                    busy_at = time.monotonic()
+                elif row := self._on_idle(time.monotonic() - busy_at):
+                    self._queue.append(row)
+                self._flush()
+                self._wake.wait(interval)
+                self._wake.clear()
+                interval = min(2 * interval, FLUSH_SECONDS)
+            self._finish()
+        except Exception as error:
+            self.stopped = True
+            self._queue.clear()
+            state.warn_once(f"cannot write to {self._folder} ({error}), so recording stops")
+
+    def _finish(self) -> None:
+        deadline = time.monotonic() + 1
+        self._flush()
+        while self._waiting and time.monotonic() < deadline:
+            time.sleep(0.01)
+            self._flush()
+        if self._waiting:
+            self._queue.append(event_row("gap", {"where": "device", "cause": "unfinished"}))
+        if not self.stopped:
+            self._queue.append(event_row("end", {}))
+        self._flush()
+        for table, encoder in self._encoders.items():
+            encoder.finish()
+            self._append(table, encoder.take())
+
+    def _flush(self) -> None:
+        self._taken_bytes = taken = self._queued_bytes
+        items = [*self._waiting, *(self._queue.popleft() for _ in range(len(self._queue)))]
+        if items:
+            with _encoding:
+                encoded = self._encode(items)
+            for table, data in encoded.items():
+                self._append(table, data)
+        self._written_bytes = taken - sum(job.size + ITEM_BYTES for job in self._waiting)
+        if self._queued_bytes - self._written_bytes <= QUEUE_BYTES or not self._waiting:
+            self._drained.set()
+
+    def _encode(self, items: list[Output | Job]) -> dict[str, bytes]:
+        """The new bytes of each file, with the events last: they end with the flush that vouches for the rest."""
+        outputs: list[Output] = []
+        jobs = defaultdict(list)
+        self._waiting = []
+        for item in items:
+            if isinstance(item, tuple):
+                outputs.append(item)
+            elif item.ready():
+                jobs[item.encoder].append(item)
+            else:
+                self._waiting.append(item)
+        for encoder, group in jobs.items():
+            try:
+                outputs.extend(encoder(group))
+            except Exception as error:
+                state.report_fault(encoder.__name__, error)
+        if not outputs:
+            return {}
+        rows = defaultdict(list)
+        for table, output in outputs:
+            if isinstance(output, tuple):
+                rows[table].append(output)
+            else:
+                self._encoder(table).add(output)
+        events = rows.pop("events", [])
+        for table, group in rows.items():
+            self._encoder(table).add(build_from_rows(table, group))
+        encoded = {table: encoder.take() for table, encoder in self._encoders.items() if table != "events"}
+        events.append(event_row("flush", {table: self._encoders[table].size for table in encoded})[1])
+        self._encoder("events").add(build_from_rows("events", events))
+        return encoded | {"events": self._encoders["events"].take()}
+
+    def _encoder(self, table: str) -> Encoder:
+        if table not in self._encoders:
+            self._encoders[table] = Encoder(table)
+        return self._encoders[table]
+
+    def _append(self, table: str, data: bytes) -> None:
+        # Opened for each flush: forked children inherit nothing, and network filesystems publish on close.
+        if data:
+            with open(os.path.join(self._folder, f"{table}.arrow"), "ab", buffering=0) as file:
+                view = memoryview(data)
+                while view:
+                    view = view[file.write(view) :]

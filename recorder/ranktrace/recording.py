@@ -141,7 +141,7 @@ class Recording:
             "id_field": self.settings.id_field,
             "missing_hooks": list(self.missing_hooks),
             "versions": {
-                name: str(vars(sys.modules[name]).get("__version__", ""))
+                name: str(getattr(sys.modules[name], "__version__", ""))
                 for name in _LIBRARIES
                 if sys.modules.get(name)
             },

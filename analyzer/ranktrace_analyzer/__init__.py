@@ -1,0 +1,33 @@
+"""Reads ranktrace traces and bundles, and checks them. It never imports torch. See docs/python-api.md."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from ranktrace_analyzer.errors import RanktraceError
+
+if TYPE_CHECKING:
+    from ranktrace_analyzer.checking import Report
+    from ranktrace_analyzer.findings import Finding, Skipped, Verified
+    from ranktrace_analyzer.rules import Rule, rule
+    from ranktrace_analyzer.run import Run
+    from ranktrace_analyzer.trace import Trace
+
+__all__ = ["Finding", "RanktraceError", "Report", "Rule", "Run", "Skipped", "Trace", "Verified", "rule"]
+
+# Imported on first use, so that `ranktrace record` does not wait for polars.
+_HOMES = {
+    "Finding": "findings",
+    "Report": "checking",
+    "Rule": "rules",
+    "Run": "run",
+    "Skipped": "findings",
+    "Trace": "trace",
+    "Verified": "findings",
+    "rule": "rules",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)

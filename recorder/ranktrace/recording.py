@@ -141,9 +141,7 @@ class Recording:
             "id_field": self.settings.id_field,
             "missing_hooks": list(self.missing_hooks),
             "versions": {
-                name: str(getattr(sys.modules[name], "__version__", ""))
-                for name in _LIBRARIES
-                if sys.modules.get(name)
+                name: str(getattr(sys.modules[name], "__version__", "")) for name in _LIBRARIES if sys.modules.get(name)
             },
         }
 

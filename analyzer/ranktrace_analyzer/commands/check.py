@@ -1,0 +1,62 @@
+import json
+import sys
+from pathlib import Path
+
+import click
+
+from ranktrace_analyzer.commands.options import layout_option, run_option, trace_argument
+from ranktrace_analyzer.commands.progress import progress
+from ranktrace_analyzer.errors import EmptyTraceError
+
+
+def _split_names(context: click.Context, option: click.Parameter, values: tuple[str, ...]) -> list[str]:
+    return [name.strip() for value in values for name in value.split(",") if name.strip()]
+
+
+@click.command()
+@trace_argument
+@click.option("--format", "style", type=click.Choice(["text", "json", "markdown"]), default="text", show_default=True)
+@click.option("--select", multiple=True, callback=_split_names, metavar="RULE", help="Run only these rules.")
+@click.option("--ignore", multiple=True, callback=_split_names, metavar="RULE", help="Leave these rules out.")
+@click.option("--require", multiple=True, callback=_split_names, metavar="RULE", help="Inconclusive if it is skipped.")
+@click.option("--after", type=click.Path(path_type=Path), metavar="EARLIER", help="The trace that this run resumed.")
+@layout_option
+@run_option
+def check(
+    trace: Path,
+    style: str,
+    select: list[str],
+    ignore: list[str],
+    require: list[str],
+    after: Path | None,
+    layout: dict[str, int],
+    run_number: int | None,
+) -> None:
+    """Find data faults in a trace folder or a bundle.
+
+    Exits 0 if clean, 1 on any error or warning, 2 if it cannot read the trace, and 3 if inconclusive.
+    """
+    from ranktrace_analyzer.checking import Report
+    from ranktrace_analyzer.trace import Trace
+
+    with progress("checking") as step:
+        try:
+            opened = Trace(trace, run=run_number, layout=layout, after=after)
+            report = opened.check(select=select, ignore=ignore, require=require, on_rule=step)
+        except EmptyTraceError as error:
+            if style == "text":
+                raise
+            report = Report([], [], [str(error)])
+    if style == "json":
+        from ranktrace_analyzer.rendering.as_json import report_as_json
+
+        click.echo(json.dumps(report_as_json(report), indent=2, default=int))
+    elif style == "markdown":
+        from ranktrace_analyzer.rendering.markdown import render_markdown
+
+        click.echo(render_markdown(report))
+    else:
+        from ranktrace_analyzer.rendering.text import render_report
+
+        click.echo(render_report(report, colour=True))
+    sys.exit(report.exit_code)

@@ -1,0 +1,1 @@
+"""From a folder or a zip to runs. Everything read here may come from a stranger."""

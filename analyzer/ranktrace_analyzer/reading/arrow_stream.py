@@ -1,0 +1,129 @@
+"""Reads the whole record batches of an Arrow file, which may have been cut, and weighs each before decompressing it.
+
+pyarrow allocates whatever a buffer claims to hold and has no way to ask first, so the framing is read here.
+"""
+
+import struct
+from collections.abc import Iterator, Sequence
+from typing import IO, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from ranktrace.arrow_files import BARE, build
+from ranktrace_analyzer.errors import RanktraceError
+from ranktrace_analyzer.reading import limits
+from ranktrace_analyzer.reading.sources import Source
+
+CHUNK_BYTES = 16 * limits.MIB  # decompressed
+
+_MAGIC = b"ARROW1\0\0"
+_CONTINUATION = 0xFFFFFFFF
+_LARGEST_METADATA = limits.MIB
+# Every column before `tokens` has two buffers, and its values are the last of its four.
+_TOKEN_BUFFER = 2 * BARE["sequences"].get_field_index("tokens") + 3
+
+
+class _Message(NamedTuple):
+    parts: tuple[bytes, ...]
+    buffer_sizes: np.ndarray
+
+
+def _field(data: bytes, table: int, number: int) -> int | None:
+    """Where a field of a FlatBuffers table lies, if it is present."""
+    layout = table - struct.unpack_from("<i", data, table)[0]
+    entry = 4 + 2 * number
+    offset = (
+        struct.unpack_from("<H", data, layout + entry)[0] if entry < struct.unpack_from("<H", data, layout)[0] else 0
+    )
+    return table + offset if offset else None
+
+
+def _follow(data: bytes, at: int) -> int:
+    return at + struct.unpack_from("<I", data, at)[0]
+
+
+def _buffer_sizes(metadata: bytes, root: int, body: bytes) -> np.ndarray:
+    batch = _follow(metadata, _field(metadata, root, 2) or 0)
+    vector = _follow(metadata, _field(metadata, batch, 2) or 0)
+    count = struct.unpack_from("<I", metadata, vector)[0]
+    starts, stored = np.frombuffer(metadata, "<i8", 2 * count, vector + 4).reshape(-1, 2).T
+    if _field(metadata, batch, 3) is None:
+        return stored
+    if (starts & 7).any():
+        raise ValueError("a buffer is misaligned")
+    # A compressed buffer begins with its full size.
+    claimed = np.frombuffer(body, "<i8", len(body) // 8).take(starts >> 3, mode="clip") * (stored > 0)
+    return np.maximum(claimed, stored).clip(0, limits.LARGEST_RECORD_BATCH + 1)
+
+
+def _read_message(file: IO[bytes], room: int) -> _Message | None:
+    """The next message, if the `room` bytes that are left hold all of it."""
+    prefix = file.read(8) if room >= 8 else b""
+    if len(prefix) < 8:
+        return None
+    marker, size = struct.unpack("<II", prefix)
+    if marker == 0:  # a machine that lost power may leave zeros at the end
+        return None
+    if marker != _CONTINUATION or size > _LARGEST_METADATA:
+        raise ValueError("its framing is broken")
+    if not size or 8 + size > room:
+        return None
+    metadata = file.read(size)
+    root = _follow(metadata, 0)
+    at = _field(metadata, root, 3)
+    body_size = struct.unpack_from("<q", metadata, at)[0] if at else 0
+    if not 0 <= body_size <= limits.LARGEST_RECORD_BATCH:
+        raise ValueError("a record batch is too large")
+    if 8 + size + body_size > room:
+        return None
+    body = file.read(body_size)
+    sizes = _buffer_sizes(metadata, root, body) if body else np.zeros(0, np.int64)
+    return _Message((prefix, metadata, body), sizes)
+
+
+def _decode(parts: list[bytes], table: str, columns: Sequence[str]) -> pa.Table:
+    wanted = sorted(BARE[table].get_field_index(name) for name in columns)
+    options = pa.ipc.IpcReadOptions(included_fields=wanted, use_threads=False)
+    chunk = pa.ipc.open_stream(b"".join(parts), options=options).read_all()
+    chunk.validate(full=True)
+    return chunk.select(list(columns))
+
+
+def _chunks(source: Source, path: str, table: str, columns: Sequence[str], size: int) -> Iterator[pa.Table]:
+    with source.open(path) as file:
+        if not _MAGIC.startswith(file.read(8)):
+            raise ValueError("it is not an Arrow file")
+        head = _read_message(file, size - 8)
+        if head is None:
+            return
+        if not pa.ipc.open_stream(b"".join(head.parts)).schema.equals(BARE[table]):
+            raise ValueError(f"its columns are not those of a ranktrace `{table}` table")
+        offset = 8 + sum(map(len, head.parts))
+        parts: list[bytes] = []
+        pending = 0
+        while message := _read_message(file, size - offset):
+            offset += sum(map(len, message.parts))
+            total = int(message.buffer_sizes.sum())
+            tokens = int(message.buffer_sizes[_TOKEN_BUFFER : _TOKEN_BUFFER + 1].sum()) if table == "sequences" else 0
+            source.budget.spend(path, offset, total - tokens, tokens)
+            parts += message.parts
+            pending += total
+            if pending >= CHUNK_BYTES:
+                yield _decode([*head.parts, *parts], table, columns)
+                parts, pending = [], 0
+        if parts:
+            yield _decode([*head.parts, *parts], table, columns)
+
+
+def empty_table(table: str) -> pa.Table:
+    # Not Schema.empty_table(), which imports pandas.
+    return pa.Table.from_batches([build(table, 0, {})])
+
+
+def read_chunks(source: Source, path: str, table: str, columns: Sequence[str], size: int) -> Iterator[pa.Table]:
+    """Some columns of the first `size` bytes of a file, a few megabytes at a time."""
+    try:
+        yield from _chunks(source, path, table, columns, size)
+    except (pa.ArrowException, struct.error) as error:
+        raise RanktraceError(f"{path} is damaged: {error}") from None

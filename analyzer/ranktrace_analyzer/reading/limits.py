@@ -1,0 +1,35 @@
+"""What the reader refuses. Each limit is far above what a real trace needs; docs/limits.md lists them."""
+
+from ranktrace_analyzer.errors import RanktraceError
+
+MIB = 2**20
+
+MOST_FILES = 1_000_000
+DEEPEST_FOLDER = 8
+LARGEST_WORLD = 2**17
+LONGEST_DATASET = 2**48
+LARGEST_RECORD_BATCH = 512 * MIB
+LARGEST_JSON = 64 * MIB
+DEEPEST_JSON = 32
+
+# Compressed data may grow by these factors, plus an allowance for small files.
+ZIP_GROWTH, ZIP_ALLOWANCE = 50, 64 * MIB
+TABLE_GROWTH, TABLE_ALLOWANCE = 60, 512 * MIB
+TOKEN_GROWTH, TOKEN_ALLOWANCE = 1000, 2048 * MIB  # blanked tokens compress to nearly nothing, and are never all held
+
+
+class Budget:
+    """How many bytes a trace of some size may decompress to. Reading a file again costs nothing."""
+
+    def __init__(self, stored_bytes: int) -> None:
+        self._tables = TABLE_GROWTH * stored_bytes + TABLE_ALLOWANCE
+        self._tokens = TOKEN_GROWTH * stored_bytes + TOKEN_ALLOWANCE
+        self._paid_to: dict[str, int] = {}
+
+    def spend(self, path: str, offset: int, table_bytes: int, token_bytes: int) -> None:
+        if offset > self._paid_to.get(path, 0):
+            self._paid_to[path] = offset
+            self._tables -= table_bytes
+            self._tokens -= token_bytes
+        if table_bytes + token_bytes > LARGEST_RECORD_BATCH or min(self._tables, self._tokens) < 0:
+            raise RanktraceError(f"{path} decompresses to far more than a real trace of this size")

@@ -1,0 +1,103 @@
+"""What one process wrote: its events, and as much of its tables as the events vouch for."""
+
+import json
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import polars as pl
+import pyarrow as pa
+
+from ranktrace.arrow_files import BARE
+from ranktrace.schema import FORMAT_VERSION
+from ranktrace_analyzer.errors import RanktraceError
+from ranktrace_analyzer.reading import limits
+from ranktrace_analyzer.reading.arrow_stream import read_chunks
+from ranktrace_analyzer.reading.sources import Source
+
+Event = dict[str, Any]
+
+
+def parse_json(text: str | bytes | None, where: str) -> dict[str, Any]:
+    if text is not None and len(text) > limits.LARGEST_JSON:
+        raise RanktraceError(f"{where} is damaged: it holds more than {limits.LARGEST_JSON // limits.MIB} MiB of JSON")
+    try:
+        value = json.loads(text or "")
+    except (ValueError, RecursionError):
+        value = None
+    if not isinstance(value, dict):
+        raise RanktraceError(f"{where} is damaged: it holds JSON that is broken or nested too deeply")
+    return value
+
+
+def check_format(version: Any, where: str) -> None:
+    if version != FORMAT_VERSION:
+        raise RanktraceError(
+            f"{where} has trace format {version}, and this ranktrace reads format {FORMAT_VERSION}: upgrade ranktrace"
+        )
+
+
+class Process:
+    def __init__(self, source: Source, folder: str) -> None:
+        self.source, self.folder = source, folder
+        self.cut = False  # some file ends before the events say that it does
+        self.table_sizes: dict[str, int] = {}
+        self._parsed: dict[str, list[Event]] = {}
+        self._texts: dict[str, list[tuple[float, str]]] = {}
+        self.last_time = 0.0
+        self._load_events()
+        identities = self.events("process")
+        self.info: Event = identities[-1] if identities else {}
+        if identities:
+            # A library may clear the launcher's variables as it shuts down.
+            self.info["run"] = next((each for each in identities if each["in_group"]), self.info)["run"]
+
+    @property
+    def ended(self) -> bool:
+        return "end" in self._texts
+
+    @property
+    def kinds(self) -> list[str]:
+        return list(self._texts)
+
+    def events(self, kind: str) -> list[Event]:
+        if kind not in self._parsed:
+            where = self._path("events")
+            self._parsed[kind] = [parse_json(text, where) | {"time": time} for time, text in self._texts.get(kind, ())]
+        return self._parsed[kind]
+
+    def event_table(self) -> pl.DataFrame:
+        rows = sorted((time, kind, text) for kind, own in self._texts.items() for time, text in own)
+        return pl.DataFrame(rows, {"time": pl.Float64, "kind": pl.String, "data": pl.String}, orient="row")
+
+    def chunks(self, table: str, columns: Sequence[str]) -> Iterator[pa.Table]:
+        if size := self.table_sizes.get(table):
+            yield from read_chunks(self.source, self._path(table), table, columns, size)
+
+    def _path(self, table: str) -> str:
+        return f"{self.folder}/{table}.arrow".lstrip("/")
+
+    def _load_events(self) -> None:
+        path = self._path("events")
+        chunks = list(read_chunks(self.source, path, "events", BARE["events"].names, self.source.sizes[path]))
+        if not chunks:
+            return
+        events = pl.DataFrame(pa.concat_tables(chunks)).drop_nulls()
+        kinds, texts = events["kind"], events["data"]
+        for text in texts.filter(kinds == "process").head(1):
+            check_format(parse_json(text, path).get("format"), path)
+        last = -1
+        for last in (kinds == "flush").arg_true().reverse():
+            sizes = parse_json(texts[last], path)
+            if not all(table in BARE and type(size) is int for table, size in sizes.items()):
+                raise RanktraceError(f"{path} is damaged: it lists a file that no trace has")
+            if all(self.source.sizes.get(self._path(table), 0) >= size for table, size in sizes.items()):
+                self.table_sizes = sizes
+                break
+            self.cut = True
+        else:
+            # Who the process was is known even if none of its tables can be trusted.
+            events, last = events.filter(kinds == "process"), len(events)
+        events = events.head(last + 1)
+        self.last_time = events["time"][-1] if len(events) else 0.0
+        for time, kind, text in events.filter(events["kind"] != "flush").iter_rows():
+            self._texts.setdefault(kind, []).append((time, text))

@@ -1,0 +1,83 @@
+"""The files of a trace, in a folder or in a zip. Nothing is ever extracted."""
+
+import os
+import stat
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path, PurePosixPath
+from typing import IO
+
+from ranktrace_analyzer.errors import RanktraceError
+from ranktrace_analyzer.reading import limits
+
+_DAMAGE = (OSError, EOFError, zipfile.BadZipFile, zlib.error, NotImplementedError, RuntimeError, ValueError)
+
+
+def _is_wanted(path: str) -> bool:
+    # macOS adds a `._name` beside every file that it copies or zips.
+    return path.endswith((".arrow", ".json")) and not PurePosixPath(path).name.startswith("._")
+
+
+class Source:
+    """`sizes` holds every file that may belong to a trace, by its relative POSIX path."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._archive: zipfile.ZipFile | None = None
+        self._members: dict[str, zipfile.ZipInfo] = {}
+        if not path.exists():
+            raise RanktraceError(f"{path} does not exist")
+        if not path.is_dir() and not (path.is_file() and zipfile.is_zipfile(path)):
+            raise RanktraceError(f"{path} is neither a trace folder nor a whole zip file")
+        try:
+            self.sizes = self._list_folder() if path.is_dir() else self._list_archive()
+        except _DAMAGE as error:
+            raise RanktraceError(f"cannot read {path}: {error}") from None
+        self.budget = limits.Budget(path.stat().st_size if self._archive else sum(self.sizes.values()))
+
+    @contextmanager
+    def open(self, name: str) -> Iterator[IO[bytes]]:
+        try:
+            with self._archive.open(self._members[name]) if self._archive else open(self.path / name, "rb") as file:
+                yield file
+                while self._archive and file.read(limits.MIB):  # a zip checks its checksum only at the end
+                    pass
+        except _DAMAGE as error:
+            raise RanktraceError(f"{name} is damaged: {error}") from None
+
+    def _list_folder(self) -> dict[str, int]:
+        sizes, seen = {}, 0
+        for folder, subfolders, names in os.walk(self.path):
+            relative = Path(folder).relative_to(self.path)
+            if len(relative.parts) >= limits.DEEPEST_FOLDER:
+                subfolders.clear()
+            seen += len(names) + 1
+            if seen > limits.MOST_FILES:
+                raise RanktraceError(f"{self.path} holds more than {limits.MOST_FILES:,} files")
+            for name in filter(_is_wanted, names):
+                if (file := Path(folder, name)).is_file():
+                    sizes[(relative / name).as_posix()] = file.stat().st_size
+        return sizes
+
+    def _list_archive(self) -> dict[str, int]:
+        self._archive = zipfile.ZipFile(self.path)
+        members = self._archive.infolist()
+        if len(members) > limits.MOST_FILES:
+            raise RanktraceError(f"{self.path} holds more than {limits.MOST_FILES:,} files")
+        for member in members:
+            name = PurePosixPath(member.filename.replace("\\", "/"))
+            if name.is_absolute() or ".." in name.parts or str(name)[1:3] == ":/":
+                raise RanktraceError(f"{self.path} holds a path that leaves the archive: {member.filename}")
+            if stat.S_ISLNK(member.external_attr >> 16):
+                raise RanktraceError(f"{self.path} holds a link: {member.filename}")
+            if _is_wanted(str(name)):
+                # Other methods decompress a whole block at once, whatever size the archive declares.
+                if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+                    raise RanktraceError(f"{self.path} uses an unusual compression; unzip it and open the folder")
+                self._members[str(name)] = member
+        sizes = {name: member.file_size for name, member in self._members.items()}
+        if sum(sizes.values()) > limits.ZIP_GROWTH * self.path.stat().st_size + limits.ZIP_ALLOWANCE:
+            raise RanktraceError(f"{self.path} unzips to far more than a real trace of this size")
+        return sizes

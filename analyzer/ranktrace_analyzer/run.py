@@ -1,0 +1,108 @@
+"""One attempt of a job, with all its ranks: what a rule is given."""
+
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeVar
+
+import numpy as np
+import polars as pl
+import pyarrow as pa
+
+from ranktrace.arrow_files import BARE
+from ranktrace_analyzer.reading.arrow_stream import empty_table
+from ranktrace_analyzer.reading.attempts import Attempt
+from ranktrace_analyzer.reading.processes import Event
+from ranktrace_analyzer.wording import name_ranks
+
+Derived = TypeVar("Derived")
+
+
+class Run:
+    def __init__(self, attempt: Attempt, statuses: Mapping[str, int | None], layout: Mapping[str, int] | None) -> None:
+        self.world = attempt.world
+        self.processes = dict(sorted(attempt.ranks.items()))
+        self.helpers = attempt.helpers
+        self.ranks = list(self.processes)
+        self.started = attempt.started
+        self.info: Event = self.processes[self.ranks[0]].info
+        self.stated_layout = dict(layout or self.info["layout"])
+        # The exit status of each launch that ran these ranks; None while it runs, or if it was killed itself.
+        self.statuses = {launch: statuses[launch] for launch in attempt.launches if launch in statuses}
+        self.is_last = True  # no later attempt shares its launch
+        self.earlier: list[Run] = []  # runs that this one may have resumed
+        self.named_earlier = False  # the user said that it did
+        self._cache: dict[Any, Any] = {}
+
+    def events(self, kind: str) -> list[Event]:
+        """Every rank's events of one kind, each with its `rank` and `time`."""
+        if kind not in self._cache:
+            self._cache[kind] = [
+                event | {"rank": rank} for rank, process in self.processes.items() for event in process.events(kind)
+            ]
+        return self._cache[kind]
+
+    def chunks(self, table: str, *columns: str) -> Iterator[tuple[int, pa.Table]]:
+        """A rank and a piece of its table, in the order written. For tables that are too large to hold."""
+        for rank, process in self.processes.items():
+            for chunk in process.chunks(table, columns or BARE[table].names):
+                yield rank, chunk
+
+    def read(self, table: str, *columns: str) -> pl.DataFrame:
+        """Some columns of a table, or all, for every rank and with a `rank` column. Nothing is kept."""
+        names = list(columns or BARE[table].names)
+        pieces = list(self.chunks(table, *names))
+        whole = pa.concat_tables([chunk for _, chunk in pieces] or [empty_table(table).select(names)])
+        ranks = np.repeat(np.array([rank for rank, _ in pieces], np.int32), [len(chunk) for _, chunk in pieces])
+        del pieces
+        converted = [pl.Series("rank", ranks)]
+        for name in names:  # one at a time, so that the table is never held twice
+            converted.append(pl.Series(name, whole[name].combine_chunks()))
+            whole = whole.drop_columns([name])
+        return pl.DataFrame(converted)
+
+    def table(self, table: str, *columns: str) -> pl.DataFrame:
+        """As `read`, but each column is read only once."""
+        held: dict[str, pl.Series] = self._cache.setdefault(("table", table), {})
+        names = columns or BARE[table].names
+        if unread := [name for name in names if name not in held]:
+            held |= self.read(table, *unread).to_dict()
+        return pl.DataFrame([held[name] for name in ("rank", *names)])
+
+    @functools.cached_property
+    def missing_ranks(self) -> list[int]:
+        return [rank for rank in range(self.world) if rank not in self.processes]
+
+    @functools.cached_property
+    def gaps(self) -> list[str]:
+        """What the recorder missed in the middle of the run. With any, the absence of a fact proves nothing."""
+        hooks = sorted({hook for process in self.processes.values() for hook in process.info["missing_hooks"]})
+        found = [f"these hooks could not be installed: {', '.join(hooks)}"] if hooks else []
+        if events := self.events("gap"):
+            first, ranks = events[0], name_ranks({event["rank"] for event in events})
+            found.append(f"the recording has a gap on {ranks} ({first['where']}: {first['cause']})")
+        return found
+
+    @functools.cached_property
+    def doubts(self) -> list[str]:
+        """Why finding nothing in this run would not make it clean."""
+        found = [f"the trace lacks {name_ranks(self.missing_ranks)} of {self.world}"] if self.missing_ranks else []
+        if cut := [rank for rank, process in self.processes.items() if process.cut]:
+            found.append(f"files of {name_ranks(cut)} are cut short")
+        if open_ranks := [rank for rank, process in self.processes.items() if not process.ended and not process.cut]:
+            found.append(f"the trace of {name_ranks(open_ranks)} has no end: still running, killed, or cut short")
+        if not any(process.table_sizes.get("batches") for process in self.processes.values()):
+            found.append("no batch was recorded")
+        return found + self.gaps
+
+
+def derived(function: Callable[..., Derived]) -> Callable[..., Derived]:
+    """Compute `function(run, *arguments)` once for each run."""
+
+    @functools.wraps(function)
+    def cached(run: Run, *arguments: Any) -> Derived:
+        key = (function, *arguments)
+        if key not in run._cache:
+            run._cache[key] = function(run, *arguments)
+        return run._cache[key]
+
+    return cached

@@ -1,0 +1,123 @@
+"""A trace folder or a bundle, opened."""
+
+import os
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path, PurePosixPath
+
+import polars as pl
+
+from ranktrace.schema import TABLES
+from ranktrace_analyzer.checking import Report, check_runs
+from ranktrace_analyzer.errors import EmptyTraceError, RanktraceError
+from ranktrace_analyzer.reading import limits
+from ranktrace_analyzer.reading.attempts import Attempt, find_recordings
+from ranktrace_analyzer.reading.processes import Process, parse_json
+from ranktrace_analyzer.reading.sources import Source
+from ranktrace_analyzer.rules import Rule, built_in_rules, find_rule
+from ranktrace_analyzer.run import Run
+
+
+def _read_json(source: Source, name: str) -> dict[str, object]:
+    with source.open(name) as file:
+        return parse_json(file.read(limits.LARGEST_JSON + 1), name)
+
+
+class Trace:
+    """The attempts of one recording. `run` picks among the recordings in a folder, from 1; the default is the latest.
+
+    `layout` states the parallel layout, as in `{"dp": 4, "tp": 2}`. `after` is the trace that this run resumed.
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        run: int | None = None,
+        layout: Mapping[str, int] | None = None,
+        after: str | os.PathLike[str] | None = None,
+    ) -> None:
+        self.path = Path(path)
+        self.source = source = Source(self.path)
+        names = [PurePosixPath(name) for name in source.sizes]
+        notes = [_read_json(source, str(name)) for name in names if name.match("launch-*.json")]
+        self._statuses = {
+            str(note.get("launch")): s if type(s := note.get("status")) is int else None for note in notes
+        }
+        self._layout = layout
+        recordings = find_recordings(self._read_processes(names))
+        self.recordings = len(recordings)
+        self.number = self.recordings if run is None else run
+        if not 1 <= self.number <= self.recordings:
+            raise RanktraceError(f"there is no run {run}: {self.path} holds {self.recordings}")
+        started = min(attempt.started for attempt in recordings[self.number - 1])
+        self._newer_launch = run is None and any(self._is_later(note, recordings, started) for note in notes)
+        earlier = Trace(after).attempts if after else self._runs(sum(recordings[: self.number - 1], []))
+        self.attempts = self._runs(recordings[self.number - 1])
+        for index, attempt in enumerate(self.attempts):
+            attempt.earlier = [*earlier, *self.attempts[:index]]
+            attempt.named_earlier = after is not None and index == 0
+
+    @property
+    def run(self) -> Run:
+        """The last attempt that delivered batches, or else the last."""
+        return next((run for run in reversed(self.attempts) if run.events("pass")), self.attempts[-1])
+
+    def table(self, name: str) -> pl.LazyFrame:
+        """A table of the trace format, for all ranks and attempts, with `rank` and `attempt` columns added."""
+        if name not in TABLES:
+            raise RanktraceError(f"there is no table named {name}; the tables are {', '.join(TABLES)}")
+        from ranktrace_analyzer.reading.scanning import scan_table
+
+        return scan_table(self.attempts, name)
+
+    def check(
+        self,
+        *,
+        select: Iterable[str] = (),
+        ignore: Iterable[str] = (),
+        require: Iterable[str] = (),
+        rules: Iterable[Rule] = (),
+        on_rule: Callable[[str], None] | None = None,
+    ) -> Report:
+        """Run the built-in rules and your own `rules`. The other options are those of `ranktrace check`."""
+        known = built_in_rules() | {rule.name: rule for rule in rules}
+        selected, ignored, required = (
+            {find_rule(name, known).name for name in ([names] if isinstance(names, str) else names)}
+            for names in (select, ignore, require)
+        )
+        if both := required & ignored:
+            raise RanktraceError(f"{min(both)} is both required and ignored")
+        chosen = [rule for name, rule in known.items() if name in (selected or known.keys()) - ignored | required]
+        report = check_runs(self.attempts, chosen, required, on_rule)
+        if self._newer_launch:
+            report.doubts.append("a later command in this folder has recorded nothing; this is the run before it")
+        if self.recordings > 1:
+            report.remarks.append(f"This is run {self.number} of {self.recordings} in the folder; --run picks another.")
+        return report
+
+    @staticmethod
+    def _is_later(note: dict[str, object], recordings: list[list[Attempt]], started: float) -> bool:
+        known = any(note.get("launch") in attempt.launches for recording in recordings for attempt in recording)
+        return not known and isinstance(began := note.get("started"), float) and began > started
+
+    def _read_processes(self, names: list[PurePosixPath]) -> list[Process]:
+        folders = sorted("/".join(name.parts[:-1]) for name in names if name.name == "events.arrow")
+        distinct: dict[tuple[object, ...], Process] = {}
+        for process in (Process(self.source, folder) for folder in folders):
+            if info := process.info:
+                # Copying node folders together may bring a process twice, one copy newer than the other.
+                key = (info["launch"], info["rank"], info["started"])
+                distinct[key] = max(distinct.get(key, process), process, key=lambda each: each.last_time)
+        if distinct:
+            return list(distinct.values())
+        if folders:
+            raise RanktraceError(f"{self.path} is cut short before its first event")
+        if self._statuses:
+            raise EmptyTraceError(f"{self.path} is empty: the command has not used a DataLoader or a torch model")
+        raise RanktraceError(f"{self.path} holds no ranktrace recording; make one with `ranktrace record`")
+
+    def _runs(self, attempts: list[Attempt]) -> list[Run]:
+        runs = [Run(attempt, self._statuses, self._layout) for attempt in attempts]
+        for index, run in enumerate(runs):
+            run.is_last = not any(attempts[index].launches & later.launches for later in attempts[index + 1 :])
+        return runs

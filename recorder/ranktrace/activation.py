@@ -5,6 +5,7 @@ import contextlib
 import functools
 import importlib
 import os
+import sys
 from collections.abc import Iterable
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
@@ -58,6 +59,8 @@ def stop(error: BaseException | None = None) -> None:
     if state.recording is not None:
         state.attempt(state.recording.close, error)
     state.settings = state.recording = None
+    if facts := sys.modules.get("ranktrace.tokenizer_facts"):
+        facts.announce(None)  # the next recording may be of other data
 
 
 def add_records(name: str, records: Iterable[Any], id_key: str | None) -> None:

@@ -11,12 +11,17 @@ Render = Callable[[list[dict[str, Any]]], str]
 _WORD = "Zq{}Zq"
 _CALL = {"id": "abcdefghi", "type": "function", "function": {"name": _WORD.format("call"), "arguments": {}}}
 LONGEST_MARKER = 12  # pieces; anything longer is the template's prose, which a bundle must not hold
+# A template that writes any role as it is given does not know these. The second group is harmless.
+_FOREIGN_ROLES = ("human", "gpt", "bot", "model", "ai", "prompter", "Human", "User", "Assistant", "System")
+_OTHER_ROLES = ("system", "developer", "tool", "ipython", "function", "observation", "environment")
 
 
 @dataclass
 class Template:
     headers: list[tuple[str, str]] = field(default_factory=list)  # a role, and the text that begins its turn
+    foreign: list[tuple[str, str]] = field(default_factory=list)  # the same for roles that it only copies
     terminator: str = ""
+    turn_ends: list[str] = field(default_factory=list)  # tokens that close other turns than replies
     opener: str = ""  # what every header has before and after the role's name, if they share a form
     closer: str = ""
     call: str = ""  # the token that begins a tool call
@@ -61,10 +66,17 @@ def learn(render: Render, added: list[str], bos: str | None) -> Template:
         return Template()
     _, to_reply, to_user, to_last_reply, tail = gaps
     ending = _shared(to_user, tail)
-    user = [piece for piece in _after(to_user, ending)]
+    if not ending and any(map(is_added, tail[:1])) and is_added(to_user[0]) and any(map(is_added, to_user[1:])):
+        ending = to_user[:1]  # the last reply ends with another token than the rest
+    user = _after(to_user, ending)
     if user[:1] == [bos] and bos not in to_reply:  # Llama 2 begins every exchange with BOS
         user = user[1:]
     assistant = _after(_shared(to_reply, to_last_reply), ending)
+    turn_ends = []
+    rest = _after(assistant[1:], ending[1:])
+    if assistant[:1] == to_reply[:1] != user[:1] and any(map(is_added, assistant[:1])) and any(map(is_added, rest)):
+        if _shared(rest, user):  # a question has a terminator of its own
+            turn_ends, assistant = assistant[:1], rest
     if not "".join(user).strip() or not "".join(assistant).strip():
         return Template()
     # Some templates open a reasoning block in every reply. It is not part of the header.
@@ -75,19 +87,25 @@ def learn(render: Render, added: list[str], bos: str | None) -> Template:
     headers = [("user", user), ("assistant", assistant)]
     # A template with no terminator ends a reply with the next header.
     terminator = next((piece for piece in ending if is_added(piece)), "")
-    template = Template(terminator=terminator)
+    template = Template(terminator=terminator, turn_ends=turn_ends)
     framed = any(map(is_added, opener)) and bool(closer) and len(opener) + len(closer) < min(len(user), len(assistant))
     if framed:
         template.opener, template.closer = "".join(opener), "".join(closer)
 
     if with_system := _gaps(render, ["system", "user", "assistant"], split):
         # Where the system text is merged into the user's turn, no user header follows it.
-        if "".join(user).strip() in "".join(with_system[1]):
-            headers.append(("system", _first_header(with_system[0], opener if framed else [], closer, bos)))
+        system, to_question = _first_header(with_system[0], opener if framed else [], closer, bos), with_system[1]
+        if "".join(user).strip() in "".join(to_question):
+            headers.append(("system", system))
+            turn_ends += [piece for piece in to_question[:1] if is_added(piece) and piece not in user]
+        elif _shared(system, user) == user != system and _is_terse(to_question):
+            headers += [("system", system), ("user", to_question)]  # it is fenced off inside that turn
     if with_tools := _gaps(render, ["user", "call", "tool", "assistant"], split):
         _, to_call, to_tool, from_tool, _ = with_tools
         template.call = next(filter(is_added, _after(to_call, [*_shared(to_call, ending), *assistant])), "")
         marks = [at for at, piece in enumerate(to_tool) if piece == terminator]
+        if template.call and template.call in "".join(user + assistant):
+            template.call = ""
         tool = _after(to_tool[marks[-1] :], ending) if marks else to_tool[max(_last_added(to_tool, is_added), 0) :]
         if any(map(is_added, tool)):
             last = _last_added(tool, is_added)
@@ -100,9 +118,28 @@ def learn(render: Render, added: list[str], bos: str | None) -> Template:
         if "".join(assistant).strip() not in "".join(from_tool) and any(map(is_added, from_tool)):
             headers.append(("assistant", from_tool[_last_added(from_tool, is_added) :]))
         gaps += with_tools
-    template.headers = [(role, "".join(pieces)) for role, pieces in headers if 0 < len(pieces) <= LONGEST_MARKER]
+    template.headers = [(role, "".join(pieces)) for role, pieces in headers if _is_terse(pieces)]
+    _add_copied_roles(template, render, split, ending)
     template.pieces = sorted({piece for gap in gaps for piece in gap if is_added(piece) or piece.isspace()})
     return template
+
+
+def _is_terse(pieces: list[str]) -> bool:
+    words = sum(piece.isalnum() for piece in pieces)
+    return len(pieces) <= LONGEST_MARKER and words <= 3 and bool("".join(pieces).strip())
+
+
+def _add_copied_roles(template: Template, render: Render, split: Callable[[str], list[str]], ending: list[str]) -> None:
+    name = _WORD.format("role")
+    gaps = _gaps(render, ["user", "assistant", name, "assistant"], split)
+    copied = _after(gaps[2], ending) if gaps else []
+    form = "".join(copied) if name in copied and _is_terse(copied) else ""
+    if template.opener:
+        form = template.opener + name + template.closer
+    if form and template.headers:
+        known = {text.strip() for _, text in template.headers}
+        for roles, into in ((_OTHER_ROLES, template.headers), (_FOREIGN_ROLES, template.foreign)):
+            into += [(role, text) for role in roles if (text := form.replace(name, role)).strip() not in known]
 
 
 def _last_added(pieces: list[str], is_added: Callable[[str], bool]) -> int:

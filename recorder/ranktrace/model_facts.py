@@ -58,5 +58,6 @@ def _describe(recording: Recording, module: Any, number: int) -> None:
         encoder_decoder=encoder_decoder,
         causal=not encoder_decoder
         and any(kind.endswith(("ForCausalLM", "LMHeadModel")) for kind in _kinds(pretrained)),
+        start=_ids(config, name="bos_token_id"),
         stop=_ids(config, getattr(pretrained, "generation_config", None), name="eos_token_id"),
     )

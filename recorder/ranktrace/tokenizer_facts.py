@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 from typing import TYPE_CHECKING, Any
 
 from ranktrace import state
@@ -13,6 +14,7 @@ if TYPE_CHECKING:
     from ranktrace.recording import Recording
 
 LONGEST_MARKER = 16
+_ENDING = re.compile(r"end|eo[mst]|stop|return|call", re.IGNORECASE)  # names of tokens that generation may stop on
 
 # The transformers tokenizer used last, and the template that it was last given. Held, because a job may let go of its
 # tokenizer before it makes a loader.
@@ -34,7 +36,7 @@ def record(recording: Recording) -> int | None:
 def _record(recording: Recording, tokenizer: Any) -> int:
     template = template_override or getattr(tokenizer, "chat_template", None)
     special = {name: getattr(tokenizer, f"{name}_token_id", None) for name in ("bos", "eos", "pad", "mask", "sep")}
-    key = ("tokenizer", id(tokenizer), str(template), *special.values())
+    key = ("tokenizer", id(tokenizer), str(template), len(tokenizer), *special.values())
     if key not in recording.seen:
         number = recording.seen[key] = recording.number("tokenizer")
         recording.event("tokenizer", id=number, **special, **_describe(tokenizer, template, recording.settings.roles))
@@ -85,16 +87,21 @@ def _describe(tokenizer: Any, source: Any, named_roles: dict[str, str]) -> dict[
         return next((ids[0] for ids in sorted(spellings(text))), None) if text else None
 
     markers = [
-        {"role": role, "ids": ids}
-        for role, text in [*named_roles.items(), *template.headers]
+        {"role": role, "ids": ids, "unknown": headers is template.foreign}
+        for headers in (named_roles.items(), template.headers, template.foreign)
+        for role, text in headers
         for ids in sorted(spellings(text))
     ]
     opener = first_id(template.opener)
     spaces = [piece for piece in template.pieces if piece.isspace()] + [" ", "\n", "\n\n"] * bool(markers)
     blank = {token for text in spaces for token in encode("a" + text) if not text_of(token).strip()}
     closer = [token for token in encode("a" + template.closer)[len(encode("a")) :] if template.closer][:1]
-    special = {token for token, entry in added.items() if entry.special} | set(tokenizer.all_special_ids)
-    written = {token for token, entry in added.items() if str(entry) in template.pieces}
+    # Not every reserved id: under a tokenizer that did not make the data, each one kept would be a word in a bundle.
+    ids = (getattr(tokenizer, f"{name}_token_id", None) for name in ("bos", "eos", "pad", "sep", "cls"))
+    special = {token for token in ids if token is not None}
+    special |= {token for token, entry in added.items() if entry.special and _ENDING.search(str(entry))}
+    special |= {token for marker in markers for token in marker["ids"] if token in added and text_of(token).strip()}
+    written = {token for token, entry in added.items() if str(entry) in template.pieces and str(entry).strip()}
     named = special | written | blank | {token for marker in markers for token in marker["ids"]}
     return {
         "size": len(tokenizer),
@@ -102,6 +109,7 @@ def _describe(tokenizer: Any, source: Any, named_roles: dict[str, str]) -> dict[
         "blank": sorted(blank),
         "markers": markers,
         "terminator": first_id(template.terminator),
+        "turn_ends": [first_id(text) for text in template.turn_ends],
         "call": first_id(template.call),
         "frame": [opener, closer[0]] if opener is not None and closer else None,
         "texts": {token: text_of(token) for token in sorted(named)},

@@ -1,0 +1,1 @@
+"""The one model of a row of tokens: padding, segments, turns and trained spans."""

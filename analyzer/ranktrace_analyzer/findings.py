@@ -3,7 +3,7 @@
 import heapq
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -32,7 +32,7 @@ class Finding:
     severity: Severity = "error"
     ranks: list[int] = field(default_factory=list)
     dataset: str | None = None
-    samples: list[int] = field(default_factory=list)
+    samples: Any = field(default_factory=list)  # a list of ints, once it is made
     count: int = -1  # how many samples are at fault; by default, those given
     where: str = ""  # the line that made the loader or the gather, and the rank and step of the witness
     evidence: list[Evidence] = field(default_factory=list)

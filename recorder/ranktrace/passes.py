@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
 REMEMBERED_TENSORS = 512
 LARGEST_STORED_VIEW = 4_000_000
+LARGEST_REPEATED_VIEW = 100_000  # on ranks other than the first
 
 
 @dataclass
@@ -139,13 +140,15 @@ class Pass:
         view = self.view
         if view.indices is None:
             return None
-        key = ("view", digest_bytes(view.indices), 0 if view.parts is None else digest_bytes(view.parts))
-        if key not in self.recording.seen:
-            number = self.recording.seen[key] = self.recording.number("view")
-            if len(view.indices) <= LARGEST_STORED_VIEW:
+        # Numbered by content, so that ranks can be compared without each storing its copy.
+        number = digest_bytes(view.indices, 0 if view.parts is None else digest_bytes(view.parts)) >> 33
+        if ("view", number) not in self.recording.seen:
+            self.recording.seen["view", number] = True
+            is_first_rank = not (self.recording.group_rank and self.recording.group_rank[0])
+            if len(view.indices) <= (LARGEST_STORED_VIEW if is_first_rank else LARGEST_REPEATED_VIEW):
                 columns = {"view": number, "part": 0 if view.parts is None else view.parts, "sample": view.indices}
                 self.recording.put(("views", build("views", len(view.indices), columns)))
-        return self.recording.seen[key]
+        return number
 
 
 def _tensor_refs(fields: dict[str, Any]) -> list[Any]:

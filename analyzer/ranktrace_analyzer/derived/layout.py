@@ -13,6 +13,7 @@ from ranktrace_analyzer.run import Run, derived
 
 _MODEL_PARALLEL = re.compile(r"(?:.*_)?(tp|mp|cp|sp|pp)|.*(tensor|model|context|sequence|pipe|ulysses|ring).*")
 _SLICING = re.compile(r"(?:.*_)?(cp|sp)|.*(context|sequence|ulysses|ring).*")
+_STAGES = re.compile(r"(?:.*_)?pp|.*pipe.*")
 CLAIMED_WORLD, CLAIMED_RANK = ("num_replicas", "num_processes", "world_size"), ("rank", "process_index")
 
 
@@ -23,6 +24,7 @@ class Layout:
     source: str  # how this is known, to follow "according to"
     assumed: bool = False  # nothing shows how the ranks work together
     slices_sequences: bool = False  # context parallelism: peers hold slices of one row
+    has_stages: bool = False  # pipeline parallelism: peers may need different fields
 
     def groups(self, ranks: list[int]) -> list[list[int]]:
         """These ranks, by replica."""
@@ -37,9 +39,10 @@ def _from_dimensions(run: Run, names: list[str], shape: list[int], ranks: list[i
     replica = np.zeros(len(ranks), int)
     for coordinate, size, is_shared in zip(np.unravel_index(np.arange(len(ranks)), shape), shape, shared):
         replica = replica if is_shared else replica * size + coordinate
-    slices = any(size > 1 and _SLICING.fullmatch(name.lower()) for name, size in zip(names, shape))
+    split = [name.lower() for name, size in zip(names, shape) if size > 1]
+    slices, stages = (any(map(pattern.fullmatch, split)) for pattern in (_SLICING, _STAGES))
     replica_of = dict(zip(ranks, replica.tolist()))
-    return Layout({rank: replica_of[rank] for rank in run.ranks}, int(replica.max()) + 1, source, False, slices)
+    return Layout({rank: replica_of[rank] for rank in run.ranks}, int(replica.max()) + 1, source, False, slices, stages)
 
 
 def _from_models(run: Run) -> Layout | None:

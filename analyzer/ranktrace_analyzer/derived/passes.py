@@ -17,15 +17,18 @@ class Pass:
     id: int
     info: Event
     batches: int = 0
+    largest_batch: int = 0  # in samples
     failed_batches: int = 0  # fetches that raised
     finished: bool = False  # it ran to its end, and the trace holds all of it
     phase: Phase = "unused"
     first_step: int = 0
     last_step: int = 0
+    calls: int = 0
     called: int = 0  # batches that reached a model
     learning: int = 0  # of those, the ones that it got with gradients on
     joined: bool = False
-    models: frozenset[int] = frozenset()  # `model` events of its rank
+    synced: bool = False  # a model that it reached shares gradients with other ranks
+    models: frozenset[int] = frozenset()  # `model` events of its rank, without wrappers such as DDP
 
     def setting(self, *names: str) -> Any:
         """The first of these settings that a sampler claims, outermost first."""
@@ -54,6 +57,7 @@ def _call_summaries(run: Run) -> pl.DataFrame:
     calls = run.table("calls", "pass_id", "batch", "model", "grad", "training", "joined")
     batch = pl.col("batch")
     return calls.group_by("rank", "pass_id").agg(
+        calls=pl.len(),
         called=batch.n_unique(),
         with_grad=batch.filter(pl.col("grad")).n_unique(),
         learning=batch.filter(pl.col("grad") & pl.col("training")).n_unique(),
@@ -76,17 +80,21 @@ def passes(run: Run) -> dict[tuple[int, int], Pass]:
     """By rank and pass id, in the order in which each rank began them."""
     found = {(event["rank"], event["id"]): Pass(event["rank"], event["id"], event) for event in run.events("pass")}
     found = dict(sorted(found.items()))
-    counts = run.table("batches", "pass_id", "step").group_by("rank", "pass_id")
-    for rank, pass_id, batches, first, last in counts.agg(
-        pl.len(), first=pl.col("step").min(), last=pl.col("step").max()
+    counts = run.table("batches", "pass_id", "step", "samples").group_by("rank", "pass_id")
+    for rank, pass_id, batches, first, last, largest in counts.agg(
+        pl.len(), first=pl.col("step").min(), last=pl.col("step").max(), largest=pl.col("samples").max()
     ).iter_rows():
         if each := found.get((rank, pass_id)):
-            each.batches, each.first_step, each.last_step = batches, first, last
-    for rank, pass_id, called, with_grad, learning, joined, models in _call_summaries(run).iter_rows():
+            each.batches, each.first_step, each.last_step, each.largest_batch = batches, first, last, largest
+    inner = {(event["rank"], event["id"]): event["inner"] for event in run.events("model")}
+    synced = {(event["rank"], event["id"]) for event in run.events("model") if event["synced"]}
+    for rank, pass_id, calls, called, with_grad, learning, joined, models in _call_summaries(run).iter_rows():
         if each := found.get((rank, pass_id)):
             # A model may be fine-tuned in eval mode, to keep dropout off.
             each.learning = with_grad if each.last_step > each.first_step else learning
-            each.called, each.joined, each.models = called, joined, frozenset(models)
+            each.calls, each.called, each.joined = calls, called, joined
+            each.models = frozenset(inner.get((rank, model), model) for model in models)
+            each.synced = any((rank, model) in synced for model in models)
     for event in run.events("failure"):
         if event["how"] == "fetch" and (each := found.get((event["rank"], event["place"][0]))):
             each.failed_batches += 1

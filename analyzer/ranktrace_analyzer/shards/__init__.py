@@ -1,0 +1,1 @@
+"""How an epoch was shared among ranks: what its samplers claim, and what was delivered."""

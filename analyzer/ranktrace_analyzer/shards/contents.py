@@ -1,0 +1,78 @@
+"""Tells content that several readers were given by mistake from the duplicates that any dataset has.
+
+A dataset's own duplicates fall on readers by chance, so some fall twice on one reader. Copies that come from bad
+sharding never do.
+"""
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass
+
+import numpy as np
+import polars as pl
+
+_FEWEST_CONTENTS = 4
+_SUSPICIOUS_SHARE = 0.15
+_MIRROR_SAMPLES = 256
+
+
+@dataclass
+class Spread:
+    copies: pl.DataFrame  # every delivery of a content that several readers got
+    extra: int  # deliveries beyond the first of each
+    certain: bool
+    everything: bool  # no content came only once
+    mirrored: bool = False  # readers got the same contents in the same order
+
+
+def repeated_values(values: pl.Series) -> pl.Series:
+    ordered = np.sort(values.to_numpy())
+    again = ordered[1:][ordered[1:] == ordered[:-1]]
+    return pl.Series(again[np.diff(again, prepend=again.dtype.type(0)) != 0])
+
+
+def mirrored_readers(frame: pl.DataFrame, column: str) -> list[list[int]]:
+    """The groups of readers that began with the same varied values, in the same order."""
+    starts = frame.group_by("reader").agg(pl.col(column).head(_MIRROR_SAMPLES))
+    lengths = starts[column].list.len().sort()
+    groups = defaultdict(list)
+    for reader, values in starts.iter_rows():
+        # The median: a rank that died early should not shorten what the others are compared on.
+        start = tuple(values[: lengths[(len(lengths) - 1) // 2]])
+        if len(set(start)) >= _FEWEST_CONTENTS:
+            groups[start].append(reader)
+    return sorted(sorted(group) for group in groups.values() if len(group) > 1)
+
+
+def _chance_apart(copies: np.ndarray, readers: int) -> np.ndarray:
+    """The chance that so many copies, dealt at random, all fall on different readers."""
+    return np.cumprod(1 - np.arange(readers) / readers)[copies - 1]
+
+
+def find_spread(frame: pl.DataFrame, column: str, readers: int) -> Spread | None:
+    """`frame` has a `reader` column, and holds each sample once for each time that it may rightly be read."""
+    again = repeated_values(frame[column])
+    if readers < 2 or len(again) < _FEWEST_CONTENTS:
+        return None
+    copies = frame.filter(pl.col(column).is_in(again.implode()))
+    groups = copies.group_by(column).agg(copies=pl.len(), readers=pl.col("reader").n_unique())
+    everything = len(copies) == len(frame)
+
+    def spread(chosen: pl.DataFrame, certain: bool, mirrored: bool = False) -> Spread:
+        own = copies if len(chosen) == len(groups) else copies.join(chosen, column, "semi", maintain_order="left")
+        return Spread(own, int(chosen["readers"].sum()) - len(chosen), certain, everything, mirrored)
+
+    if mirrored_readers(frame, column):
+        return spread(groups.filter(pl.col("readers") > 1), certain=True, mirrored=True)
+    possible = groups.filter(pl.col("copies") <= readers)
+    apart = possible.filter(pl.col("copies") == pl.col("readers"))
+    if len(apart) < _FEWEST_CONTENTS:
+        return None
+    chance = _chance_apart(possible["copies"].to_numpy().astype(np.int64), readers)
+    clashes, expected = len(possible) - len(apart), float((1 - chance).sum())
+    if len(apart) == len(groups):
+        certain = np.log(np.maximum(chance, 1e-300)).sum() < math.log(1e-4)
+        found = spread(apart, bool(certain))
+        return found if certain or found.extra >= _SUSPICIOUS_SHARE * len(frame) else None
+    deviation = math.sqrt(float((chance * (1 - chance)).sum()) + 1)
+    return spread(apart, True) if 2 * clashes <= expected and expected - clashes > 4 * deviation else None

@@ -97,9 +97,10 @@ def learn(render: Render, added: list[str], bos: str | None) -> Template:
         system, to_question = _first_header(with_system[0], opener if framed else [], closer, bos), with_system[1]
         if "".join(user).strip() in "".join(to_question):
             headers.append(("system", system))
-            turn_ends += [piece for piece in to_question[:1] if is_added(piece) and piece not in user]
+            turn_ends += [piece for piece in to_question[:1] if is_added(piece) and piece not in user + ending]
         elif _shared(system, user) == user != system and _is_terse(to_question):
             headers += [("system", system), ("user", to_question)]  # it is fenced off inside that turn
+        gaps += with_system
     if with_tools := _gaps(render, ["user", "call", "tool", "assistant"], split):
         _, to_call, to_tool, from_tool, _ = with_tools
         template.call = next(filter(is_added, _after(to_call, [*_shared(to_call, ending), *assistant])), "")

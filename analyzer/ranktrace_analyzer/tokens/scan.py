@@ -1,0 +1,223 @@
+"""One pass over all the tokens of a run. Of each row it keeps a few numbers, and of each loader some sums."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+import polars as pl
+
+from ranktrace.schema import DECODER
+from ranktrace_analyzer.derived.epochs import Loader, epoch_of_pass, used_loaders
+from ranktrace_analyzer.run import Run, derived
+from ranktrace_analyzer.tokens.columns import blocks, by_pass
+from ranktrace_analyzer.tokens.consumers import Consumer, consumer_of
+from ranktrace_analyzer.tokens.conventions import Labelling, labellings
+from ranktrace_analyzer.tokens.roles import ROLE_NAMES
+from ranktrace_analyzer.tokens.rows import Rows, rows_of
+from ranktrace_analyzer.tokens.signs import Sign, documents, find_signs
+from ranktrace_analyzer.tokens.turns import Turns
+from ranktrace_analyzer.tokens.vocabulary import STOP, Vocabulary, vocabularies
+
+KEY = ("rank", "pass_id", "batch", "row", "slot", "side")
+
+
+def shows(*signs: Sign) -> pl.Expr:
+    """Whether a row of `Scan.rows` shows any of these signs."""
+    return (pl.col("signs") & sum(1 << sign for sign in signs)) != 0
+
+
+@dataclass(eq=False)
+class Scan:
+    """What one loader delivered."""
+
+    loader: Loader
+    labelling: Labelling
+    consumer: Consumer
+    vocabulary: Vocabulary = field(default_factory=Vocabulary)
+    sums: Counter[str] = field(default_factory=Counter)
+    largest: Counter[str] = field(default_factory=Counter)
+    seen: int = 0  # every sign that some row shows, as bits
+    parts: list[pl.DataFrame] = field(default_factory=list)
+
+    @cached_property
+    def rows(self) -> pl.DataFrame:
+        """The `KEY` of each row, its `length`, `targets`, `digest`, `signs`, `roles`, and `reach`.
+
+        `reach` is the length of its longest segment that stops short of the end of a reply.
+        """
+        return pl.concat(self.parts, rechunk=False)
+
+    def showing(self, *signs: Sign) -> pl.DataFrame:
+        return self.rows.filter(shows(*signs)) if any(self.seen >> sign & 1 for sign in signs) else self.rows.clear()
+
+    @cached_property
+    def _lengths(self) -> pl.DataFrame:
+        """The rows whose length a cap would limit."""
+        lengths = self.rows.select("length", "side")
+        return lengths.filter(side=DECODER) if self.labelling.convention == "seq2seq" else lengths
+
+    @cached_property
+    def cap(self) -> int:
+        return int(self._lengths["length"].max() or 0)  # type: ignore[arg-type]
+
+    @cached_property
+    def rows_at_cap(self) -> int:
+        return int((self._lengths["length"] == self.cap).sum())
+
+    @property
+    def capped(self) -> pl.Expr:
+        """Whether a row, or a segment that stops short in it, was probably cut at a length limit."""
+        is_open = shows(Sign.OPEN_REPLY, Sign.OPEN_TEXT, Sign.ENDS_INSIDE_TURN)
+        by_row = (pl.col("length") == self.cap) & (is_open | (self.rows_at_cap > 1))
+        return by_row | (pl.col("reach") == self.largest["segment"]) & shows(Sign.PACKED)
+
+    @property
+    def truncated(self) -> pl.Expr:
+        """Whether a row is capped and shows it."""
+        return self.capped & shows(Sign.OPEN_REPLY, Sign.OPEN_TEXT, Sign.ENDS_INSIDE_TURN, Sign.NO_REPLY)
+
+    @cached_property
+    def chunked(self) -> bool:
+        """Whether the rows are pieces of one size, cut from samples that were joined end to end."""
+        if self.rows_at_cap < max(2, 0.6 * len(self._lengths)):
+            return False
+        if self.sums["turns"]:
+            return 4 * len(self.showing(Sign.STARTS_INSIDE_TURN)) > len(self.rows)
+        # Samples that are whole, or cut only at their ends, hold one stop token at most, and hold it last.
+        joined = (
+            self.sums["stops"]
+            - self.sums["closed"]
+            - self.sums["opened"] * (self.vocabulary.bos == self.vocabulary.eos)
+        )
+        return 2 * joined >= len(self.rows) or 2 * self.sums["packs"] > len(self.rows)
+
+    @property
+    def fits_tokenizer(self) -> bool:
+        """Whether the tokenizer seems to have made the ids, so that a token's absence means something."""
+        size, embeddings = self.vocabulary.size, self.consumer.embeddings
+        if size is None or self.sums["foreign"]:
+            return False
+        return embeddings is None or 0.9 * size <= embeddings <= 1.1 * size + 1024
+
+    @property
+    def noun(self) -> str:
+        """What to call a row."""
+        return "pack" if self.chunked or 2 * self.sums["packs"] > len(self.rows) else "sample"
+
+
+def _row_signs(rows: Rows, scan: Scan) -> Iterator[tuple[Sign, np.ndarray]]:
+    """The signs that lie in a row's counts or in its largest id, and not at a place."""
+    consumer, vocabulary = scan.consumer, rows.vocabulary
+    yield Sign.OVERFLOW, rows.column("overflow") > 0
+    tail = np.flatnonzero(rows.frame["padding"].is_null().to_numpy() & (rows.column("constant_tail") > 3))
+    last, trained_tail = rows.offsets[1:][tail] - 1, np.zeros(len(rows.start), bool)
+    if vocabulary.pad is not None:
+        trained_tail[tail] = (rows.landmarks.at(last) == vocabulary.pad) & rows.is_trained(last) & ~rows.decoder[tail]
+    yield Sign.PADDING_TRAINED, rows.labelled & ((rows.column("padding_labels") > 0) | trained_tail)
+    if consumer.losses:
+        outputs, label_max = max(loss["classes"] for loss in consumer.losses), rows.column("label_max")
+        yield Sign.PAST_OUTPUTS, (label_max >= outputs) & ((rows.labelling.ignore or 0) < outputs)
+        yield Sign.NEGATIVE_LABEL, ~np.isin(rows.column("negative_label"), [0, *consumer.ignored])
+    tokens, filled = rows.landmarks.tokens, np.flatnonzero(np.diff(rows.offsets))
+    top = int(tokens.max(initial=0))
+    scan.sums["foreign"] += vocabulary.size is not None and top >= vocabulary.size
+    if consumer.embeddings and top >= consumer.embeddings:
+        past = np.zeros(len(rows.start), bool)
+        past[filled] = np.maximum.reduceat(tokens, rows.start[filled]) >= consumer.embeddings
+        yield Sign.PAST_EMBEDDING, past & (~rows.decoder | consumer.encoder_decoder)
+
+
+def _add_sums(scan: Scan, rows: Rows, turns: Turns) -> None:
+    marks, lengths = rows.landmarks, rows.segment_end - rows.segment_start
+    real, padding = int((rows.end - rows.start).sum()), rows.column("padding")
+    labelled = rows.column("label_kind") > 0
+    sums = {
+        "tokens": real,
+        "padding": padding.sum(dtype=np.int64) + rows.offsets[-1] - real,
+        "labelled tokens": (rows.end - rows.start)[labelled].sum(),
+        "labelled rows": labelled.sum(),
+        "padded rows": (rows.labelled & (padding > 0)).sum(),
+        "known padding": (rows.frame["padding"].is_not_null().to_numpy() | (rows.end < rows.offsets[1:])).sum(),
+        "padding labels": rows.column("padding_labels")[rows.labelled].sum(),
+        "targets": rows.targets.sum(),
+        "segments": (lengths > 1).sum(),
+        "packs": (np.bincount(rows.segment_row) > 1).sum() if rows.marks else 0,
+        "documents": len(documents(rows)[0]),
+        "unread": 0 if rows.has_tokens else len(rows.start),
+        "turns": len(turns),
+        "conversations": turns.roles_present[0].sum(),
+        "replies": len(turns.replies),
+        "trained replies": (turns.trained[turns.replies] > 0).sum(),
+        "stops": len(marks.where(STOP)),
+        "opened": (marks.at(rows.start) == rows.vocabulary.bos).sum(),
+        "closed": (marks.are(rows.end - 1, STOP) | rows.ends_in_label).sum(),
+    }
+    # A collator's joined samples are listed apart, and share a row of the batch.
+    first_of_row = (
+        rows.frame.filter(pl.col("length") > 0).select(pl.struct("rank", "pass_id", "batch", "row", "side").rle())
+        if rows.marks
+        else ()
+    )
+    for name, starts in rows.marks.items():
+        sums[name] = len(starts)
+        sums[f"inner {name}"] = len(starts) - len(first_of_row)
+    # A terminator counts with its turn.
+    stopped = turns.closed & rows.is_trained(turns.end)
+    for kind, counts in (("tokens", turns.end - turns.body + turns.closed), ("trained", turns.trained + stopped)):
+        sums |= {f"{role} {kind}": total for role, total in zip(ROLE_NAMES, np.bincount(turns.role, counts))}
+    scan.sums.update({name: int(total) for name, total in sums.items()})
+    for name, values in (("segment", lengths), ("padding", padding), ("padding labels", rows.column("padding_labels"))):
+        scan.largest[name] = max(scan.largest[name], int(values.max(initial=0)))
+
+
+def _add(scan: Scan, rows: Rows) -> None:
+    turns = Turns(rows)
+    signs, reach = np.zeros(len(rows.start), np.int32), np.zeros(len(rows.start), np.int32)
+    for sign, starts, _ in find_signs(rows, turns):
+        row = rows.landmarks.row_of(starts)
+        signs[row] |= 1 << sign
+        if rows.marks and sign in (Sign.NO_REPLY, Sign.OPEN_REPLY, Sign.OPEN_TEXT):
+            segment = rows.segment_start.searchsorted(starts, "right") - 1
+            np.maximum.at(reach, row, (rows.segment_end - rows.segment_start)[segment].astype(np.int32))
+    for sign, chosen in _row_signs(rows, scan):
+        signs[chosen] |= 1 << sign
+    # A row whose labels are all ignored may have no segment to show it.
+    empty = (
+        (rows.targets == 0) & (rows.column("label_kind") > 0) & (rows.decoder | rows.stale & (rows.end > rows.start))
+    )
+    signs[empty] |= 1 << Sign.NO_TARGET
+    _add_sums(scan, rows, turns)
+    scan.seen |= int(np.bitwise_or.reduce(signs))
+    if len(turns) or not scan.parts:
+        scan.vocabulary = rows.vocabulary
+    kept = {
+        "length": np.diff(rows.offsets).astype(np.int32),
+        "targets": np.where(rows.column("label_kind") > 0, rows.targets, -1).astype(np.int32),
+        "signs": signs,
+        "reach": reach,
+        "roles": turns.signatures(),
+    }
+    scan.parts.append(rows.frame.select(*KEY, "digest").hstack(pl.DataFrame(kept)))
+
+
+@derived
+def scans(run: Run) -> list[Scan]:
+    """One for each loader that delivered tokens to training or evaluation."""
+    found = {
+        loader: Scan(loader, labellings(run)[loader], consumer_of(run, loader))
+        for loader in used_loaders(run)
+        if loader in labellings(run)
+    }
+    groups: dict[tuple[Scan, int], tuple[Scan, Vocabulary]] = {}
+    group_of = {}
+    for key, epoch in epoch_of_pass(run).items():
+        if scan := found.get(epoch.loader):
+            vocabulary = vocabularies(run)[key]
+            group_of[key] = groups.setdefault((scan, id(vocabulary)), (scan, vocabulary))
+    for block in blocks(run) if found else ():
+        for (scan, vocabulary), frame in by_pass(block, group_of):
+            for rows in rows_of(frame, vocabulary, scan.labelling):
+                _add(scan, rows)
+    return list(found.values())

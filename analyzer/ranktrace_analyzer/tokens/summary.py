@@ -1,0 +1,72 @@
+"""A loader's tokens at a glance."""
+
+from dataclasses import dataclass
+
+import polars as pl
+
+from ranktrace_analyzer.derived.epochs import Loader
+from ranktrace_analyzer.run import Run, derived
+from ranktrace_analyzer.tokens.columns import blocks
+from ranktrace_analyzer.tokens.roles import ROLE_NAMES
+from ranktrace_analyzer.tokens.scan import scans
+
+
+@dataclass(frozen=True)
+class TokenSummary:
+    """Counts over all of a loader's epochs."""
+
+    convention: str
+    rows: int
+    segments: int
+    tokens: int  # real ones
+    padding: int
+    trained: int | None  # None where the batches have no labels
+    # For each role, its tokens and how many are trained. Headers and the like are under `template`.
+    roles: dict[str, tuple[int, int]]
+    longest: int
+    rows_at_cap: int  # those that seem to be cut at that length
+    pack_fill: float | None  # the share of positions that are real, where rows are packs
+
+
+def token_summary(run: Run, loader: Loader) -> TokenSummary | None:
+    """None for a loader that delivered no tokens, or that no model used."""
+    scan = next((scan for scan in scans(run) if scan.loader is loader), None)
+    if scan is None:
+        return None
+    sums = scan.sums
+    roles = {
+        role: (sums[f"{role} tokens"], sums[f"{role} trained"]) for role in ROLE_NAMES[1:] if sums[f"{role} tokens"]
+    }
+    if roles and not sums["unread"]:
+        tokens, trained = map(sum, zip(*roles.values()))
+        roles["template"] = (sums["tokens"] - tokens, max(sums["targets"] - trained, 0))
+    room = max(sums["tokens"] + sums["padding"], len(scan.rows) * scan.cap, 1)
+    return TokenSummary(
+        convention=scan.labelling.convention,
+        rows=len(scan.rows),
+        segments=sums["segments"],
+        tokens=sums["tokens"],
+        padding=sums["padding"],
+        trained=sums["targets"] if sums["labelled rows"] else None,
+        roles=roles,
+        longest=scan.cap,
+        rows_at_cap=0 if scan.chunked else scan.rows.select(scan.truncated.sum()).item(),
+        pack_fill=sums["tokens"] / room if scan.noun == "pack" else None,
+    )
+
+
+@derived
+def trained_per_batch(run: Run) -> pl.DataFrame:
+    """`rank`, `pass_id`, `batch`, its real `tokens`, and how many labels are `trained`: null if it has no labels."""
+    keys = ("rank", "pass_id", "batch")
+    labels = pl.col("trained")
+    totals = (pl.col("tokens").sum(), pl.when(labels.count() > 0).then(labels.sum()).alias("trained"))
+    parts = [
+        block.select(*keys, tokens=pl.col("length").cast(pl.Int64), trained=pl.col("labels").cast(pl.Int64))
+        .group_by(keys)
+        .agg(totals)
+        for block in blocks(run, "pass_id", "batch", "length", "labels")
+    ]
+    if not parts:
+        return pl.DataFrame(schema=dict.fromkeys(keys, pl.Int32) | {"tokens": pl.Int64, "trained": pl.Int64})
+    return pl.concat(parts).group_by(keys).agg(totals).sort(keys)

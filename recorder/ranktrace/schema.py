@@ -122,9 +122,10 @@ TABLES: dict[str, pa.Schema] = {
         "Row digests of tensors on their way from a batch to a result. Values that a device never finished are absent.",
         kind=(
             pa.string(),
-            "`field` of a batch; `input`, `output`, `top` (argmax) or `ranking` (top three) of a call; `scored` by a "
-            "library's evaluation loop; `sent-rows`, `sent` or `received` (one digest a slot) in a collective; "
-            "`result`, `result-ranking` or `result-index` (plain indices, not digests).",
+            "`field` of a batch; `input`, `output`, `top` (argmax or threshold) or `ranking` (top three) of a call; "
+            "`scored` by a library's evaluation loop; `sent-rows`, `sent` or `received` (one digest a slot) in "
+            "a collective; `result`, `result-ranking`, `result-top` (probabilities above 0.5, or classes stored as floats) "
+            "or `result-index` (plain indices, not digests).",
         ),
         pass_id=_PASS,
         batch=_BATCH,

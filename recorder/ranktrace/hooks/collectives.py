@@ -81,6 +81,11 @@ def _share_memory(slots: list[torch.Tensor]) -> bool:
     return any(start + size > following for (start, size), (following, _) in zip(spans, spans[1:]))
 
 
+def _is_deferred() -> bool:
+    """Inside torch's coalescing manager a call only queues its work, and returns with the output unfilled."""
+    return bool(getattr(torch.distributed.distributed_c10d._world, "pg_coalesce_state", None))
+
+
 def _collective(
     parameters: list[str],
     op: str,
@@ -139,7 +144,7 @@ def _collective(
         recording.put(
             ("collectives", (number, time.time(), how, None, -1, None, None, None, None, False, -1, -1, -1, -1))
         )
-        if how == "exit" and digested and shape and received is not None:
+        if how == "exit" and digested and shape and received is not None and not _is_deferred():
             slots = (
                 [_as_rows(slot) for slot in received]
                 if isinstance(received, list)

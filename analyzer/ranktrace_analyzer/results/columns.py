@@ -1,0 +1,68 @@
+"""What the job saved, returned or scored, as columns of row digests."""
+
+import re
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+import numpy as np
+import polars as pl
+
+from ranktrace_analyzer.derived.values import values
+from ranktrace_analyzer.run import Run, derived
+
+_ID_NAME = re.compile(r"(.*[._])?(\w?u?u?ids?|idxs?|index|indices|keys?|\w*names?|paths?|files?)(\[\*?\])?", re.I)
+
+
+@dataclass(eq=False)
+class Column:
+    name: str
+    views: dict[str, np.ndarray]  # by the kind of value: `result`, `result-ranking` and so on
+
+    def __len__(self) -> int:
+        return len(self.views["result"])
+
+    @property
+    def named_like_ids(self) -> bool:
+        return bool(_ID_NAME.fullmatch(self.name))
+
+
+@dataclass(eq=False)
+class Result:
+    name: str
+    how: str  # `saved`, `named` by the user, `returned` or `scored` by a library, or `local` to each rank
+    site: str
+    time: float
+    place: tuple[int, int]  # the pass and batch that its first rank was given last
+    ranks: list[int]  # those that hold these same rows
+    columns: list[Column] = field(default_factory=list)
+
+    @property
+    def rank(self) -> int:
+        return self.ranks[0]
+
+
+@derived
+def results(run: Run) -> list[Result]:
+    """In each rank's order. A result that several ranks hold alike is given once."""
+    if not run.events("result"):
+        return []
+    table = values(run)
+    views: dict[tuple[int, int], dict[str, dict[str, np.ndarray]]] = defaultdict(lambda: defaultdict(dict))
+    own = table.index.filter(pl.col("kind").str.starts_with("result")).sort("start")
+    for rank, owner, name, kind, start, size in own.select("rank", "owner", "name", "kind", "start", "size").rows():
+        views[rank, owner][name][kind] = table.digests[start : start + size]
+    found: list[Result] = []
+    earlier: dict[tuple[object, ...], Result] = {}
+    for event in run.events("result"):
+        named = views.get((event["rank"], event["id"]), {})
+        columns = [Column(name, kinds) for name, kinds in named.items() if "result" in kinds]
+        heads = (column.views["result"][:16].tobytes() for column in columns)
+        twin = earlier.get(key := (event["id"], event["site"], event["how"], *heads))
+        if twin and all(np.array_equal(a.views["result"], b.views["result"]) for a, b in zip(twin.columns, columns)):
+            twin.ranks.append(event["rank"])
+        else:
+            pass_id, batch = event["place"]
+            facts = event.get("name") or "", event["how"], event["site"], event["time"], (pass_id, batch)
+            earlier[key] = Result(*facts, [event["rank"]], columns)
+            found.append(earlier[key])
+    return found

@@ -1,0 +1,70 @@
+"""Whether a result says which sample each row is, so that its order does not matter."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterator
+
+import numpy as np
+
+from ranktrace_analyzer.results.columns import Column
+from ranktrace_analyzer.results.matching import Match, match_beside, tells_apart
+from ranktrace_analyzer.results.origins import Origin, gives_ids, origins
+from ranktrace_analyzer.run import Run, derived
+
+
+@derived
+def _id_fields(run: Run) -> set[str]:
+    """Batch fields that hold one integer or one text a sample."""
+    fields = (field for event in run.events("structure") for field in event["fields"])
+    return {path for path, dtype, dimensions in fields if dimensions == 1 and "float" not in dtype}
+
+
+def _may_be_ids(column: Column) -> bool:
+    head = column.views["result"][:256]
+    return "result-index" in column.views or column.named_like_ids and 2 * len(np.unique(head)) >= len(head)
+
+
+def holds_ids(run: Run, origin: Origin, match: Match) -> bool:
+    channel = match.channel
+    if gives_ids(origin.result, match.column):
+        return True
+    if channel is None or origin.result.how in ("returned", "scored") or not tells_apart(match.rows, channel):
+        return False
+    if channel.kind == "sent-rows":
+        return _may_be_ids(match.column)
+    return channel.kind == "index" or channel.kind == "field" and channel.name in _id_fields(run)
+
+
+@derived
+def _saved_together(run: Run) -> dict[Hashable, list[Origin]]:
+    found = defaultdict(list)
+    for origin in origins(run):
+        if origin.result.how in ("saved", "named"):
+            found[origin.result.rank, origin.result.place, len(origin.digests)].append(origin)
+    return found
+
+
+def _companions(run: Run, origin: Origin) -> list[Origin]:
+    """The result, and the files of its length that were saved with it."""
+    together = _saved_together(run).get((origin.result.rank, origin.result.place, len(origin.digests)), [])
+    return together[:16] + [origin] if origin.result.how in ("saved", "named") else [origin]
+
+
+def in_step_with(run: Run, origin: Origin, match: Match) -> Iterator[tuple[Origin, Match]]:
+    """The columns, in this result or saved with it, whose rows are in the same order. It is one of them."""
+    for other in _companions(run, origin):
+        for each in filter(None, (other.match, *other.beside)):
+            if each is match or each.rows is match.rows and match_beside(run, match, each.column):
+                yield other, each
+
+
+def carries_ids(run: Run, origin: Origin, match: Match) -> bool:
+    if any(holds_ids(run, other, each) for other, each in in_step_with(run, origin, match)):
+        return True
+    # Ids that never were in a batch, such as file names, cannot be traced.
+    for other in _companions(run, origin):
+        traced = [each.column for each in (other.match, *other.beside) if each]
+        for column in other.result.columns:
+            is_spare = column not in traced and len(column) == len(match.column)
+            if is_spare and (gives_ids(other.result, column) or other.result.how != "returned" and _may_be_ids(column)):
+                return True
+    return False

@@ -29,6 +29,7 @@ class Run:
         # The exit status of each launch that ran these ranks; None while it runs, or if it was killed itself.
         self.statuses = {launch: statuses[launch] for launch in attempt.launches if launch in statuses}
         self.is_last = True  # no later attempt shares its launch
+        self.is_excerpt = False  # from a bundle that was cut to size
         self.earlier: list[Run] = []  # runs that this one may have resumed
         self.named_earlier = False  # the user said that it did
         self._cache: dict[Any, Any] = {}
@@ -75,6 +76,8 @@ class Run:
     @functools.cached_property
     def gaps(self) -> list[str]:
         """What the recorder missed in the middle of the run. With any, the absence of a fact proves nothing."""
+        if self.is_excerpt:
+            return ["the bundle was cut to size"]
         hooks = sorted({hook for process in self.processes.values() for hook in process.info["missing_hooks"]})
         found = [f"these hooks could not be installed: {', '.join(hooks)}"] if hooks else []
         if events := self.events("gap"):

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 import polars as pl
 
@@ -11,13 +12,14 @@ from ranktrace_analyzer.checking import Report, check_runs
 from ranktrace_analyzer.errors import EmptyTraceError, RanktraceError
 from ranktrace_analyzer.reading import limits
 from ranktrace_analyzer.reading.attempts import Attempt, find_recordings
-from ranktrace_analyzer.reading.processes import Process, parse_json
+from ranktrace_analyzer.reading.carried import MANIFEST, carried_report
+from ranktrace_analyzer.reading.processes import Process, check_format, parse_json
 from ranktrace_analyzer.reading.sources import Source
 from ranktrace_analyzer.rules import Rule, built_in_rules, find_rule
 from ranktrace_analyzer.run import Run
 
 
-def _read_json(source: Source, name: str) -> dict[str, object]:
+def _read_json(source: Source, name: str) -> dict[str, Any]:
     with source.open(name) as file:
         return parse_json(file.read(limits.LARGEST_JSON + 1), name)
 
@@ -44,6 +46,14 @@ class Trace:
             str(note.get("launch")): s if type(s := note.get("status")) is int else None for note in notes
         }
         self._layout = layout
+        manifests = [_read_json(source, str(name)) for name in names if name.name == MANIFEST]
+        for manifest in manifests:
+            check_format(manifest.get("format"), str(self.path))
+        if len(manifests) > 1:
+            raise RanktraceError(f"{self.path} holds {len(manifests)} bundles; open one of them")
+        self.is_bundle = bool(manifests)
+        # What a bundle that was cut to size says of the full run.
+        self.carried: dict[str, Any] | None = manifests[0].get("cut") if manifests else None
         recordings = find_recordings(self._read_processes(names))
         self.recordings = len(recordings)
         self.number = self.recordings if run is None else run
@@ -54,6 +64,7 @@ class Trace:
         earlier = Trace(after).attempts if after else self._runs(sum(recordings[: self.number - 1], []))
         self.attempts = self._runs(recordings[self.number - 1])
         for index, attempt in enumerate(self.attempts):
+            attempt.is_excerpt = self.carried is not None
             attempt.earlier = [*earlier, *self.attempts[:index]]
             attempt.named_earlier = after is not None and index == 0
 
@@ -88,15 +99,17 @@ class Trace:
         if both := required & ignored:
             raise RanktraceError(f"{min(both)} is both required and ignored")
         chosen = [rule for name, rule in known.items() if name in (selected or known.keys()) - ignored | required]
+        if self.carried is not None:
+            return carried_report(self.carried, [rule.name for rule in chosen], required)
         report = check_runs(self.attempts, chosen, required, on_rule)
         if self._newer_launch:
             report.doubts.append("a later command in this folder has recorded nothing; this is the run before it")
-        if self.recordings > 1:
+        if self.recordings > 1 and not self.is_bundle:
             report.remarks.append(f"This is run {self.number} of {self.recordings} in the folder; --run picks another.")
         return report
 
     @staticmethod
-    def _is_later(note: dict[str, object], recordings: list[list[Attempt]], started: float) -> bool:
+    def _is_later(note: dict[str, Any], recordings: list[list[Attempt]], started: float) -> bool:
         known = any(note.get("launch") in attempt.launches for recording in recordings for attempt in recording)
         return not known and isinstance(began := note.get("started"), float) and began > started
 

@@ -15,7 +15,7 @@ def printable(text: str) -> str:
 
 def count_of(number: int, noun: str, plural: str | None = None) -> str:
     """`1 sample`, `1,200 samples`, `2 batches`."""
-    many = plural or noun + ("es" if noun.endswith(("ch", "ss")) else "s")
+    many = plural or noun + ("es" if noun.endswith(("tch", "ss")) else "s")
     return f"{number:,} {noun if number == 1 else many}"
 
 

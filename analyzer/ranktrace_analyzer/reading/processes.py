@@ -1,9 +1,10 @@
 """What one process wrote: its events, and as much of its tables as the events vouch for."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import polars as pl
 import pyarrow as pa
 
@@ -15,6 +16,7 @@ from ranktrace_analyzer.reading.arrow_stream import read_chunks
 from ranktrace_analyzer.reading.sources import Source
 
 Event = dict[str, Any]
+RowFilter = Callable[[pa.Table], np.ndarray]
 
 
 def parse_json(text: str | bytes | None, where: str) -> dict[str, Any]:
@@ -69,9 +71,15 @@ class Process:
         rows = sorted((time, kind, text) for kind, own in self._texts.items() for time, text in own)
         return pl.DataFrame(rows, {"time": pl.Float64, "kind": pl.String, "data": pl.String}, orient="row")
 
-    def chunks(self, table: str, columns: Sequence[str]) -> Iterator[pa.Table]:
+    def chunks(self, table: str, columns: Sequence[str], where: RowFilter | None = None) -> Iterator[pa.Table]:
+        """`where` picks rows by their `pass_id` and `batch`."""
         if size := self.table_sizes.get(table):
-            yield from read_chunks(self.source, self._path(table), table, columns, size)
+            read = list(dict.fromkeys([*columns, "pass_id", "batch"] if where else columns))
+            for chunk in read_chunks(self.source, self._path(table), table, read, size):
+                if where is None:
+                    yield chunk
+                elif (chosen := where(chunk)).any():
+                    yield chunk.filter(pl.Series(chosen).to_arrow()).select(list(columns))
 
     def _path(self, table: str) -> str:
         return f"{self.folder}/{table}.arrow".lstrip("/")

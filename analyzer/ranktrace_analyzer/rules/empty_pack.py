@@ -1,3 +1,4 @@
+import dataclasses
 import re
 from collections.abc import Iterator
 
@@ -13,6 +14,9 @@ from ranktrace_analyzer.findings import Finding, Outcome, Verified
 from ranktrace_analyzer.rules import rule
 from ranktrace_analyzer.run import Run
 from ranktrace_analyzer.shards.claims import claims_of
+from ranktrace_analyzer.tokens.offenders import Offenders
+from ranktrace_analyzer.tokens.scan import scans
+from ranktrace_analyzer.tokens.signs import Sign
 from ranktrace_analyzer.wording import count_of, name_ranks
 
 _PLAN = re.compile(r"batch|pack|bin|plan|step|bucket|group", re.IGNORECASE)
@@ -132,6 +136,20 @@ def _empty_rows(run: Run) -> pl.DataFrame:
     return pl.concat(found)
 
 
+def empty_segments(run: Run) -> Iterator[Finding]:
+    for scan in scans(run):
+        if count := scan.sums[Sign.EMPTY_SEGMENT.name]:
+            offenders = Offenders(run, scan, scan.showing(Sign.EMPTY_SEGMENT))
+            finding = offenders.finding(
+                f"cu_seqlens marks {count_of(count, 'segment')} with no tokens",
+                offenders.strip("an empty segment lies before this token", Sign.EMPTY_SEGMENT),
+                severity="warning",
+                help="remove samples that have no tokens before packing",
+            )
+            # An empty sample has no row of its own, so the row that shows it may be its neighbour's.
+            yield dataclasses.replace(finding, samples=finding.samples if scan.noun == "pack" else [], count=count)
+
+
 @rule
 def empty_pack(run: Run) -> Iterator[Outcome]:
     """A sampler planned no batch, or a batch, pack or segment is empty.
@@ -164,6 +182,7 @@ def empty_pack(run: Run) -> Iterator[Outcome]:
             run, batches.filter(rows=0), "batch", "filter the dataset before the loader, not in the collator"
         ),
         *_empty_parts(run, _empty_rows(run), "row", "remove samples that have no tokens"),
+        *empty_segments(run),
     ]
     yield from findings
     if not findings and len(batches):

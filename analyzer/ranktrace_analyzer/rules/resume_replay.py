@@ -48,7 +48,7 @@ def _judge(run: Run, epoch: Epoch, checkpoint: Checkpoint) -> Outcome:
     else:
         padding = claims.padding_budget if epoch.first.finished else 0
         replays = len(again) > padding or len(again) == len(seen) > 0 and len(after) > padding + len(seen)
-    place = f"the checkpoint at batch {checkpoint.batches} of {checkpoint.epoch.label}"
+    place = f"the checkpoint ({count_of(checkpoint.batches, 'batch')} into {checkpoint.epoch.label})"
     if replays:
         letters: dict[int, str] = {}
         frames = {"before the checkpoint": before, "after the resume": after}

@@ -37,7 +37,7 @@ def index_cause(run: Run, epoch: Epoch, ranks: list[int], mirrored: list[list[in
         place = Counter(places).most_common(1)[0][0]
         twins = [rank for rank, own in zip(ranks, places) if own == place]
         help = "give the sampler the global rank, `dist.get_rank()`, and not LOCAL_RANK"
-        return Cause(f"the samplers of {name_ranks(twins)} all act as rank {place}", help, True)
+        return Cause(f"the samplers of {name_ranks(twins)} each act as rank {place}", help, True)
     if claims.splits and _seeds_differ(epoch, ranks):
         return Cause("each rank shuffles with its own seed", _ONE_SEED, not claims.custom and not claims.replaces)
     if claims.replaces and mirrored:
@@ -150,4 +150,5 @@ def repeats_by_content(run: Run, epoch: Epoch) -> Finding | None:
         evidence=[Table(rows, caption="(a letter stands for one content)")],
         notes=[f"{spread.extra:,} of {len(frame):,} deliveries are repeats"],
         help=cause.help,
+        follows=("dataset-mismatch",),
     )

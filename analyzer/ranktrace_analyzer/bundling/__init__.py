@@ -1,0 +1,1 @@
+"""From a trace to one zip that is safe to share."""

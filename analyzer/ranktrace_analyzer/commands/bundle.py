@@ -1,0 +1,79 @@
+import shlex
+import textwrap
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from ranktrace_analyzer.commands.options import (
+    force_option,
+    layout_option,
+    refuse_to_overwrite,
+    run_option,
+    trace_argument,
+)
+from ranktrace_analyzer.commands.progress import progress
+from ranktrace_analyzer.wording import count_of, printable
+
+if TYPE_CHECKING:
+    from ranktrace_analyzer.bundling.bundle import Bundle, Text
+
+_STRUCTURE = (
+    "sample indices, lengths, masks, shapes and which samples are equal; special tokens and role names; names of "
+    "fields, classes, functions and source files; sampler settings and library versions; of a failure, its type and "
+    "the names, types, lengths and small integers of its locals"
+)
+_NEVER = "exception messages, source code, the chat template, paths, arguments, the environment, or host and user names"
+
+
+def _disclosure(bundle: "Bundle") -> dict[str, str]:
+    whose = {"findings": f"the {count_of(bundle.text_samples, 'sample')} in findings", "all": "EVERY sample"}
+    lines = {"It discloses": _STRUCTURE}
+    if bundle.text == "none" or bundle.text == "findings" and not bundle.text_samples:
+        lines["It does not hold"] = f"sample text, labels or ids, digests that a guess could match, {_NEVER}"
+    else:
+        lines["It ALSO discloses"] = f"the text, labels and ids of {whose[bundle.text]}, and the tokenizer"
+        lines["It does not hold"] = _NEVER
+    if bundle.left_out:
+        lines["It was cut to size"] = f"it carries the full run's findings, but {printable(bundle.left_out)}"
+    return lines
+
+
+@click.command()
+@trace_argument
+@click.option("-o", "--output", type=click.Path(path_type=Path), default="ranktrace-bundle.zip", show_default=True)
+@click.option(
+    "--text",
+    type=click.Choice(["none", "findings", "all"]),
+    default="none",
+    show_default=True,
+    help="Whose text to include.",
+)
+@click.option(
+    "--max-size", type=click.FloatRange(0), default=25, show_default=True, metavar="MB", help="0 for no limit."
+)
+@layout_option
+@run_option
+@force_option
+def bundle(
+    trace: Path,
+    output: Path,
+    text: "Text",
+    max_size: float,
+    layout: dict[str, int],
+    run_number: int | None,
+    force: bool,
+) -> None:
+    """Write one zip that is safe to attach to a public bug report."""
+    from ranktrace_analyzer.bundling.bundle import write_bundle
+    from ranktrace_analyzer.trace import Trace
+
+    refuse_to_overwrite(output, force)
+    with progress("bundling") as step:
+        opened = Trace(trace, run=run_number, layout=layout)
+        written = write_bundle(opened, output, text, int(max_size * 1e6) or None, step)
+    size = f"{written.size / 1e6:,.1f} MB" if written.size >= 1e6 else f"{written.size / 1e3:,.0f} kB"
+    click.echo(f"Wrote {printable(str(output))} ({size}).")
+    for title, entry in _disclosure(written).items():
+        click.echo(textwrap.fill(f"{title}: {entry}.", 116, subsequent_indent="    "))
+    click.echo(f"See what a maintainer will see: ranktrace check {printable(shlex.quote(str(output)))}")

@@ -1,5 +1,6 @@
 """Learns how a chat template marks roles, by rendering made-up conversations and reading what lies between turns."""
 
+import itertools
 import os
 import re
 from collections.abc import Callable
@@ -74,9 +75,9 @@ def learn(render: Render, added: list[str], bos: str | None) -> Template:
     assistant = _after(_shared(to_reply, to_last_reply), ending)
     turn_ends = []
     rest = _after(assistant[1:], ending[1:])
-    if assistant[:1] == to_reply[:1] != user[:1] and any(map(is_added, assistant[:1])) and any(map(is_added, rest)):
-        if _shared(rest, user):  # a question has a terminator of its own
-            turn_ends, assistant = assistant[:1], rest
+    is_closing = assistant[:1] == to_reply[:1] != user[:1] and any(map(is_added, assistant[:1]))
+    if is_closing and any(map(is_added, rest)) and _shared(rest, user):  # a question has a terminator of its own
+        turn_ends, assistant = assistant[:1], rest
     if not "".join(user).strip() or not "".join(assistant).strip():
         return Template()
     # Some templates open a reasoning block in every reply. It is not part of the header.
@@ -94,7 +95,10 @@ def learn(render: Render, added: list[str], bos: str | None) -> Template:
 
     if with_system := _gaps(render, ["system", "user", "assistant"], split):
         # Where the system text is merged into the user's turn, no user header follows it.
-        system, to_question = _first_header(with_system[0], opener if framed else [], closer, bos), with_system[1]
+        preamble = list(itertools.takewhile(lambda piece: is_added(piece) and piece != user[0], gaps[0]))
+        opening, to_question = _after(with_system[0], preamble), with_system[1]
+        is_framed = framed or bool(opener) and any(map(is_added, closer))
+        system = _first_header(opening, opener if is_framed else [], closer, bos)
         if "".join(user).strip() in "".join(to_question):
             headers.append(("system", system))
             turn_ends += [piece for piece in to_question[:1] if is_added(piece) and piece not in user + ending]
@@ -103,10 +107,8 @@ def learn(render: Render, added: list[str], bos: str | None) -> Template:
         gaps += with_system
     if with_tools := _gaps(render, ["user", "call", "tool", "assistant"], split):
         _, to_call, to_tool, from_tool, _ = with_tools
-        template.call = next(filter(is_added, _after(to_call, [*_shared(to_call, ending), *assistant])), "")
+        template.call = next((piece for piece in to_call if is_added(piece) and piece not in to_last_reply), "")
         marks = [at for at, piece in enumerate(to_tool) if piece == terminator]
-        if template.call and template.call in "".join(user + assistant):
-            template.call = ""
         tool = _after(to_tool[marks[-1] :], ending) if marks else to_tool[max(_last_added(to_tool, is_added), 0) :]
         if any(map(is_added, tool)):
             last = _last_added(tool, is_added)
@@ -151,8 +153,8 @@ def _first_header(pieces: list[str], opener: list[str], closer: list[str], bos: 
     """The header that some text begins with, without the prose that a template may put after it."""
     if opener and opener[0] in pieces:
         pieces = pieces[pieces.index(opener[0]) :]
-        end = pieces.index(closer[0], len(opener)) if closer[0] in pieces[len(opener) :] else -len(closer)
-        return pieces[: end + len(closer)]
+        ends = range(len(opener) + len(closer), len(pieces) + 1)
+        return next((pieces[:end] for end in ends if pieces[end - len(closer) : end] == closer), [])
     pieces = pieces[1:] if pieces[:1] == [bos] else pieces
     line = next((at for at, piece in enumerate(pieces) if at and "\n" in piece), len(pieces))
     named = [at for at, piece in enumerate(pieces[:line]) if "sys" in piece.lower()]

@@ -215,6 +215,8 @@ def _label_columns(
     same = labelled & (labels == padded)
     following = labelled.copy()
     following[:-1] &= labels[:-1] == padded[1:]
+    # As unsigned numbers, negative labels are the largest, and the one nearest to 0 is the largest of all.
+    negative = _reduce(np.maximum, labels.astype(np.int64, copy=False).view(np.uint64), pieces.offsets)
     padding_labels: Any = 0
     if real is not None:
         stray = labelled & ~real
@@ -231,8 +233,6 @@ def _label_columns(
     kept = labelled[run_starts]
     starts, ends = run_starts[kept], np.append(run_starts[1:], len(labelled))[: len(kept)][kept]
     runs = _by_piece(starts, offsets)
-    # As unsigned numbers, negative labels are the largest, and the one nearest to 0 is the largest of all.
-    negative = _reduce(np.maximum, labels.astype(np.int64, copy=False).view(np.uint64), offsets)
     return {
         "label_kind": kind,
         "labelled": Lists(2 * runs.offsets, np.column_stack([runs.values, runs.values + ends - starts]).ravel()),

@@ -142,7 +142,7 @@ def empty_segments(run: Run) -> Iterator[Finding]:
             offenders = Offenders(run, scan, scan.showing(Sign.EMPTY_SEGMENT))
             finding = offenders.finding(
                 f"cu_seqlens marks {count_of(count, 'segment')} with no tokens",
-                offenders.strip("an empty segment lies before this token", Sign.EMPTY_SEGMENT),
+                offenders.excerpt("an empty segment lies before this token", Sign.EMPTY_SEGMENT),
                 severity="warning",
                 help="remove samples that have no tokens before packing",
             )

@@ -102,6 +102,18 @@ class Scan:
         return embeddings is None or 0.9 * size <= embeddings <= 1.1 * size + 1024
 
     @property
+    def stops_known(self) -> bool:
+        """With no tokenizer, a model's stop ids are believed only if most samples end in one."""
+        if not self.vocabulary.stops:
+            return False
+        return self.sums["turns"] > 0 or self.fits_tokenizer or 2 * self.sums["closed"] >= self.sums["labelled rows"]
+
+    @property
+    def cut_length(self) -> int:
+        """The length at which samples were cut, before or after any packing."""
+        return self.largest["segment"] if self.sums["packs"] and not self.chunked else self.cap
+
+    @property
     def noun(self) -> str:
         """What to call a row."""
         return "pack" if self.chunked or 2 * self.sums["packs"] > len(self.rows) else "sample"
@@ -145,6 +157,7 @@ def _add_sums(scan: Scan, rows: Rows, turns: Turns) -> None:
         "segments": (lengths > 1).sum(),
         "packs": (np.bincount(rows.segment_row) > 1).sum() if rows.marks else 0,
         "documents": len(documents(rows)[0]),
+        "unplaced": (rows.column("slot") < 0).sum(),
         "unread": 0 if rows.has_tokens else len(rows.start),
         "turns": len(turns),
         "conversations": turns.roles_present[0].sum(),
@@ -152,7 +165,7 @@ def _add_sums(scan: Scan, rows: Rows, turns: Turns) -> None:
         "trained replies": (turns.trained[turns.replies] > 0).sum(),
         "stops": len(marks.where(STOP)),
         "opened": (marks.at(rows.start) == rows.vocabulary.bos).sum(),
-        "closed": (marks.are(rows.end - 1, STOP) | rows.ends_in_label).sum(),
+        "closed": (marks.are(rows.end - 1, STOP) | rows.ends_in_label)[labelled].sum(),
     }
     # A collator's joined samples are listed apart, and share a row of the batch.
     first_of_row = (
@@ -178,6 +191,7 @@ def _add(scan: Scan, rows: Rows) -> None:
     for sign, starts, _ in find_signs(rows, turns):
         row = rows.landmarks.row_of(starts)
         signs[row] |= 1 << sign
+        scan.sums[sign.name] += len(starts)
         if rows.marks and sign in (Sign.NO_REPLY, Sign.OPEN_REPLY, Sign.OPEN_TEXT):
             segment = rows.segment_start.searchsorted(starts, "right") - 1
             np.maximum.at(reach, row, (rows.segment_end - rows.segment_start)[segment].astype(np.int32))

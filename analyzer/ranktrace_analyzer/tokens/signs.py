@@ -47,7 +47,7 @@ class Sign(IntEnum):
 
 Found = Iterator[tuple[Sign, np.ndarray, np.ndarray]]
 
-_DISAGREEMENTS = {
+DISAGREEMENTS = {
     Sign.POSITIONS_SEGMENTS: ("position_starts", "segment_starts"),
     Sign.POSITIONS_CU: ("position_starts", "cu_starts"),
     Sign.SEGMENTS_CU: ("segment_starts", "cu_starts"),
@@ -63,7 +63,7 @@ def _tokens(sign: Sign, positions: np.ndarray) -> tuple[Sign, np.ndarray, np.nda
 
 
 def _packs(rows: Rows) -> Found:
-    for sign, names in _DISAGREEMENTS.items():
+    for sign, names in DISAGREEMENTS.items():
         if set(names) <= rows.marks.keys():
             one, other = (distinct(rows.marks[name]) for name in names)
             yield _tokens(sign, one[:0] if np.array_equal(one, other) else np.setxor1d(one, other, True))

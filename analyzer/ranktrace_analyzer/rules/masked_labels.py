@@ -1,0 +1,144 @@
+from collections.abc import Iterator
+
+import numpy as np
+import polars as pl
+
+from ranktrace.schema import CHOSEN, DECODER, REJECTED
+from ranktrace_analyzer.derived.layout import known_layout
+from ranktrace_analyzer.findings import Finding, Outcome, Verified
+from ranktrace_analyzer.rules import rule
+from ranktrace_analyzer.run import Run
+from ranktrace_analyzer.tokens.offenders import Offenders, how_many, no_tokens, of_loader, skipped
+from ranktrace_analyzer.tokens.scan import Scan, scans, shows
+from ranktrace_analyzer.tokens.signs import Sign
+from ranktrace_analyzer.wording import count_of, percent
+
+_PLACE = ("rank", "pass_id", "batch")
+_SIGNS = (Sign.NO_TARGET, Sign.NO_TARGET_AT_EDGE, Sign.NO_TARGET_IN_DOCUMENT)
+
+
+def _without_target(scan: Scan) -> pl.DataFrame:
+    signs = [Sign.NO_TARGET] if scan.chunked else [Sign.NO_TARGET, Sign.NO_TARGET_AT_EDGE]
+    # Where many lack a target, EOS ends prompts too.
+    if scan.chunked and 4 * scan.sums[Sign.NO_TARGET_IN_DOCUMENT.name] < scan.sums["documents"]:
+        signs.append(Sign.NO_TARGET_IN_DOCUMENT)
+    rows = scan.showing(*signs).filter(~pl.col("side").is_in([CHOSEN, REJECTED]))
+    if len(rows) and scan.sums["unplaced"]:
+        # A filler row is a masked copy of another row of its batch.
+        trained = scan.rows.filter(pl.col("targets") > 0, slot=-1)
+        rows = rows.join(trained, [*_PLACE, "slot", "digest"], "anti", maintain_order="left")
+    return rows
+
+
+def _causes(scan: Scan) -> list[tuple[pl.Expr, str, str]]:
+    """Which rows, why, and what to change. A row has the first cause that fits."""
+    cut = scan.capped & ~pl.lit(scan.chunked)
+    return [
+        (shows(Sign.UNKNOWN_ROLE), "the masker does not know their roles", "rename the roles before masking"),
+        (
+            shows(Sign.REPLY_MISSED),
+            "a reply is there, but the masker missed it",
+            "look for the reply's header in the tokens as they are in context, or mask with the template's own spans",
+        ),
+        (
+            pl.lit(scan.chunked and scan.sums["targets"] > 0) & (pl.col("targets") == 0),
+            f"a masked prompt fills all {scan.cap:,} tokens",
+            "drop or shorten prompts that are longer than a pack, or drop packs with no target",
+        ),
+        (
+            cut
+            & (
+                shows(Sign.NO_REPLY)
+                | pl.lit(not scan.sums["turns"] and scan.sums["targets"] > 0 and scan.rows_at_cap > 1)
+            ),
+            f"truncation at {scan.cut_length:,} tokens leaves only the prompt",
+            "raise the length limit, cut the prompt instead of the reply, or drop these samples",
+        ),
+        (shows(Sign.NO_REPLY), "there is no reply", "drop conversations with no reply, or add one"),
+        (pl.lit(True), "every label is masked", "mend the code that masks labels, or drop these samples"),
+    ]
+
+
+def _findings(run: Run, scan: Scan, rows: pl.DataFrame) -> Iterator[Finding]:
+    for number, (fits, why, advice) in enumerate(_causes(scan)):
+        offenders, rows = Offenders(run, scan, rows.filter(fits)), rows.filter(~fits)
+        if not offenders:
+            continue
+        in_part = offenders.rows["targets"].max() > 0  # type: ignore[operator]
+        verbs = ("holds a sample with", "hold a sample with") if in_part else ("has", "have")
+        batches = _empty_batches(scan).join(offenders.rows.select(_PLACE), _PLACE, "semi").select(_PLACE).n_unique()
+        yield offenders.finding(
+            f"{offenders.subject(*verbs)} no target: {why}",
+            offenders.excerpt("no label here is trained", Sign.REPLY_MISSED, *_SIGNS),
+            notes=[f"{count_of(batches, 'batch')} had no target at all, so a mean loss there is NaN or 0"]
+            * (batches > 0),
+            help=advice,
+            follows=("role-unknown",) if number == 0 else ("pack-boundary",) if in_part else (),
+        )
+
+
+def _empty_batches(scan: Scan) -> pl.DataFrame:
+    """The rows of batches that have labels and no target. A batch's rows are neighbours."""
+    rows = scan.rows.filter(pl.col("targets") >= 0)
+    batch = np.cumsum(rows.select(pl.any_horizontal(pl.col(_PLACE).diff() != 0).fill_null(True)).to_series().to_numpy())
+    trained = np.bincount(batch, rows["targets"].to_numpy())
+    return rows.filter(pl.Series(trained[batch] == 0), pl.col("length") > 0)
+
+
+def _verified(run: Run, scan: Scan) -> Verified:
+    share = percent(scan.sums["targets"], scan.sums["labelled tokens"])
+    if not scan.labelling.generative:
+        return Verified(f"every batch has targets ({share} of positions){of_loader(run, scan)}")
+    least = scan.rows.filter(pl.col("targets") > 0)["targets"].min() or 0
+    return Verified(
+        f"labels are not all masked: all {how_many(run, scan)} have targets "
+        f"({share} of positions, at least {least:,} a {scan.noun}){of_loader(run, scan)}"  # type: ignore[str-bytes-safe]
+    )
+
+
+@rule
+def masked_labels(run: Run) -> Iterator[Outcome]:
+    """A sample, a pack or a whole batch has nothing to train on.
+
+    ## What it checks
+
+    Labels are turned into targets first: with aligned labels, nothing predicts a sample's first token. Every sample
+    must then have a target, inside packs too. In masked LM and token classification, every batch must have one.
+
+    ## Usual causes
+
+    - The length limit cuts the sample before its reply.
+    - The masker searches for a marker that is tokenized differently in context, or that is another model's.
+    - The conversation has no reply.
+    - A prompt is longer than a pack.
+
+    ## How to fix it
+
+    The finding names the cause. Raise the limit or cut the prompt, mask with the template's own spans, or drop the
+    samples. torch prints only three values from each end of a long tensor, so labels that print as -100 may be fine.
+
+    ## What it leaves alone
+
+    A prompt that is masked, however long; a short row that drew no mask in masked LM; context-parallel shards; filler
+    rows; a piece of a sample that packing cut. `identical-pair` judges preference pairs.
+    """
+    yield from no_tokens(run)
+    layout = known_layout(run) if scans(run) else None
+    for scan in scans(run):
+        if scan.labelling.convention == "no labels":
+            yield skipped(scan, "delivers no labels or loss mask; make them in the dataset or the collator")
+        elif layout and layout.slices_sequences and not scan.sums["opened"]:
+            yield skipped(scan, "may deliver context-parallel slices, which need not have targets")
+        elif scan.labelling.convention == "unknown" and scan.rows["side"].max() == DECODER:
+            yield skipped(scan, "has labels that do not line up with its tokens")
+        elif scan.labelling.generative and len(rows := _without_target(scan)):
+            yield from _findings(run, scan, rows)
+        elif not scan.labelling.generative and (offenders := Offenders(run, scan, _empty_batches(scan))):
+            yield offenders.finding(
+                f"{offenders.subject('is in a batch', 'are in batches')} with no target at all",
+                offenders.excerpt("no label in its batch is trained"),
+                severity="warning",
+                help="a mean loss over no targets is NaN: use larger batches, or skip such a batch",
+            )
+        elif not (scan.labelling.pairs and len(scan.showing(Sign.NO_TARGET))):
+            yield _verified(run, scan)

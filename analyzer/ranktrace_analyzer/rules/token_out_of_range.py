@@ -1,0 +1,117 @@
+from collections.abc import Iterator
+
+import numpy as np
+import polars as pl
+
+from ranktrace_analyzer.derived.deliveries import deliveries, place_of
+from ranktrace_analyzer.derived.epochs import Loader, used_loaders
+from ranktrace_analyzer.findings import Finding, Outcome, Verified
+from ranktrace_analyzer.rules import rule
+from ranktrace_analyzer.run import Run
+from ranktrace_analyzer.tokens.consumers import consumer_of
+from ranktrace_analyzer.tokens.offenders import Offenders, how_many, of_loader, skipped, unread
+from ranktrace_analyzer.tokens.rows import Rows
+from ranktrace_analyzer.tokens.scan import Scan, scans, shows
+from ranktrace_analyzer.tokens.signs import Sign
+from ranktrace_analyzer.wording import agree, count_of
+
+
+def _first_past(limit: int, rows: Rows) -> tuple[int, int]:
+    at = int(np.argmax(rows.landmarks.tokens >= limit)) if rows.has_tokens else 0
+    return at, at + 1
+
+
+def _ids(run: Run, scan: Scan, failed: bool) -> Iterator[Outcome]:
+    size, tokenizer = scan.consumer.embeddings, scan.vocabulary.size
+    if not size:
+        yield skipped(scan, "did not reach a model with an `nn.Embedding`")
+    elif offenders := Offenders(run, scan, scan.showing(Sign.PAST_EMBEDDING)):
+        grown = tokenizer is not None and tokenizer > size
+        yield offenders.finding(
+            f"{offenders.subject('holds', 'hold')} a token id past the model's embedding of {size:,} rows",
+            offenders.excerpt(f"{size:,} or more", place=lambda rows: _first_past(size, rows)),
+            # A model that does not fail on them replaces such ids, or embeds them elsewhere.
+            severity="error" if failed else "warning" if grown and scan.consumer.causal else "note",
+            notes=[f"the tokenizer has {count_of(tokenizer or 0, 'token')}"] * grown,
+            help="call model.resize_token_embeddings(len(tokenizer)) after adding tokens"
+            if grown
+            else "use the tokenizer that belongs to the model, or enlarge its embedding",
+        )
+    else:
+        yield Verified(f"every token id of {how_many(run, scan)} is below {size:,}{of_loader(run, scan)}")
+
+
+def _labels(run: Run, scan: Scan, failed: bool) -> Iterator[Finding]:
+    severity = "error" if failed else "note"  # a loss raises on such a label, unless the step has changed it
+    if offenders := Offenders(run, scan, scan.showing(Sign.PAST_OUTPUTS).filter(~shows(Sign.PAST_EMBEDDING))):
+        outputs = max(loss["classes"] for loss in scan.consumer.losses)
+        yield offenders.finding(
+            f"{offenders.subject('has', 'have')} a label past the model's {count_of(outputs, 'output')}",
+            severity=severity,
+            help="give the model's head an output for every label, and number labels from 0",
+        )
+    if offenders := Offenders(run, scan, scan.showing(Sign.NEGATIVE_LABEL)):
+        label, ignored = offenders.witness_rows.column("negative_label")[0], min(scan.consumer.ignored)
+        yield offenders.finding(
+            f"{offenders.subject('has', 'have')} the label {label}, but the loss ignores only {ignored}",
+            severity=severity,
+            help=f"mask labels with {ignored}, or give the loss ignore_index={label}",
+        )
+
+
+def _classes(run: Run, loader: Loader, failed: bool) -> Iterator[Outcome]:
+    if not (losses := consumer_of(run, loader).class_losses):
+        return
+    outputs, label = max(loss["classes"] for loss in losses), pl.col("label")
+    is_wrong = ~label.is_between(0, outputs - 1) & ~label.is_in([loss["ignore"] for loss in losses])
+    found = [(epoch, deliveries(run, epoch, "batch", "sample", "label").filter(is_wrong)) for epoch in loader.epochs]
+    if not (wrong := [(epoch, rows) for epoch, rows in found if len(rows)]):
+        yield Verified(f"every class label of the {loader.name} loader is below {outputs:,}")
+        return
+    rows = pl.concat(rows for _, rows in wrong)
+    rank, batch, _, value = rows.row(0)
+    count = rows["sample"].n_unique() if rows["sample"][0] >= 0 else len(rows)
+    yield Finding(
+        f"{count_of(count, 'sample')} {agree(count, 'has', 'have')} a class that the model's "
+        f"{count_of(outputs, 'output')} cannot give, such as {value}",
+        severity="error" if failed else "note",
+        ranks=rows["rank"].unique().to_list(),
+        dataset=loader.name,
+        samples=rows["sample"],  # type: ignore[arg-type]
+        count=count,
+        where=place_of(run, wrong[0][0], rank, batch),
+        help=f"number the classes from 0 to {outputs - 1}, or give the model more outputs",
+    )
+
+
+@rule
+def token_out_of_range(run: Run) -> Iterator[Outcome]:
+    """A token id is past the embedding, or a label is past the model's outputs.
+
+    ## What it checks
+
+    Token ids against the model's largest embedding, and labels against the number of classes and the ignore value
+    that the loss was given. On a GPU these end in a device-side assert that names no sample. If the run did not
+    fail, the model may handle such ids itself, and the finding is milder.
+
+    ## Usual causes
+
+    - Tokens were added to the tokenizer, and the embedding was not resized.
+    - The tokenizer is another model's.
+    - Classes are numbered from 1, or labels are masked with -1 while the loss ignores -100.
+
+    ## How to fix it
+
+    Call `model.resize_token_embeddings(len(tokenizer))`, set `num_labels`, or mask with the loss's ignore value.
+
+    ## What it leaves alone
+
+    Added tokens above `vocab_size` that the embedding has room for; negative placeholders for images.
+    """
+    failed = any(event["how"] != "fetch" for event in run.events("failure")) or any(run.statuses.values())
+    for scan in scans(run):
+        yield from unread(scan)
+        yield from _ids(run, scan, failed)
+        yield from _labels(run, scan, failed)
+    for loader in used_loaders(run):
+        yield from _classes(run, loader, failed)

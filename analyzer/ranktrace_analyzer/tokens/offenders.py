@@ -1,0 +1,129 @@
+"""Turns the rows at fault into a finding: their samples, and one short witness with the offending tokens marked."""
+
+from collections.abc import Callable, Iterator
+from functools import cached_property
+from typing import Any
+
+import polars as pl
+
+from ranktrace_analyzer.derived.deliveries import deliveries, place_of
+from ranktrace_analyzer.derived.epochs import Loader, epoch_of_pass
+from ranktrace_analyzer.evidence import Evidence
+from ranktrace_analyzer.findings import Finding, Skipped
+from ranktrace_analyzer.run import Run, derived
+from ranktrace_analyzer.tokens.rows import Rows
+from ranktrace_analyzer.tokens.samples import with_samples
+from ranktrace_analyzer.tokens.scan import KEY, Scan, scans
+from ranktrace_analyzer.tokens.signs import Sign, find_signs
+from ranktrace_analyzer.tokens.strips import excerpt, fetch_rows
+from ranktrace_analyzer.tokens.turns import Turns
+from ranktrace_analyzer.wording import agree, count_of
+
+NO_ROLES = (
+    "has no turns that a chat template marks; if prompts are joined by hand, name the markers, as in "
+    "`ranktrace record --role user=USER: --role assistant=ASSISTANT:`"
+)
+NO_TOKENIZER = "was not seen to use a transformers tokenizer that fits its ids, so its special tokens are unknown"
+
+_CANDIDATES = 256  # the witness is the shortest of the first few, which are quick to read again
+IDENTITY = pl.col("part").cast(pl.Int64) * 2**44 + pl.col("sample")
+
+
+@derived
+def _sample_count(run: Run, loader: Loader) -> int | None:
+    known = pl.concat(deliveries(run, epoch, "part", "sample").select(IDENTITY) for epoch in loader.epochs).to_series()
+    return known.n_unique() if len(known) and known.min() >= 0 else None  # type: ignore[operator]
+
+
+def how_many(run: Run, scan: Scan) -> str:
+    """`23 samples`, `50 packs`, or `400 rows` where samples have no indices."""
+    samples = None if scan.sums["unplaced"] else _sample_count(run, scan.loader)
+    return count_of(samples, scan.noun) if samples else count_of(len(scan.rows), "row")
+
+
+def of_loader(run: Run, scan: Scan) -> str:
+    """What to put after a statement, where there are several loaders."""
+    return f" ({scan.loader.name} loader)" if len(scans(run)) > 1 else ""
+
+
+def skipped(scan: Scan, reason: str) -> Skipped:
+    return Skipped(f"the {scan.loader.name} loader {reason}")
+
+
+def unread(scan: Scan) -> Iterator[Skipped]:
+    if count := scan.sums["unread"]:
+        yield skipped(scan, f"has {count_of(count, 'row')} past the token cap; record with a larger --token-cap")
+
+
+def no_tokens(run: Run) -> Iterator[Skipped]:
+    if not scans(run):
+        yield Skipped("no batch that was trained on or evaluated holds token ids")
+
+
+class Offenders:
+    """Some rows of a scan."""
+
+    def __init__(self, run: Run, scan: Scan, rows: pl.DataFrame) -> None:
+        self.run, self.scan, self.rows = run, scan, rows
+
+    def __bool__(self) -> bool:
+        return len(self.rows) > 0
+
+    @cached_property
+    def _named(self) -> pl.DataFrame:
+        return with_samples(self.run, self.scan.loader, self.rows.select(*KEY[:3], "slot"), "part", "sample")
+
+    @cached_property
+    def count(self) -> int:
+        """In the unit of `how_many`."""
+        if self.scan.sums["unplaced"] or not _sample_count(self.run, self.scan.loader):
+            return len(self.rows)
+        return self._named.select(IDENTITY.n_unique()).item()
+
+    def subject(self, singular: str = "", plural: str = "") -> str:
+        """`2 of 23 samples have`, with the verb that agrees."""
+        whole = how_many(self.run, self.scan)
+        if self.count > 1 and whole.startswith(f"{self.count:,} "):
+            return f"all {whole} {plural}".strip()
+        return f"{self.count:,} of {whole} {agree(self.count, singular, plural)}".strip()
+
+    @cached_property
+    def witness(self) -> pl.DataFrame:
+        first = self.rows.head(_CANDIDATES).sort("length", maintain_order=True).head(1)
+        return with_samples(self.run, self.scan.loader, first, "sample")
+
+    @cached_property
+    def witness_rows(self) -> Rows:
+        return next(fetch_rows(self.run, **self.witness.select(KEY).row(0, named=True)))
+
+    def marked(self, *signs: Sign) -> tuple[int, int] | None:
+        """The first range of the witness that shows one of these signs."""
+        found = {
+            sign: (starts, ends)
+            for sign, starts, ends in find_signs(self.witness_rows, Turns(self.witness_rows))
+            if len(starts)
+        }
+        return next(((int(found[sign][0][0]), int(found[sign][1][0])) for sign in signs if sign in found), None)
+
+    def excerpt(self, caption: str, *signs: Sign, place: Callable[[Rows], tuple[int, int]] | None = None) -> Evidence:
+        """The witness around a sign or a place, or else around its end."""
+        rows, sample = self.witness_rows, self.witness["sample"][0]
+        end = int(rows.end[0])
+        start, end = (place(rows) if place else self.marked(*signs)) or (max(end - 1, 0), end)
+        name = f"row {self.witness['row'][0]}" if sample is None or sample < 0 else f"{self.scan.noun} {sample}"
+        strip = excerpt(self.run, rows, f"{name}, {count_of(self.witness['length'][0], 'token')}", start, end)
+        strip.caption = caption
+        return strip
+
+    def finding(self, message: str, *evidence: Evidence, **fields: Any) -> Finding:
+        rank, pass_id, batch = self.witness.select(KEY[:3]).row(0)
+        return Finding(
+            message,
+            ranks=self.rows["rank"].unique().to_list(),
+            dataset=self.scan.loader.name,
+            samples=self._named["sample"].drop_nulls(),  # type: ignore[arg-type]
+            count=self.count,
+            where=place_of(self.run, epoch_of_pass(self.run)[rank, pass_id], rank, batch),
+            evidence=list(evidence),
+            **fields,
+        )

@@ -135,6 +135,8 @@ def columns_of(value: Any, path: str = "", depth: int = 0) -> Iterator[tuple[str
     elif is_array(value):
         if value.ndim:
             yield path, [take(value if isinstance(value, torch.Tensor) else np.asarray(value))]
+    elif isinstance(value, range) and len(value[: 2**28 + 1]) <= 2**28:
+        yield path, [take(np.arange(value.start, value.stop, value.step))]
     elif isinstance(value, (list, tuple)) and value:
         yield from _list_columns(list(value), isinstance(value, tuple), path, depth)
 

@@ -124,8 +124,8 @@ TABLES: dict[str, pa.Schema] = {
             pa.string(),
             "`field` of a batch; `input`, `output`, `top` (argmax or threshold) or `ranking` (top three) of a call; "
             "`scored` by a library's evaluation loop; `sent-rows`, `sent` or `received` (one digest a slot) in "
-            "a collective; `result`, `result-ranking`, `result-top` (probabilities above 0.5, or classes stored as floats) "
-            "or `result-index` (plain indices, not digests).",
+            "a collective; `result`, `result-ranking`, `result-top` (probabilities above 0.5, or classes stored as "
+            "floats) or `result-index` (plain indices, not digests).",
         ),
         pass_id=_PASS,
         batch=_BATCH,

@@ -77,8 +77,8 @@ def ids_assumed(rank):
 
 @scenario
 def ids_in_own_file(rank):
-    np.save(folder() / f"ids-{rank}.npy", torch.cat(gather(torch.arange(rank, 30, RANKS))).numpy())
     save(rank, torch.cat(gather(local_logits())))
+    np.save(folder() / f"ids-{rank}.npy", torch.cat(gather(torch.arange(rank, 30, RANKS))).numpy())
 
 
 def two_sets(rank, test_order):

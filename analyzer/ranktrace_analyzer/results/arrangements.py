@@ -35,6 +35,9 @@ def arrangements(run: Run, rows: Evaluated, rank: int, size: int) -> Iterator[tu
     """Each usual way to come by `size` rows on a rank, as entries of `rows`. The most innocent comes first."""
     if size == rows.distinct and rows.has_order:
         yield "dataset", rows.original
+        # A shuffled Subset may as well be put back in the order of its root.
+        if (np.diff(samples := rows.sample[rows.original]) < 0).any():
+            yield "dataset", rows.original[np.argsort(samples, kind="stable")]
     if len(rows.shares) > 1:
         share = own_share(rows, rank)
         if len(share) != size:

@@ -36,7 +36,7 @@ def holds_ids(run: Run, origin: Origin, match: Match) -> bool:
 
 @derived
 def _saved_together(run: Run) -> dict[Hashable, list[Origin]]:
-    found = defaultdict(list)
+    found: dict[Hashable, list[Origin]] = defaultdict(list)
     for origin in origins(run):
         if origin.result.how in ("saved", "named"):
             found[origin.result.rank, origin.result.place, len(origin.digests)].append(origin)

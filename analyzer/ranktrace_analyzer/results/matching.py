@@ -43,6 +43,13 @@ class Match:
     def keys(self) -> np.ndarray:
         return self.rows.key[self.entries]
 
+    @functools.cached_property
+    def is_repeat(self) -> np.ndarray:
+        """For each row, whether an earlier one holds its sample."""
+        places, first = np.arange(len(self.keys)), np.full(self.rows.distinct, len(self.keys))
+        np.minimum.at(first, self.keys, places)
+        return first[self.keys] != places
+
     @property
     def is_right(self) -> bool:
         """Every sample once, and in order if there is one."""
@@ -70,10 +77,11 @@ def _index_channels(run: Run, rows: Evaluated) -> list[Channel]:
     return [Channel("index", "", 1, table, np.array([0]), np.array([len(rows)])) for table in tables]
 
 
-def _pairs(run: Run, rows: Evaluated, column: Column) -> list[tuple[np.ndarray, Channel]]:
+def _pairs(run: Run, rows: Evaluated, column: Column) -> list[tuple[str, np.ndarray, Channel]]:
+    """Each view of the column and its digests, with each channel that it may equal."""
     offered = channels(run, rows) + (_index_channels(run, rows) if "result-index" in column.views else [])
     return [
-        (column.views[view][:: channel.each], channel)
+        (view, column.views[view][:: channel.each], channel)
         for view, kinds in _SOURCES.items()
         if view in column.views
         for channel in offered
@@ -87,23 +95,26 @@ def _equals(digests: np.ndarray, channel: Channel, entries: np.ndarray) -> bool:
     return len(entries) <= _HEAD or np.array_equal(channel.digests[entries], digests)
 
 
-def _arranged(run: Run, rows: Evaluated, column: Column, rank: int) -> Iterator[Match]:
+def _is_decisive(rows: Evaluated, digests: np.ndarray, channel: Channel, pattern: Pattern, given_ids: bool) -> bool:
+    needed = BITS_FOR_RIGHT_ORDER if pattern == "dataset" else BITS_FOR_WRONG_ORDER
+    if order_bits(digests, needed) >= needed:
+        return True
+    # However few they are, rows do not equal ids or a model's raw outputs by chance.
+    return (given_ids or channel.kind in ("output", "scored")) and tells_apart(rows, channel)
+
+
+def _arranged(run: Run, rows: Evaluated, column: Column, rank: int, given_ids: bool) -> Iterator[Match]:
     pairs = _pairs(run, rows, column)
-    for size in sorted({len(digests) for digests, _ in pairs}, reverse=True):
+    for size in sorted({len(digests) for _, digests, _ in pairs}, reverse=True):
         for pattern, entries in arrangements(run, rows, rank, size):
-            for digests, channel in pairs:
+            for view, digests, channel in pairs:
                 if not _equals(digests, channel, entries):
                     continue
-                needed = BITS_FOR_RIGHT_ORDER if pattern == "dataset" else BITS_FOR_WRONG_ORDER
-                # No chance makes two floating-point outputs equal, however few there are.
-                unique = channel.kind == "output" and size < _HEAD and len(np.unique(digests)) > min(size - 1, 3)
-                if order_bits(digests, needed) >= needed or unique and size > 1 and tells_apart(rows, channel):
-                    yield Match(column, rows, channel, pattern, entries)
-                elif pattern == "dataset" and size == rows.distinct:
-                    # These are the right values, whichever rows they came from.
-                    yield Match(column, rows, channel, pattern, entries, decided=False)
-                elif size >= FEWEST_ALIKE_ROWS and (size == len(rows) or pattern == "share"):
-                    yield Match(column, rows, channel, pattern, entries, decided=False)
+                decided = _is_decisive(rows, digests, channel, pattern, given_ids)
+                may_be_right = pattern == "dataset" and size == rows.distinct
+                is_uncut = view == "result" and size >= FEWEST_ALIKE_ROWS and (size == len(rows) or pattern == "share")
+                if decided or may_be_right or is_uncut:
+                    yield Match(column, rows, channel, pattern, entries, decided)
 
 
 def tells_apart(rows: Evaluated, channel: Channel) -> bool:
@@ -112,11 +123,11 @@ def tells_apart(rows: Evaluated, channel: Channel) -> bool:
     return 10 * len(np.unique(channel.at(some))) >= 9 * len(some)
 
 
-def _decoded(rows: Evaluated, column: Column, digests: np.ndarray, channel: Channel) -> Match | None:
+def _decoded(rows: Evaluated, column: Column, digests: np.ndarray, channel: Channel, given_ids: bool) -> Match | None:
     """Look each row up by its digest. Where samples share one, the nth copy is taken for the nth of them."""
     if channel.each > 1 or channel.kind == "sent-rows" or not tells_apart(rows, channel):
         return None
-    if not pl.Series(channel.digests).is_in(digests[:1].tolist()).any():
+    if digests[0] not in channel.digests:
         return None
     nth = pl.int_range(pl.len()).over("digest")
     known = pl.DataFrame({"digest": channel.digests, "padding": rows.is_padding, "key": rows.key})
@@ -128,7 +139,7 @@ def _decoded(rows: Evaluated, column: Column, digests: np.ndarray, channel: Chan
         .with_columns(pl.col("nth") % pl.col("len"))
         .join(known, ["digest", "nth"], "left", maintain_order="left")["entry"]
     )
-    if found.has_nulls() or channel.kind != "output" and order_bits(digests, 16) < BITS_FOR_WRONG_ORDER:
+    if found.has_nulls() or not _is_decisive(rows, digests, channel, "other", given_ids):
         return None
     return Match(column, rows, channel, "other", found.to_numpy().astype(np.int64))
 
@@ -136,14 +147,15 @@ def _decoded(rows: Evaluated, column: Column, digests: np.ndarray, channel: Chan
 def match_column(run: Run, rows: Evaluated, column: Column, rank: int, given_ids: bool = False) -> Match | None:
     """The most innocent reading of a column. `given_ids`: the user says that it holds ids."""
     best = None
-    for match in _arranged(run, rows, column, rank):
-        if match.decided and (best is None or best.pattern != "dataset"):
+    for match in _arranged(run, rows, column, rank, given_ids):
+        # A column that may be right is never called wrong.
+        if match.decided and (best is None or best.pattern != "dataset" or match.pattern == "dataset"):
             return match
         best = best or match
     if best and best.pattern == "dataset":
         return best
-    for digests, channel in _pairs(run, rows, column):
-        found = _decoded(rows, column, digests, channel)
+    for _, digests, channel in _pairs(run, rows, column):
+        found = _decoded(rows, column, digests, channel, given_ids)
         # No merge repeats a row that was computed once: that is resampling, or a column of other integers.
         if found and (given_ids or (np.bincount(found.keys, minlength=rows.distinct) <= rows.copies).all()):
             return found
@@ -152,7 +164,7 @@ def match_column(run: Run, rows: Evaluated, column: Column, rank: int, given_ids
 
 def match_beside(run: Run, lead: Match, column: Column) -> Match | None:
     """The column, if its rows are in the order of another column's."""
-    for digests, channel in _pairs(run, lead.rows, column):
+    for _, digests, channel in _pairs(run, lead.rows, column):
         if _equals(digests, channel, lead.entries):
             return Match(column, lead.rows, channel, lead.pattern, lead.entries, lead.decided)
     return None

@@ -96,9 +96,12 @@ def _best_match(run: Run, result: Result, column: Column, recent: list[Epoch]) -
     return best
 
 
-def _counted(run: Run, result: Result, epoch: Epoch) -> Match | None:
+def _counted(run: Run, result: Result, recent: list[Epoch]) -> Match | None:
     """The user's word that a result has one row a sample lets its length speak, even if its values cannot."""
-    if result.how not in ("named", "returned", "scored") or not (rows := evaluated(run, epoch)):
+    if result.how not in ("named", "returned", "scored") or not (rows := evaluated(run, recent[0])):
+        return None
+    right_lengths = {other.distinct for epoch in recent if (other := evaluated(run, epoch))}
+    if any(len(column) in right_lengths for column in result.columns):
         return None
     for column in result.columns:
         if len(column) == len(rows):
@@ -131,9 +134,7 @@ def _trace(run: Run, result: Result) -> list[Origin]:
                 origin.beside.append(match)
     if found or not recent:
         return found or [Origin(result)]
-    return (
-        [Origin(result, _counted(run, result, recent[0]))] if recent[0].finished else [Origin(result, None, [], True)]
-    )
+    return [Origin(result, _counted(run, result, finished))] if recent[0].finished else [Origin(result, None, [], True)]
 
 
 @derived

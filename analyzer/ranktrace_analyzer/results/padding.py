@@ -1,11 +1,21 @@
 """How an evaluation was padded: what a merge of all its rows would count twice."""
 
+from collections import Counter
+from collections.abc import Iterator
+
 import numpy as np
 
+from ranktrace_analyzer.derived.epochs import Epoch, Loader, epoch_of_pass
 from ranktrace_analyzer.derived.layout import one_rank_a_replica
-from ranktrace_analyzer.results.evaluated import Evaluated
+from ranktrace_analyzer.evidence import Table
+from ranktrace_analyzer.findings import Finding
+from ranktrace_analyzer.results.describing import name_samples
+from ranktrace_analyzer.results.evaluated import Evaluated, evaluated
+from ranktrace_analyzer.results.scope import NAME_THEM
 from ranktrace_analyzer.run import Run
-from ranktrace_analyzer.wording import count_of
+from ranktrace_analyzer.wording import count_of, join_words
+
+DROP_BY_ID = "gather sample ids with the predictions and drop repeats by id"
 
 
 def padding_entries(run: Run, rows: Evaluated) -> np.ndarray:
@@ -41,3 +51,50 @@ def describe_padding(run: Run, rows: Evaluated) -> str | None:
     with_first = np.array_equal(rows.key[np.minimum(firsts, len(rows) - 1)], rows.key[padding])
     filler = "its first sample" if with_first else "repeated samples"
     return f"every batch of {sizes[0] - added[0]:,} was padded to {sizes[0]:,} with {filler}"
+
+
+def padded_steps(run: Run, epoch: Epoch) -> Iterator[Finding]:
+    rows = evaluated(run, epoch)
+    if rows is None or not rows.has_order or not len(early := early_padding(run, rows)):
+        return
+    step = np.flatnonzero(rows.batch == rows.batch[early[0]])[-16:]
+    witness = {"rank": list(map(str, rows.rank[step])), "sample": list(map(str, rows.sample[step]))}
+    yield Finding(
+        f"evaluation steps before the last hold {count_of(len(early), 'row')} of padding, which no cut of the merged "
+        "rows' tail removes",
+        "warning",
+        ranks=np.unique(rows.rank[early]).tolist(),
+        dataset=epoch.loader.name,
+        samples=rows.sample[early],
+        where=f"{epoch.where}, rank {rows.rank[early[0]]}, batch {rows.batch[early[0]]}",
+        evidence=[Table(witness, np.flatnonzero(rows.is_padding[step]).tolist(), "padding")],
+        notes=[f"{describe_padding(run, rows)}: {len(rows):,} rows for {count_of(rows.distinct, 'sample')}"],
+        help=f"{DROP_BY_ID}, or use a batch size divisible by {len(rows.shares)}; if the job already drops them, "
+        f"{NAME_THEM} to have that checked",
+    )
+
+
+def padded_metrics(run: Run) -> Iterator[Finding]:
+    given: dict[tuple[Epoch, str], Counter[int]] = {}
+    for event in run.events("metric"):
+        if (epoch := epoch_of_pass(run).get((event["rank"], event["pass_id"]))) and epoch.finished:
+            given.setdefault((epoch, event["kind"]), Counter())[event["rank"]] = event["rows"]
+    last: dict[Loader, Epoch] = {epoch.loader: epoch for epoch, _ in given}
+    for loader, epoch in last.items():
+        if (rows := evaluated(run, epoch)) is None or not len(padding := padding_entries(run, rows)):
+            continue
+        kinds = sorted(kind for (each, kind), own in given.items() if each is epoch and sum(own.values()) == len(rows))
+        if kinds:
+            repeated = np.unique(rows.key[padding])
+            yield Finding(
+                f"{join_words(kinds[:3])} merged {len(rows):,} rows for {count_of(rows.distinct, 'sample')}: padding "
+                f"repeats {name_samples(rows, repeated)}",
+                "warning",
+                ranks=np.unique(rows.rank[padding]).tolist(),
+                dataset=loader.name,
+                samples=rows.samples_of(repeated),
+                count=len(repeated),
+                where=f"{epoch.where}, rank {rows.rank[padding[0]]}, batch {rows.batch[padding[0]]}",
+                notes=["the metric's value depends on the number of ranks"],
+                help="for figures that you report, evaluate on one device or with a sampler that does not pad",
+            )

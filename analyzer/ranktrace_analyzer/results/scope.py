@@ -12,7 +12,7 @@ from ranktrace_analyzer.results.matching import Match
 from ranktrace_analyzer.results.origins import Origin, origins
 from ranktrace_analyzer.run import Run, derived
 
-NAME_THEM = "call `ranktrace.results(name, values, ids=indices)` on the final predictions"
+NAME_THEM = "pass the final rows to `ranktrace.results(name, values, ids=indices)`"
 MOST_REASONS = 3
 
 Traced = tuple[Origin, Match]
@@ -55,6 +55,26 @@ def _is_excerpt(match: Match) -> bool:
     return len(np.unique(kept_ranks)) < 2 or bool(np.isin(rows.rank[lost], kept_ranks).any())
 
 
+@derived
+def _lengths_by_line(run: Run) -> dict[Hashable, set[int]]:
+    found: dict[Hashable, set[int]] = defaultdict(set)
+    for origin in origins(run):
+        found[origin.result.rank, origin.result.site, origin.result.place[0]].add(len(origin.digests))
+    return found
+
+
+def _is_chunk(run: Run, origin: Origin, match: Match) -> bool:
+    """Saved while the evaluation went on, or followed by a shorter file from the same line."""
+    result, rows, size = origin.result, match.rows, len(match.entries)
+    if size >= rows.distinct:
+        return False
+    own = rows.epoch.passes[result.rank]
+    if result.place[0] == own.id and result.place[1] < own.batches - 1:
+        return True
+    lengths = _lengths_by_line(run)[result.rank, result.site, result.place[0]]
+    return any(rows.distinct - size <= length < size for length in lengths)
+
+
 def _is_bare_index(origin: Origin, match: Match) -> bool:
     """Indices with nothing beside them, which may as well be a split or a ranking."""
     alone = sum(len(column) == len(match.column) for column in origin.result.columns) == 1
@@ -68,8 +88,12 @@ def scope(run: Run) -> Scope:
         match, what = origin.match, f"the result at {origin.result.site}"
         if origin.unfinished:
             found.reasons[f"{what} follows an evaluation that the trace does not show to its end on every rank"] = None
-        elif match is None or _is_bare_index(origin, match):
-            found.reasons[f"the rows of {what} could not be traced to samples; if they should be, {NAME_THEM}"] = None
+        elif match is None or match.pattern == "dataset" and not match.decided or _is_bare_index(origin, match):
+            found.reasons[f"the rows of {what} could not be tied to samples; if they are predictions, {NAME_THEM}"] = (
+                None
+            )
+        elif _is_chunk(run, origin, match):
+            found.reasons[f"results at {origin.result.site} are saved in pieces; {NAME_THEM}"] = None
         elif _is_share(origin, match):
             found.shares.append((origin, match))
         elif _is_excerpt(match):

@@ -4,6 +4,7 @@ from typing import Any
 
 import polars as pl
 
+from ranktrace_analyzer.derived.absences import failures_of, is_own_fault, last_samples, whereabouts
 from ranktrace_analyzer.derived.collectives import (
     data_collectives,
     disagreements,
@@ -13,16 +14,12 @@ from ranktrace_analyzer.derived.collectives import (
     turn_counts,
     unmatched_teams,
 )
-from ranktrace_analyzer.derived.deliveries import of_passes
-from ranktrace_analyzer.derived.passes import passes
 from ranktrace_analyzer.evidence import Table
 from ranktrace_analyzer.findings import Finding, Outcome, Skipped, Verified
-from ranktrace_analyzer.reading.processes import Event
 from ranktrace_analyzer.rules import rule
 from ranktrace_analyzer.run import Run
-from ranktrace_analyzer.wording import count_of, name_numbers, name_ranks
+from ranktrace_analyzer.wording import count_of, name_ranks
 
-LONG_STALL_SECONDS = 30  # ranks often wait a while for one that saves a checkpoint
 _WAYS = {
     "op": ("operations", "make every rank call the same collectives in the same order, outside any branch on the rank"),
     "root": ("root ranks", "pass the same `src` or `dst`, a global rank, on every rank"),
@@ -121,64 +118,18 @@ def _differing(run: Run, disagreement: dict[str, Any]) -> Finding:
     )
 
 
-def _failures(run: Run, rank: int) -> list[Event]:
-    return [event for event in run.processes[rank].events("failure") if event["how"] != "fetch"]
-
-
-def _is_own_fault(failure: Event) -> bool:
-    return not {"timeout", "peer-lost"} & set(failure.get("signs", ()))
-
-
-def _line(event: Event) -> str:
-    frames = event.get("frames") or [{"file": "?", "line": 0}]
-    frame = next((frame for frame in reversed(frames) if not frame.get("library")), frames[-1])
-    return f"{frame['file'].rpartition('/')[2]}:{frame['line']}"
-
-
-def _whereabouts(run: Run, rank: int, last: dict[str, Any] | None, since: float, gave_up: bool) -> str | None:
-    """What a rank did instead of entering; None if its trace may merely stop before it did."""
-    process, failures = run.processes[rank], _failures(run, rank)
-    if process.cut:
-        return None
-    stalls = [each for each in process.events("stall")[-1:] if each["time"] > max(since, last["time"] if last else 0)]
-    stalls = [each for each in stalls if each["time"] >= process.last_time - 2]
-    if failures and _is_own_fault(failures[0]):
-        return f"had failed with {failures[0]['type']} at {_line(failures[0])}"
-    if last and (last["left"] == "error" or last["left"] is None and stalls):
-        return f"was waiting in {last['op']} at {last['site']}"
-    if failures:
-        return f"was waiting at {_line(failures[0])}"
-    if process.ended:
-        return "ran to its end without it"
-    if stalls and (gave_up or stalls[0]["seconds"] >= LONG_STALL_SECONDS):
-        return f"had stood at {_line(stalls[0])} for {stalls[0]['seconds']} seconds or more"
-    return None
-
-
-def _last_samples(run: Run, rank: int) -> list[str]:
-    own = [each for each in passes(run).values() if each.rank == rank and each.batches]
-    if not own:
-        return []
-    last = of_passes(run, own[-1:], "batch", "sample").filter(pl.col("batch") == pl.col("batch").max())
-    if not len(last):
-        return []
-    samples = [sample for sample in last["sample"] if sample >= 0]
-    held = f", with {name_numbers('sample', samples)}" if samples else ""
-    return [f"rank {rank}'s last batch was batch {last['batch'][0]} of the loader at {own[-1].info['site']}{held}"]
-
-
 def _never_entered(run: Run, team: int, counts: dict[int, int]) -> Outcome:
     turn = min(counts.values())
     calls = _calls(run, team, turn)
     absent, waiting = [rank for rank, count in counts.items() if count == turn], [call["rank"] for call in calls]
-    timed_out = any("timeout" in each.get("signs", ()) for rank in waiting for each in _failures(run, rank))
+    timed_out = any("timeout" in each.get("signs", ()) for rank in waiting for each in failures_of(run, rank))
     gave_up = timed_out or any(call["left"] == "error" for call in calls)
     latest = entries(run).filter(pl.col("rank").is_in(absent)).group_by("rank").last()
     last = {call["rank"]: call for call in latest.to_dicts()}
     since = min(call["time"] for call in calls)
     places = defaultdict(list)
     for rank in absent:
-        places[_whereabouts(run, rank, last.get(rank), since, gave_up)].append(rank)
+        places[whereabouts(run, rank, last.get(rank), since, gave_up)].append(rank)
     # On a GPU the call returns at once, and the wait shows later.
     stalled = any(each["time"] > since for rank in waiting for each in run.processes[rank].events("stall")[-1:])
     hung = stalled and not any(run.processes[rank].ended for rank in waiting)
@@ -186,15 +137,16 @@ def _never_entered(run: Run, team: int, counts: dict[int, int]) -> Outcome:
         return Skipped(
             f"the trace of {name_ranks(places.get(None, absent))} ends before the collective at {calls[0]['site']}"
         )
-    crashed = any(_is_own_fault(each) for rank in run.ranks for each in _failures(run, rank))
+    crashed = any(is_own_fault(each) for rank in run.ranks for each in failures_of(run, rank))
+    crashed |= gave_up and not timed_out and not all(process.ended for process in run.processes.values())
     (instead, ranks), *others = places.items()
     return Finding(
-        f"{name_ranks(absent)} never entered the {calls[0]['op']} that {name_ranks(waiting)} waited in: rank "
-        f"{ranks[0]} {instead}",
+        f"{name_ranks(absent)} never entered the {calls[0]['op']} that {name_ranks(waiting)} waited in: "
+        f"{'it' if len(absent) == 1 else f'rank {ranks[0]}'} {instead}",
         "warning" if str(instead).startswith("had stood") and not gave_up else "error",
         ranks=absent,
         where=place_of_call(calls[0]),
-        notes=[f"rank {own[0]} {place}" for place, own in others[:4]] + _last_samples(run, ranks[0]),
+        notes=[f"rank {own[0]} {place}" for place, own in others[:4]] + last_samples(run, ranks[0]),
         help=_WAYS["op"][1],
         follows=("uneven-steps", "crash") if crashed else ("uneven-steps",),
     )

@@ -1,22 +1,17 @@
-from collections import Counter
 from collections.abc import Iterator
 
 import numpy as np
 
-from ranktrace_analyzer.derived.epochs import Epoch, Loader, epoch_of_pass, used_loaders
-from ranktrace_analyzer.evidence import Table
+from ranktrace_analyzer.derived.epochs import used_loaders
 from ranktrace_analyzer.findings import Finding, Outcome, Skipped, Verified
 from ranktrace_analyzer.results import describing
 from ranktrace_analyzer.results.describing import name_samples
-from ranktrace_analyzer.results.evaluated import evaluated
 from ranktrace_analyzer.results.matching import Match
-from ranktrace_analyzer.results.padding import describe_padding, early_padding, padding_entries
+from ranktrace_analyzer.results.padding import DROP_BY_ID, describe_padding, early_padding, padded_metrics, padded_steps
 from ranktrace_analyzer.results.scope import NAME_THEM, Traced, by_cause, held, scope
 from ranktrace_analyzer.rules import rule
 from ranktrace_analyzer.run import Run
-from ranktrace_analyzer.wording import agree, count_of, join_words, name_ranks
-
-_BY_ID = "gather sample ids with the predictions and drop repeats by id"
+from ranktrace_analyzer.wording import agree, count_of, name_ranks
 
 
 @rule
@@ -59,12 +54,12 @@ def result_duplicates(run: Run) -> Iterator[Outcome]:
         yield _repeats(run, group)
     for group in by_cause(clean):
         yield Verified(describing.summary(group, "hold no sample twice"))
-    yield from _padded_metrics(run)
+    yield from padded_metrics(run)
     settled = {match.rows.epoch.loader for _, match in found.whole}
     for loader in used_loaders(run):
         finished = [epoch for epoch in loader.epochs if epoch.finished and len(epoch.passes) > 1]
         if loader.phase == "evaluate" and finished and loader not in settled:
-            yield from _padded_steps(run, finished[-1])
+            yield from padded_steps(run, finished[-1])
     if found.shares and not found.whole:
         yield Skipped(f"each rank keeps its own rows, padding included; after merging them, {NAME_THEM}")
     yield from found.skips()
@@ -100,8 +95,7 @@ def _repeats(run: Run, group: list[Traced]) -> Finding:
         notes.append(f"{tally}; {name_samples(rows, lost)} {agree(len(lost), 'was', 'were')} computed and discarded")
     else:
         message = f"{subject} are of only {count_of(rows.distinct, 'sample')}: {tally}"
-    is_repeat = np.ones(len(keys), bool)
-    is_repeat[np.unique(keys, return_index=True)[1]] = False
+    is_repeat = match.is_repeat
     first = int(is_repeat.argmax())
     if rows.has_order and match.decided and first < rows.distinct and (np.diff(keys[~is_repeat]) == 1).all():
         shifted = (keys[first : rows.distinct] != np.arange(first, min(len(keys), rows.distinct))).all()
@@ -137,56 +131,9 @@ def _advice(run: Run, match: Match) -> str:
     if rows.copies.min() > 1:
         return "give each data-parallel replica its own share of the dataset, and merge one rank of each replica"
     if len(early_padding(run, rows)):
-        return f"{_BY_ID}, or use a batch size divisible by {len(rows.shares)}"
+        return f"{DROP_BY_ID}, or use a batch size divisible by {len(rows.shares)}"
     if not rows.has_order:
-        return f"{_BY_ID}, or give the stream a length, so that its padding can be trimmed"
+        return f"{DROP_BY_ID}, or give the stream a length, so that its padding can be trimmed"
     if any(layer.get("package") == "accelerate" for layer in rows.epoch.first.info["chain"]):
-        return f"gather each batch with `gather_for_metrics`, which trims the padding, or {_BY_ID}"
-    return f"put the rows in dataset order and then keep the first {rows.distinct:,}, or {_BY_ID}"
-
-
-def _padded_steps(run: Run, epoch: Epoch) -> Iterator[Finding]:
-    rows = evaluated(run, epoch)
-    if rows is None or not rows.has_order or not len(early := early_padding(run, rows)):
-        return
-    step = np.flatnonzero(rows.batch == rows.batch[early[0]])[-16:]
-    witness = {"rank": list(map(str, rows.rank[step])), "sample": list(map(str, rows.sample[step]))}
-    yield Finding(
-        f"evaluation steps before the last hold {count_of(len(early), 'row')} of padding, which no cut of the merged "
-        "rows' tail removes",
-        "warning",
-        ranks=np.unique(rows.rank[early]).tolist(),
-        dataset=epoch.loader.name,
-        samples=rows.sample[early],
-        where=f"{epoch.where}, rank {rows.rank[early[0]]}, batch {rows.batch[early[0]]}",
-        evidence=[Table(witness, np.flatnonzero(rows.is_padding[step]).tolist(), "padding")],
-        notes=[f"{describe_padding(run, rows)}: {len(rows):,} rows for {count_of(rows.distinct, 'sample')}"],
-        help=f"{_BY_ID}, or use a batch size divisible by {len(rows.shares)}; if the job already drops them, "
-        f"{NAME_THEM} to have that checked",
-    )
-
-
-def _padded_metrics(run: Run) -> Iterator[Finding]:
-    given: dict[tuple[Epoch, str], Counter[int]] = {}
-    for event in run.events("metric"):
-        if (epoch := epoch_of_pass(run).get((event["rank"], event["pass_id"]))) and epoch.finished:
-            given.setdefault((epoch, event["kind"]), Counter())[event["rank"]] = event["rows"]
-    last: dict[Loader, Epoch] = {epoch.loader: epoch for epoch, _ in given}
-    for loader, epoch in last.items():
-        if (rows := evaluated(run, epoch)) is None or not len(padding := padding_entries(run, rows)):
-            continue
-        kinds = sorted(kind for (each, kind), own in given.items() if each is epoch and own.total() == len(rows))
-        if kinds:
-            repeated = np.unique(rows.key[padding])
-            yield Finding(
-                f"{join_words(kinds[:3])} merged {len(rows):,} rows for {count_of(rows.distinct, 'sample')}: padding "
-                f"repeats {name_samples(rows, repeated)}",
-                "warning",
-                ranks=np.unique(rows.rank[padding]).tolist(),
-                dataset=loader.name,
-                samples=rows.samples_of(repeated),
-                count=len(repeated),
-                where=f"{epoch.where}, rank {rows.rank[padding[0]]}, batch {rows.batch[padding[0]]}",
-                notes=["the metric's value depends on the number of ranks"],
-                help="for figures that you report, evaluate on one device or with a sampler that does not pad",
-            )
+        return f"gather each batch with `gather_for_metrics`, which trims the padding, or {DROP_BY_ID}"
+    return f"put the rows in dataset order and then keep the first {rows.distinct:,}, or {DROP_BY_ID}"

@@ -39,7 +39,8 @@ def result_missing(run: Run) -> Iterator[Outcome]:
     reports.
     """
     found = scope(run)
-    complete, lacking = [], []
+    complete: list[Traced] = []
+    lacking: list[Traced] = []
     for origin, match in found.whole:
         (complete if match.is_right or held(match).all() else lacking).append((origin, match))
     for group in by_cause(complete):
@@ -109,13 +110,15 @@ def _shares(run: Run, shares: list[Traced]) -> Iterator[Outcome]:
                 yield Finding(
                     f"the {describing.rows_of(origin, match)} are only the share of rank {result.rank}: "
                     f"{len(lost):,} of {count_of(rows.distinct, 'evaluated sample')} are in no result",
-                    "error" if match.channel else "warning",
+                    "error" if match.decided else "warning",
                     ranks=others,
                     dataset=rows.epoch.loader.name,
                     samples=rows.samples_of(lost),
                     count=len(lost),
                     where=describing.where(origin, match),
-                    notes=[f"{name_ranks(others)} computed {describing.name_samples(rows, lost)}, and saved nothing"],
+                    notes=[
+                        f"{name_ranks(others)} saved nothing, having computed {describing.name_samples(rows, lost)}"
+                    ],
                     help="gather the predictions of all ranks before saving, or let each rank save its own file",
                 )
                 break

@@ -7,6 +7,7 @@ from ranktrace_analyzer.evidence import Table
 from ranktrace_analyzer.findings import Finding, Outcome, Severity, Skipped, Verified
 from ranktrace_analyzer.results import describing
 from ranktrace_analyzer.results.channels import follows_batch_rows
+from ranktrace_analyzer.results.disorder import first_misplaced, name_order
 from ranktrace_analyzer.results.evaluated import Evaluated
 from ranktrace_analyzer.results.identifiers import carries_ids, in_step_with
 from ranktrace_analyzer.results.matching import Match, match_beside
@@ -14,14 +15,6 @@ from ranktrace_analyzer.results.origins import Origin
 from ranktrace_analyzer.results.scope import NAME_THEM, Traced, by_cause, scope
 from ranktrace_analyzer.rules import rule
 from ranktrace_analyzer.run import Run, derived
-
-_WITH_IDS = "save sample ids with the predictions"
-_RESTORE = f"gather sample ids too and sort the rows by them, or {_WITH_IDS}"
-_MERGES = {
-    "rank-major": ("in rank-major order", "all rows of one rank come before those of the next", _RESTORE),
-    "batch-interleaved": ("in batch-interleaved order", "each step's batches were joined rank by rank", _RESTORE),
-    "interleaved": ("interleaved row by row", "the ranks' rows take turns, but their samples do not", _RESTORE),
-}
 
 
 @rule
@@ -63,7 +56,7 @@ def result_order(run: Run) -> Iterator[Outcome]:
     reported = {origin for origin, _ in crossed}
     for origin, match in (each for each in found.whole if each[0] not in reported):
         what = f"the result at {origin.result.site}"
-        in_order = match.decided and match.rows.has_order and _first_misplaced(match) is None
+        in_order = match.decided and match.rows.has_order and first_misplaced(match) is None
         if in_order and _batches_linked(run, match.rows):
             claim = "are in dataset order" + ("" if match.is_right else ", apart from repeats or gaps")
             good.setdefault(claim, []).append((origin, match))
@@ -80,22 +73,13 @@ def result_order(run: Run) -> Iterator[Outcome]:
             yield Skipped(f"rows within a batch of {what} could not be tied to their samples; {NAME_THEM}")
         else:
             disordered.append((origin, match))
-    for group in by_cause(disordered, lambda match: _pattern(match)[0]):
+    for group in by_cause(disordered, lambda match: name_order(match)[0]):
         yield _disordered(run, group)
     for claim, traced in good.items():
         yield from (Verified(describing.summary(group, claim)) for group in by_cause(traced))
     if found.shares and not found.whole:
         yield Skipped(f"each rank keeps its own rows; after merging them, {NAME_THEM}")
     yield from found.skips()
-
-
-def _first_misplaced(match: Match) -> int | None:
-    """Repeats and gaps, which have their own rules, are passed over."""
-    if match.pattern == "dataset":
-        return None
-    firsts = np.sort(np.unique(match.keys, return_index=True)[1])
-    wrong = match.keys[firsts] != np.sort(match.keys[firsts])
-    return int(firsts[wrong.argmax()]) if wrong.any() else None
 
 
 @derived
@@ -137,40 +121,12 @@ def _batches_differ(one: Match, other: Match) -> bool:
     return bool(((rows.rank[first] != rows.rank[second]) | (rows.batch[first] != rows.batch[second])).any())
 
 
-def _pattern(match: Match) -> tuple[str, str, str]:
-    """The order's name, how it came about, and what to change."""
-    rows, first = match.rows, match.rows.epoch.first
-    samplers = [layer["kind"] for layer in first.info["chain"]]
-    if match.pattern == "dataset" or _first_misplaced(match) is None:
-        return "in dataset order", "", ""
-    if match.pattern == "other":
-        return "reordered", "neither the loader nor a plain merge gives this order", _RESTORE
-    if by_length := [kind for kind in samplers if any(word in kind for word in ("Length", "Bucket", "Sort"))]:
-        return (
-            "length-sorted",
-            f"{by_length[0]} orders the evaluation",
-            f"predict with a sequential sampler, or {_WITH_IDS}",
-        )
-    if first.shuffles:
-        return (
-            "shuffled",
-            "the evaluation loader shuffles",
-            f"pass shuffle=False to the loader or sampler, or {_WITH_IDS}",
-        )
-    if rows.collator_reorders and not rows.ascending:
-        why = "the collator reorders each batch, as when sorting by length"
-        return "sorted within each batch", why, f"undo the collator's order on each batch's outputs, or {_WITH_IDS}"
-    if len(rows.shares) > 1 and rows.ascending and match.pattern in _MERGES:
-        return _MERGES[match.pattern]
-    return "in the sampler's order", "the sampler does not go through the dataset in order", _RESTORE
-
-
 def _disordered(run: Run, group: list[Traced]) -> Finding:
     origin, match = group[0]
-    rows, (name, why, advice) = match.rows, _pattern(match)
+    rows, (name, why, advice) = match.rows, name_order(match)
     shown = min(len(match.keys), rows.distinct)
     wrong = match.keys[:shown] != np.arange(shown)
-    first = _first_misplaced(match) or 0
+    first = first_misplaced(match) or 0
     entry, notes = match.entries[first], [why]
     severity: Severity = "warning" if match.pattern == "other" else "error"
     kinds = {each.channel.kind for _, each in in_step_with(run, origin, match) if each.channel and each is not match}
@@ -204,7 +160,7 @@ def _crossed(group: list[Traced]) -> Finding:
     names = [f"`{each.column.name}`" for each in (lead, other)]
     table = {name: list(map(str, rows.sample[each.entries[shown]])) for name, each in zip(names, (lead, other))}
     witness = Table({"row": list(map(str, shown))} | table, [wrong[0] - shown.start], "two samples in one row")
-    orders = [f"{name} is {_pattern(each)[0]}" for name, each in zip(names, (lead, other))]
+    orders = [f"{name} is {name_order(each)[0]}" for name, each in zip(names, (lead, other))]
     return Finding(
         f"{names[0]} and {names[1]} are in different orders: {len(wrong):,} of {len(lead.keys):,} "
         f"{describing.verb(origin)} rows pair two samples",

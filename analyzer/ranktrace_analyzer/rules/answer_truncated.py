@@ -40,6 +40,7 @@ def _check(run: Run, scan: Scan) -> Iterator[Outcome]:
             cut.excerpt("it ends here, with no stop token", cut_sign),
             severity="warning" if many else "note",
             notes=["the model never sees these replies end"],
+            follows=("identical-pair",),
             help=advice,
         )
     if not unreached and not many and not len(scan.showing(Sign.NO_TARGET).filter(scan.capped)):

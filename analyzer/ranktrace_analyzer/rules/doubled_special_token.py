@@ -3,7 +3,16 @@ from collections.abc import Iterator
 from ranktrace_analyzer.findings import Outcome, Verified
 from ranktrace_analyzer.rules import rule
 from ranktrace_analyzer.run import Run
-from ranktrace_analyzer.tokens.offenders import NO_TOKENIZER, Offenders, how_many, no_tokens, of_loader, skipped, unread
+from ranktrace_analyzer.tokens.offenders import (
+    NO_TOKENIZER,
+    Offenders,
+    how_many,
+    no_tokens,
+    of_loader,
+    once_for_all_loaders,
+    skipped,
+    unread,
+)
 from ranktrace_analyzer.tokens.scan import scans
 from ranktrace_analyzer.tokens.signs import Sign
 
@@ -22,6 +31,7 @@ _FAULTS = {
 
 
 @rule
+@once_for_all_loaders
 def doubled_special_token(run: Run) -> Iterator[Outcome]:
     """A sample starts with BOS twice, or a reply ends with its terminator twice.
 

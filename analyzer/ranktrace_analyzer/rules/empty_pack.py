@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import polars as pl
 
+from ranktrace.schema import DECODER
 from ranktrace_analyzer.derived.deliveries import deliveries, place_of
 from ranktrace_analyzer.derived.epochs import Epoch, epoch_of_pass, epochs, used_loaders
 from ranktrace_analyzer.derived.failures import Failure, fatal_failures, frame_name
@@ -128,11 +129,13 @@ def _empty_parts(run: Run, empty: pl.DataFrame, noun: str, help: str) -> Iterato
 
 def _empty_rows(run: Run) -> pl.DataFrame:
     """Rows of a sample that hold only padding. A filler row belongs to no sample."""
-    columns = ("pass_id", "batch", "slot", "length")
+    columns = ("pass_id", "batch", "slot", "side", "length")
     found = [pl.DataFrame(schema=dict.fromkeys((*columns, "rank"), pl.Int32))]
     for rank, chunk in run.chunks("sequences", *columns):
         if len(own := pl.DataFrame(chunk)) and own["length"].min() == 0:
-            found.append(own.filter(pl.col("slot") >= 0, length=0).with_columns(rank=pl.lit(rank, pl.Int32)))
+            # A decoder's labels that are all ignored are a case of masked-labels.
+            own = own.filter(pl.col("slot") >= 0, pl.col("side") != DECODER, length=0)
+            found.append(own.with_columns(rank=rank).cast(pl.Int32))
     return pl.concat(found)
 
 

@@ -6,7 +6,7 @@ from ranktrace_analyzer.evidence import Table
 from ranktrace_analyzer.findings import Finding, Outcome, Verified
 from ranktrace_analyzer.rules import rule
 from ranktrace_analyzer.run import Run
-from ranktrace_analyzer.tokens.offenders import Offenders, how_many, no_tokens, of_loader, skipped
+from ranktrace_analyzer.tokens.offenders import Offenders, how_many, no_tokens, of_loader, once_for_all_loaders, skipped
 from ranktrace_analyzer.tokens.scan import Scan, scans
 from ranktrace_analyzer.tokens.strips import decoder
 
@@ -51,6 +51,7 @@ def _finding(run: Run, scan: Scan, twice: bool) -> Finding:
 
 
 @rule
+@once_for_all_loaders
 def label_shift(run: Run) -> Iterator[Outcome]:
     """Labels are shifted twice on their way to the loss, or never.
 

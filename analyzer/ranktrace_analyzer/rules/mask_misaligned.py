@@ -3,7 +3,15 @@ from collections.abc import Iterator
 from ranktrace_analyzer.findings import Finding, Outcome, Verified
 from ranktrace_analyzer.rules import rule
 from ranktrace_analyzer.run import Run
-from ranktrace_analyzer.tokens.offenders import NO_ROLES, Offenders, no_tokens, of_loader, skipped, unread
+from ranktrace_analyzer.tokens.offenders import (
+    NO_ROLES,
+    Offenders,
+    no_tokens,
+    of_loader,
+    once_for_all_loaders,
+    skipped,
+    unread,
+)
 from ranktrace_analyzer.tokens.scan import Scan, scans, shows
 from ranktrace_analyzer.tokens.signs import Sign
 from ranktrace_analyzer.wording import count_of, join_words, percent
@@ -44,6 +52,7 @@ def _late(run: Run, scan: Scan) -> Iterator[Finding]:
 
 
 @rule
+@once_for_all_loaders
 def mask_misaligned(run: Run) -> Iterator[Outcome]:
     """The loss mask does not line up with the turns.
 

@@ -3,7 +3,7 @@ from collections.abc import Iterator
 from ranktrace_analyzer.findings import Outcome, Verified
 from ranktrace_analyzer.rules import rule
 from ranktrace_analyzer.run import Run
-from ranktrace_analyzer.tokens.offenders import Offenders, how_many, no_tokens, of_loader, skipped
+from ranktrace_analyzer.tokens.offenders import Offenders, how_many, no_tokens, of_loader, once_for_all_loaders, skipped
 from ranktrace_analyzer.tokens.scan import Scan, scans
 from ranktrace_analyzer.tokens.signs import Sign
 from ranktrace_analyzer.wording import agree, count_of, percent
@@ -20,6 +20,7 @@ def _reaches_loss(scan: Scan) -> bool:
 
 
 @rule
+@once_for_all_loaders
 def padding_trained(run: Run) -> Iterator[Outcome]:
     """The loss counts padding.
 
@@ -58,7 +59,8 @@ def padding_trained(run: Run) -> Iterator[Outcome]:
             yield offenders.finding(
                 f"{offenders.subject('is', 'are')} trained on {agree(offenders.count, 'its', 'their')} padding",
                 offenders.excerpt(
-                    f"{count_of(own, 'padding position')} of this row {agree(own, 'is', 'are')} trained too"
+                    f"{count_of(own, 'padding position')} of this row {agree(own, 'is', 'are')} trained too",
+                    place=lambda rows: (int(rows.end[0]),) * 2,
                 ),
                 severity="warning" if scan.labelling.only_mask or not count else "error",
                 notes=[share] * (count > 1),
@@ -66,7 +68,7 @@ def padding_trained(run: Run) -> Iterator[Outcome]:
             )
         elif scan.sums["known padding"] or scan.chunked or scan.stops_known:
             padding = count_of(scan.sums["padding"], "padding position")
-            how = "only as a stop token" if offenders else "nowhere"
-            yield Verified(f"padding is trained {how} in {how_many(run, scan)} ({padding}){of_loader(run, scan)}")
+            how = "trained only as a stop token" if offenders else "never trained"
+            yield Verified(f"padding is {how} in {how_many(run, scan)} ({padding}){of_loader(run, scan)}")
         else:
             yield skipped(scan, "delivers no attention mask or lengths to tell padding by")

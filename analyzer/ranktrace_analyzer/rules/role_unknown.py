@@ -7,7 +7,15 @@ from ranktrace_analyzer.findings import Finding, Outcome, Verified
 from ranktrace_analyzer.rules import rule
 from ranktrace_analyzer.run import Run
 from ranktrace_analyzer.tokens.conversations import matching, with_source
-from ranktrace_analyzer.tokens.offenders import NO_ROLES, Offenders, no_tokens, of_loader, skipped, unread
+from ranktrace_analyzer.tokens.offenders import (
+    NO_ROLES,
+    Offenders,
+    no_tokens,
+    of_loader,
+    once_for_all_loaders,
+    skipped,
+    unread,
+)
 from ranktrace_analyzer.tokens.roles import (
     ASSISTANT,
     ROLE_NAMES,
@@ -74,6 +82,7 @@ def _check(run: Run, scan: Scan) -> Iterator[Finding]:
 
 
 @rule
+@once_for_all_loaders
 def role_unknown(run: Run) -> Iterator[Outcome]:
     """A turn has a role that the chat template does not know.
 

@@ -77,7 +77,7 @@ def _classes(run: Run, loader: Loader, failed: bool) -> Iterator[Outcome]:
         severity="error" if failed else "note",
         ranks=rows["rank"].unique().to_list(),
         dataset=loader.name,
-        samples=rows["sample"],  # type: ignore[arg-type]
+        samples=rows["sample"],
         count=count,
         where=place_of(run, wrong[0][0], rank, batch),
         help=f"number the classes from 0 to {outputs - 1}, or give the model more outputs",

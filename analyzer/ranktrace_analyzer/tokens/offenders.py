@@ -1,7 +1,7 @@
 """Turns the rows at fault into a finding: their samples, and one short witness with the offending tokens marked."""
 
+import functools
 from collections.abc import Callable, Iterator
-from functools import cached_property
 from typing import Any
 
 import polars as pl
@@ -9,7 +9,7 @@ import polars as pl
 from ranktrace_analyzer.derived.deliveries import deliveries, place_of
 from ranktrace_analyzer.derived.epochs import Loader, epoch_of_pass
 from ranktrace_analyzer.evidence import Evidence
-from ranktrace_analyzer.findings import Finding, Skipped
+from ranktrace_analyzer.findings import Finding, Outcome, Skipped
 from ranktrace_analyzer.run import Run, derived
 from ranktrace_analyzer.tokens.rows import Rows
 from ranktrace_analyzer.tokens.samples import with_samples
@@ -24,6 +24,8 @@ NO_ROLES = (
     "`ranktrace record --role user=USER: --role assistant=ASSISTANT:`"
 )
 NO_TOKENIZER = "was not seen to use a transformers tokenizer that fits its ids, so its special tokens are unknown"
+
+Check = Callable[[Run], Iterator[Outcome]]
 
 _CANDIDATES = 256  # the witness is the shortest of the first few, which are quick to read again
 IDENTITY = pl.col("part").cast(pl.Int64) * 2**44 + pl.col("sample")
@@ -60,6 +62,22 @@ def no_tokens(run: Run) -> Iterator[Skipped]:
         yield Skipped("no batch that was trained on or evaluated holds token ids")
 
 
+def once_for_all_loaders(check: Check) -> Check:
+    """For a fault of the code that loaders share: where it shows again, the first finding gets a note."""
+
+    @functools.wraps(check)
+    def folded(run: Run) -> Iterator[Outcome]:
+        firsts: dict[str, Finding] = {}
+        for outcome in list(check(run)):
+            if isinstance(outcome, Finding) and (first := firsts.setdefault(outcome.help, outcome)) is not outcome:
+                same = outcome.message == first.message
+                first.notes.append(f"so too in the {outcome.dataset} loader" + f": {outcome.message}" * (not same))
+            else:
+                yield outcome
+
+    return folded
+
+
 class Offenders:
     """Some rows of a scan."""
 
@@ -69,11 +87,11 @@ class Offenders:
     def __bool__(self) -> bool:
         return len(self.rows) > 0
 
-    @cached_property
+    @functools.cached_property
     def _named(self) -> pl.DataFrame:
         return with_samples(self.run, self.scan.loader, self.rows.select(*KEY[:3], "slot"), "part", "sample")
 
-    @cached_property
+    @functools.cached_property
     def count(self) -> int:
         """In the unit of `how_many`."""
         if self.scan.sums["unplaced"] or not _sample_count(self.run, self.scan.loader):
@@ -87,12 +105,12 @@ class Offenders:
             return f"all {whole} {plural}".strip()
         return f"{self.count:,} of {whole} {agree(self.count, singular, plural)}".strip()
 
-    @cached_property
+    @functools.cached_property
     def witness(self) -> pl.DataFrame:
         first = self.rows.head(_CANDIDATES).sort("length", maintain_order=True).head(1)
         return with_samples(self.run, self.scan.loader, first, "sample")
 
-    @cached_property
+    @functools.cached_property
     def witness_rows(self) -> Rows:
         return next(fetch_rows(self.run, **self.witness.select(KEY).row(0, named=True)))
 
@@ -121,7 +139,7 @@ class Offenders:
             message,
             ranks=self.rows["rank"].unique().to_list(),
             dataset=self.scan.loader.name,
-            samples=self._named["sample"].drop_nulls(),  # type: ignore[arg-type]
+            samples=self._named["sample"].drop_nulls(),
             count=self.count,
             where=place_of(self.run, epoch_of_pass(self.run)[rank, pass_id], rank, batch),
             evidence=list(evidence),

@@ -83,7 +83,7 @@ def in_records(run: Run) -> Iterator[Outcome]:
             f"{named[0]} has {text}",
             ranks=bad["rank"].unique().to_list(),
             # Ranks may hold the list in different orders.
-            samples=own["index"] if bad["index"].n_unique() == len(own) else [],  # type: ignore[arg-type]
+            samples=own["index"] if bad["index"].n_unique() == len(own) else [],
             count=len(own),
             evidence=[table],
             notes=[f"at fault: {', '.join(named)}{', ...' * (len(own) > len(named))}"] * (len(own) > 1),
@@ -117,7 +117,7 @@ def in_samples(run: Run, loader: Loader) -> Iterator[Outcome]:
             f"{f'sample {sample}' if sample >= 0 else 'one'} has {text}",
             ranks=bad["rank"].unique().to_list(),
             dataset=loader.name,
-            samples=bad["sample"],  # type: ignore[arg-type]
+            samples=bad["sample"],
             count=count,
             where=place_of(run, parts[0][0], rank, batch),
             evidence=[table],

@@ -11,7 +11,7 @@ from ranktrace.schema import DECODER
 from ranktrace_analyzer.tokens.columns import lists_of, owners
 from ranktrace_analyzer.tokens.conventions import Labelling
 from ranktrace_analyzer.tokens.landmarks import Landmarks
-from ranktrace_analyzer.tokens.vocabulary import STOP, Vocabulary
+from ranktrace_analyzer.tokens.vocabulary import SPECIAL, STOP, Vocabulary
 
 MARKS = ("position_starts", "segment_starts", "cu_starts")
 
@@ -95,6 +95,10 @@ class Rows:
             # Where pad is EOS, the first of them may be the sample's own.
             tail += self.landmarks.are(tail, STOP) | self.is_trained(tail)
             is_padding = (self.trained_between(tail, end[own]) == 0) | self.stale[own]
+            if placed := [self._placed(name)[0] for name in MARKS if self.frame[name].null_count() < len(self.frame)]:
+                # In a pack, padding is a segment of its own or a special token; a word may repeat too.
+                is_apart = count_between(np.sort(np.concatenate(placed)), tail, end[own]) > 0
+                is_padding &= is_apart | self.landmarks.are(end[own] - 1, SPECIAL)
             end[own[is_padding]] = tail[is_padding]
         return end
 

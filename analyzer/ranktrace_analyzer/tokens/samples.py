@@ -26,7 +26,7 @@ def with_samples(run: Run, loader: Loader, rows: pl.DataFrame, *columns: str) ->
         place = pl.col("rank").cast(pl.Int64) * 2**32 + pl.col("pass_id")
         numbers = {rank * 2**32 + pass_id: epoch.number for (rank, pass_id), epoch in epoch_of.items()}
         numbered = rows.with_columns(epoch=place.replace_strict(numbers, return_dtype=pl.Int32))
-        by_epoch = dict(sorted(numbered.partition_by("epoch", as_dict=True).items()))  # type: ignore[arg-type]
+        by_epoch = dict(sorted(numbered.partition_by("epoch", as_dict=True).items()))
     for (number,), own in by_epoch.items():
         known = deliveries(run, loader.epochs[number - 1], "batch", "slot", *columns)
         places = pl.Series([None], dtype=pl.Int64).new_from_index(0, len(own))

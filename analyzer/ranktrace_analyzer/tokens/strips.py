@@ -13,7 +13,7 @@ from ranktrace_analyzer.derived.epochs import epoch_of_pass
 from ranktrace_analyzer.evidence import Strip, Token
 from ranktrace_analyzer.run import Run, derived
 from ranktrace_analyzer.tokens.conventions import Labelling, labellings
-from ranktrace_analyzer.tokens.roles import ROLE_NAMES, UNKNOWN
+from ranktrace_analyzer.tokens.roles import ROLE_NAMES
 from ranktrace_analyzer.tokens.rows import Rows
 from ranktrace_analyzer.tokens.turns import Turns
 from ranktrace_analyzer.tokens.vocabulary import Vocabulary, vocabularies
@@ -98,7 +98,7 @@ def strip_of(
     for start, end in marked:
         is_marked[start:end] = True
     turn = np.full(len(ids), len(turns))
-    names = [ROLE_NAMES[role] + "?" * (role == UNKNOWN) for role in turns.role.tolist()] + [""]
+    names = [ROLE_NAMES[role] for role in turns.role.tolist()] + [""]
     for number, (header, limit) in enumerate(zip(turns.header.tolist(), turns.limit.tolist())):
         turn[header:limit] = number
     visible = ids if shown is None else np.where(shown[: len(ids)], ids, BLANK)

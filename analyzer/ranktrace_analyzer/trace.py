@@ -1,5 +1,6 @@
 """A trace folder or a bundle, opened."""
 
+import copy
 import os
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path, PurePosixPath
@@ -52,6 +53,7 @@ class Trace:
         if len(manifests) > 1:
             raise RanktraceError(f"{self.path} holds {len(manifests)} bundles; open one of them")
         self.is_bundle = bool(manifests)
+        self.holds_text = not manifests or manifests[0].get("text") != "none"
         # What a bundle that was cut to size says of the full run.
         self.carried: dict[str, Any] | None = manifests[0].get("cut") if manifests else None
         recordings = find_recordings(self._read_processes(names))
@@ -72,6 +74,26 @@ class Trace:
     def run(self) -> Run:
         """The last attempt that delivered batches, or else the last."""
         return next((run for run in reversed(self.attempts) if run.events("pass")), self.attempts[-1])
+
+    def redacted(self) -> "Trace":
+        """This trace as a default bundle shows it: its findings quote no sample, id, message, source line or path."""
+        if not self.holds_text:
+            return self
+        if self.carried is not None:
+            raise RanktraceError(
+                f"{self.path} was cut to size with text in its findings; --text shows them as they are"
+            )
+        from ranktrace_analyzer.bundling.redaction import Redaction
+        from ranktrace_analyzer.bundling.selection import Selection
+
+        runs = [*self.attempts[0].earlier, *self.attempts]
+        views = Redaction(runs, Selection()).runs
+        for run, view in zip(runs, views):
+            view.named_earlier, view.is_excerpt = run.named_earlier, run.is_excerpt
+            view.info["keyed"] = run.info.get("keyed")  # digests are renamed only when a bundle is written
+        redacted = copy.copy(self)
+        redacted.attempts, redacted.holds_text = views[-len(self.attempts) :], False
+        return redacted
 
     def table(self, name: str) -> pl.LazyFrame:
         """A table of the trace format, for all ranks and attempts, with `rank` and `attempt` columns added."""

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from ranktrace_analyzer.commands.options import layout_option, run_option, trace_argument
+from ranktrace_analyzer.commands.options import layout_option, run_option, text_option, trace_argument
 from ranktrace_analyzer.commands.progress import progress
 from ranktrace_analyzer.errors import EmptyTraceError
 
@@ -20,6 +20,7 @@ def _split_names(context: click.Context, option: click.Parameter, values: tuple[
 @click.option("--ignore", multiple=True, callback=_split_names, metavar="RULE", help="Leave these rules out.")
 @click.option("--require", multiple=True, callback=_split_names, metavar="RULE", help="Inconclusive if it is skipped.")
 @click.option("--after", type=click.Path(path_type=Path), metavar="EARLIER", help="The trace that this run resumed.")
+@text_option
 @layout_option
 @run_option
 def check(
@@ -29,24 +30,28 @@ def check(
     ignore: list[str],
     require: list[str],
     after: Path | None,
+    text: bool,
     layout: dict[str, int],
     run_number: int | None,
 ) -> None:
     """Find data faults in a trace folder or a bundle.
 
     Exits 0 if clean, 1 on any error or warning, 2 if it cannot read the trace, and 3 if inconclusive.
+    Markdown is made for a public issue, so without --text it quotes nothing that a default bundle would not.
     """
     from ranktrace_analyzer.checking import Report
     from ranktrace_analyzer.trace import Trace
 
+    is_public = style == "markdown" and not text
     with progress("checking") as step:
         try:
             opened = Trace(trace, run=run_number, layout=layout, after=after)
+            opened = opened.redacted() if is_public else opened
             report = opened.check(select=select, ignore=ignore, require=require, on_rule=step)
         except EmptyTraceError as error:
             if style == "text":
                 raise
-            report = Report([], [], [str(error)])
+            report = Report([], [], ["the trace is empty" if is_public else str(error)])
     if style == "json":
         from ranktrace_analyzer.rendering.as_json import report_as_json
 

@@ -22,6 +22,7 @@ layout_option = click.option(
 run_option = click.option(
     "--run", "run_number", type=int, metavar="N", help="Which run, where a folder holds several. Default: the latest."
 )
+text_option = click.option("--text", is_flag=True, help="Quote sample text and exception messages in what is shared.")
 force_option = click.option("--force", is_flag=True, help="Overwrite the output file.")
 
 

@@ -9,11 +9,11 @@ from typing import Any
 import polars as pl
 
 from ranktrace.schema import TABLES
+from ranktrace_analyzer.carried import MANIFEST, carried_report
 from ranktrace_analyzer.checking import Report, check_runs
 from ranktrace_analyzer.errors import EmptyTraceError, RanktraceError
 from ranktrace_analyzer.reading import limits
 from ranktrace_analyzer.reading.attempts import Attempt, find_recordings
-from ranktrace_analyzer.reading.carried import MANIFEST, carried_report
 from ranktrace_analyzer.reading.processes import Process, check_format, parse_json
 from ranktrace_analyzer.reading.sources import Source
 from ranktrace_analyzer.rules import Rule, built_in_rules, find_rule
@@ -99,7 +99,7 @@ class Trace:
         """A table of the trace format, for all ranks and attempts, with `rank` and `attempt` columns added."""
         if name not in TABLES:
             raise RanktraceError(f"there is no table named {name}; the tables are {', '.join(TABLES)}")
-        from ranktrace_analyzer.reading.scanning import scan_table
+        from ranktrace_analyzer.scanning import scan_table
 
         return scan_table(self.attempts, name)
 

@@ -12,7 +12,7 @@ from ranktrace.arrow_files import BARE, Encoder, build_from_rows
 from ranktrace_analyzer.bundling.redaction import Redaction
 from ranktrace_analyzer.bundling.renaming import DIGEST_COLUMNS, Renaming, digests_in
 from ranktrace_analyzer.bundling.selection import Selection
-from ranktrace_analyzer.reading.carried import MANIFEST
+from ranktrace_analyzer.carried import MANIFEST
 from ranktrace_analyzer.reading.processes import Process
 from ranktrace_analyzer.run import Run
 

@@ -70,7 +70,9 @@ def _judge(run: Run, epoch: Epoch, checkpoint: Checkpoint) -> Outcome:
         len(checkpoint.epoch.ranks),
         saved.info["batch_size"],
     )
-    lost = (passed - done) * len(epoch.ranks) * resumed.largest_batch if same_shape else 0
+    # A loader that restored its own state may count the batches that it replayed to itself twice.
+    is_counted = same_shape and not any(event["loader"] for event in run.events("restore"))
+    lost = (passed - done) * len(epoch.ranks) * resumed.largest_batch if is_counted else 0
     is_whole = epoch.finished and done == checkpoint.batches and not checkpoint.run.doubts
     if is_whole and column == "sample" and not (claims.replaces or claims.repeats or claims.subsamples):
         lost = (epoch.length or 0) - len(seen) - len(going_on) + len(again)

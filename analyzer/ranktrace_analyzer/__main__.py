@@ -1,0 +1,3 @@
+from ranktrace_analyzer.cli import main
+
+main()

@@ -1,0 +1,59 @@
+from pathlib import Path
+
+import click
+
+from ranktrace_analyzer.commands.options import layout_option, run_option, trace_argument
+from ranktrace_analyzer.commands.progress import progress
+from ranktrace_analyzer.errors import RanktraceError
+from ranktrace_analyzer.wording import printable
+
+
+@click.command()
+@trace_argument
+@click.option("--sample", metavar="N", help="Every delivery of this dataset index or sample id, and its text.")
+@click.option("--step", type=click.IntRange(0, 2**62), metavar="N", help="The samples of this optimizer step.")
+@click.option("--rank", type=click.IntRange(0, 2**30), metavar="N", help="Only this rank. With --step, adds the text.")
+@click.option("--attempt", type=click.IntRange(1), metavar="N", help="Which attempt of a restarted run. Default: last.")
+@layout_option
+@run_option
+def show(
+    trace: Path,
+    sample: str | None,
+    step: int | None,
+    rank: int | None,
+    attempt: int | None,
+    layout: dict[str, int],
+    run_number: int | None,
+) -> None:
+    """Show a run at a glance, one sample, or one step."""
+    from ranktrace_analyzer.rendering.text_evidence import render_evidence
+    from ranktrace_analyzer.showing.overview import overview
+    from ranktrace_analyzer.showing.places import sample_sections, step_sections
+    from ranktrace_analyzer.trace import Trace
+
+    if sample is not None and step is not None:
+        raise click.UsageError("give --sample or --step, not both")
+    if rank is not None and sample is None and step is None:
+        raise click.UsageError("--rank goes with --sample or --step")
+    with progress("reading"):
+        opened = Trace(trace, run=run_number, layout=layout)
+        if attempt is not None and attempt > len(opened.attempts):
+            raise RanktraceError(f"there is no attempt {attempt}: the run has {len(opened.attempts)}")
+        run = opened.run if attempt is None else opened.attempts[attempt - 1]
+        if sample is None and step is None:
+            blocks = [(heading, _aligned(facts)) for heading, facts in overview(run).items()]
+        else:
+            sections = step_sections(run, step or 0, rank) if sample is None else sample_sections(run, sample, rank)
+            blocks = [(heading, [line for each in own for line in render_evidence(each)]) for heading, own in sections]
+    if len(opened.attempts) > 1:
+        blocks.insert(0, (f"attempt {opened.attempts.index(run) + 1} of {len(opened.attempts)}", []))
+    texts = (
+        [click.style(printable(heading), bold=True), *(f"  {line}".rstrip() for line in lines)]
+        for heading, lines in blocks
+    )
+    click.echo("\n\n".join(map("\n".join, texts)))
+
+
+def _aligned(facts: list[tuple[str, str]]) -> list[str]:
+    width = max((len(label) for label, _ in facts), default=0)
+    return [printable(f"{label.ljust(width)}  {fact}") for label, fact in facts]

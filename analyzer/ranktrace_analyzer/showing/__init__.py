@@ -1,0 +1,1 @@
+"""What `ranktrace show` prints."""

@@ -1,0 +1,92 @@
+"""A run at a glance."""
+
+from collections.abc import Iterator
+
+from ranktrace_analyzer.derived.deliveries import deliveries
+from ranktrace_analyzer.derived.epochs import Loader, loaders
+from ranktrace_analyzer.derived.failures import exit_status, fatal_failures
+from ranktrace_analyzer.derived.layout import known_layout
+from ranktrace_analyzer.derived.structures import describe, structures_of
+from ranktrace_analyzer.run import Run
+from ranktrace_analyzer.shards.tally import tally_of
+from ranktrace_analyzer.tokens.summary import TokenSummary, token_summary
+from ranktrace_analyzer.wording import count_of, name_ranks, percent
+
+Facts = Iterator[tuple[str, str]]
+_SHOWN_EPOCHS, _SHOWN_LOADERS = 5, 20
+
+
+def _ending(run: Run) -> str:
+    if failures := fatal_failures(run):
+        return f"{failures[0].origin['type']} at {failures[0].line}"
+    if status := exit_status(run):
+        return f"exit status {status}"
+    return "finished" if all(process.ended for process in run.processes.values()) else "not recorded"
+
+
+def _run_facts(run: Run) -> Facts:
+    layout = known_layout(run)
+    replicas = f"; {count_of(layout.replicas, 'data-parallel replica')}, from {layout.source}" if layout else ""
+    yield "ranks", f"{len(run.ranks)} of {run.world}{replicas}"
+    if models := dict.fromkeys(event["kind"] for event in run.processes[run.ranks[0]].events("model")):
+        yield "model", ", ".join(list(models)[:4])
+    yield "libraries", ", ".join(f"{name} {version}".strip() for name, version in run.info["versions"].items())
+    yield "end", _ending(run)
+    yield from (("incomplete", doubt) for doubt in run.doubts)
+
+
+def _epoch_facts(run: Run, loader: Loader) -> Facts:
+    for epoch in loader.epochs[:_SHOWN_EPOCHS]:
+        members, tally = epoch.passes.values(), tally_of(run, epoch)
+        parts = [count_of(sum(each.batches for each in members), "batch")]
+        parts.append(count_of(len(deliveries(run, epoch, "batch")), "delivery", "deliveries"))
+        if epoch.phase == "train" and epoch.first.batches:
+            parts.append(f"steps {epoch.first.first_step}-{epoch.first.last_step}")
+        if tally and tally.length:
+            read = tally.length - tally.missing
+            parts.append(f"covers {read:,} of {count_of(tally.length, 'sample')} ({percent(read, tally.length)})")
+            repeats = tally.within + tally.across * (tally.relation == "shared")
+            parts += [count_of(repeats, "repeat")] if repeats else []
+        yield epoch.label, ", ".join(parts + ["not finished"] * (not epoch.finished))
+    if len(loader.epochs) > _SHOWN_EPOCHS:
+        yield "...", f"{len(loader.epochs) - _SHOWN_EPOCHS:,} more"
+
+
+def _token_facts(summary: TokenSummary) -> Facts:
+    yield "labels", summary.convention
+    trained = "" if summary.trained is None else f", {percent(summary.trained, summary.tokens)} trained"
+    yield "tokens", f"{summary.tokens:,} in {count_of(summary.rows, 'row')}{trained}"
+    for role, (tokens, targets) in summary.roles.items():
+        trained = "" if summary.trained is None else f", {percent(targets, tokens)} trained"
+        yield f"  {role}", f"{percent(tokens, summary.tokens)} of tokens{trained}"
+    yield "padding", f"{percent(summary.padding, summary.tokens + summary.padding)} of positions"
+    yield "truncation", f"{count_of(summary.rows_at_cap, 'row')} cut; the longest has {summary.longest:,} tokens"
+    if summary.pack_fill is not None:
+        yield "packs", f"{percent(summary.pack_fill, 1)} full, with {count_of(summary.segments, 'segment')}"
+
+
+def _loader_facts(run: Run, loader: Loader) -> Facts:
+    info = loader.first.info
+    roots = " + ".join(root["kind"] for root in info["roots"][:4])
+    size = "a stream" if info["length"] is None else count_of(info["length"], "sample")
+    yield "dataset", f"{roots}, {size}"
+    if any(root["processed"] for root in info["roots"]):
+        yield "indices", "those of the processed data: its rows were not made one for one from yours"
+    settings = [f"batch size {info['batch_size']}"] * bool(info["batch_size"]) + [count_of(info["workers"], "worker")]
+    yield "sampler", ", ".join([" over ".join(layer["kind"] for layer in info["chain"]) or "none", *settings])
+    if uses := structures_of(run, loader):
+        yield "batch", describe(uses[0].structure, uses[0].shapes, with_types=True)
+    yield from _epoch_facts(run, loader)
+    if summary := token_summary(run, loader):
+        yield from _token_facts(summary)
+
+
+def overview(run: Run) -> dict[str, list[tuple[str, str]]]:
+    """Labelled facts under headings."""
+    sections = {"run": list(_run_facts(run))}
+    for loader in loaders(run)[:_SHOWN_LOADERS]:
+        heading = f"{loader.name} loader, made at {loader.site}, on {name_ranks(loader.epochs[0].ranks)}"
+        sections[heading] = list(_loader_facts(run, loader))
+    if len(loaders(run)) > _SHOWN_LOADERS:
+        sections[f"and {count_of(len(loaders(run)) - _SHOWN_LOADERS, 'more loader')}"] = []
+    return sections

@@ -1,0 +1,124 @@
+"""Where one sample was delivered, and which samples made up one step."""
+
+from collections.abc import Iterator
+
+import polars as pl
+
+from ranktrace_analyzer.derived.deliveries import REMOVED, deliveries, step_of
+from ranktrace_analyzer.derived.epochs import Epoch, epoch_of_pass, loaders
+from ranktrace_analyzer.errors import RanktraceError
+from ranktrace_analyzer.evidence import Evidence, Lines, Table
+from ranktrace_analyzer.run import Run
+from ranktrace_analyzer.tokens.strips import strips_of
+from ranktrace_analyzer.wording import count_of
+
+Section = tuple[str, list[Evidence]]
+_SHOWN_PLACES, _SHOWN_VERSIONS = 50, 3
+
+
+def _text(run: Run, epoch: Epoch, delivery: dict) -> list[Evidence]:
+    rank = delivery["rank"]
+    return [*strips_of(run, rank, epoch.passes[rank].id, delivery["batch"], delivery["slot"])]
+
+
+def _places(run: Run, found: list[tuple[Epoch, dict]]) -> Table:
+    rows = {"": ["rank", "step", "batch", "row", "content"]}
+    versions: dict[int, int] = {}
+    for number, (epoch, each) in enumerate(found[:_SHOWN_PLACES]):
+        step = step_of(run, each["rank"], epoch.passes[each["rank"]].id, each["batch"])
+        row = "removed" if each["row"] == REMOVED else "?" if each["row"] < 0 else each["row"]
+        version = f"version {versions.setdefault(each['content'], len(versions) + 1)}" if each["content"] else "unknown"
+        cells = (each["rank"], step if epoch.phase == "train" else "-", each["batch"], row, version)
+        rows[f"{number + 1}. {epoch.label}"] = list(map(str, cells))
+    return Table(rows, caption=f"and {len(found) - _SHOWN_PLACES:,} more" if len(found) > _SHOWN_PLACES else "")
+
+
+def sample_sections(run: Run, sample: str, rank: int | None) -> Iterator[Section]:
+    """`sample` is a root index, or else a value of the id field."""
+    is_index = sample.isascii() and sample.isdecimal() and int(sample) < 2**63
+    wanted = pl.col("sample") == int(sample) if is_index else pl.col("id") == sample
+    wanted &= pl.lit(True) if rank is None else pl.col("rank") == rank
+    columns = ("batch", "slot", "row", "sample", "content", *["id"] * (not is_index or bool(run.info["id_field"])))
+    shown = False
+    for loader in loaders(run):
+        frames = ((epoch, deliveries(run, epoch, *columns).filter(wanted)) for epoch in loader.epochs)
+        if found := [(epoch, each) for epoch, frame in frames for each in frame.iter_rows(named=True)]:
+            shown, first = True, found[0][1]
+            name = ", ".join(
+                [f"sample {first['sample']}"] * (first["sample"] >= 0)
+                + [f"id {first.get('id')}"] * bool(first.get("id"))
+            )
+            yield f"{loader.name} {name}: {count_of(len(found), 'delivery', 'deliveries')}", [_places(run, found)]
+            versions = {each["content"]: (epoch, each) for epoch, each in reversed(found)}
+            contents = list(dict.fromkeys(each["content"] for _, each in found))[:_SHOWN_VERSIONS]
+            for number, content in enumerate(contents, 1):
+                if text := _text(run, *versions[content]):
+                    yield f"text of version {number}", text
+    if not shown:
+        streams = any(loader.first.info["stream"] for loader in loaders(run))
+        hint = ". A stream has no indices: use --step, or record with --id-field" if streams else ""
+        raise RanktraceError(f"sample {sample} was not delivered{'' if rank is None else f' to rank {rank}'}{hint}")
+
+
+def _batches_by_step(run: Run) -> pl.DataFrame:
+    """The training batches, each with the step that used it: a prefetched batch is delivered a step early."""
+    keys = ["rank", "pass_id", "batch"]
+    training = [place for place, epoch in epoch_of_pass(run).items() if epoch.phase == "train"]
+    used = (
+        run.table("calls", "pass_id", "batch", "step", "matched")
+        .filter("matched")
+        .group_by(keys)
+        .agg(used=pl.col("step").min())
+    )
+    return (
+        run.table("batches", "pass_id", "batch", "step")
+        .join(pl.DataFrame(training, dict.fromkeys(keys[:2], pl.Int32), orient="row"), keys[:2])
+        .join(used, keys, "left")
+        .select(*keys, step=pl.coalesce("used", "step"))
+    )
+
+
+def _token_counts(run: Run, rank: int, batches: pl.DataFrame) -> dict[tuple[int, int], tuple[int, int | None]]:
+    chunks = run.processes[rank].chunks("sequences", ["pass_id", "batch", "length", "labels"])
+    own = [pl.DataFrame(chunk).join(batches, ["pass_id", "batch"], "semi") for chunk in chunks]
+    groups = pl.concat(own).group_by("pass_id", "batch") if own else ()
+    return {
+        key: (rows["length"].sum(), rows["labels"].sum() if rows["labels"].count() else None) for key, rows in groups
+    }  # type: ignore[misc]
+
+
+def step_sections(run: Run, step: int, rank: int | None) -> Iterator[Section]:
+    """With a rank, the text of its samples too."""
+    every = _batches_by_step(run)
+    chosen = every.filter(pl.col("step") == step, *([] if rank is None else [pl.col("rank") == rank])).sort(pl.all())
+    if not len(chosen):
+        known = (
+            f"steps run from {every['step'].min()!r} to {every['step'].max()!r}"
+            if len(every)
+            else "nothing was trained"
+        )
+        raise RanktraceError(f"no batch was used in step {step}{'' if rank is None else f' on rank {rank}'}; {known}")
+    lines, texts = [], []
+    in_epoch: dict[Epoch, pl.DataFrame] = {}
+    columns = ("batch", "slot", "sample", *["id"] * bool(run.info["id_field"]))
+    for (own_rank,), batches in chosen.group_by("rank", maintain_order=True):
+        counts = _token_counts(run, own_rank, batches)  # type: ignore[arg-type]
+        for _, pass_id, batch, _ in batches.iter_rows():
+            epoch = epoch_of_pass(run)[own_rank, pass_id]  # type: ignore[index]
+            if epoch not in in_epoch:
+                in_epoch[epoch] = deliveries(run, epoch, *columns).join(
+                    chosen, ["rank", "batch"], "semi", maintain_order="left"
+                )
+            samples = in_epoch[epoch].filter(rank=own_rank, batch=batch).rows(named=True)
+            names = [each.get("id") or (str(each["sample"]) if each["sample"] >= 0 else "") for each in samples]
+            held = f"samples {', '.join(names)}" if all(names) else f"{count_of(len(names), 'sample')} of a stream"
+            tokens, trained = counts.get((pass_id, batch), (None, None))
+            sizes = (
+                "" if tokens is None else f" ({tokens:,} tokens{'' if trained is None else f', {trained:,} labelled'})"
+            )
+            lines.append(f"rank {own_rank}, {epoch.loader.name} {epoch.label}, batch {batch}{sizes}: {held}")
+            for name, each in zip(names, samples if rank is not None else ()):
+                title = f"sample {name}" if name else f"batch {batch}, slot {each['slot']}"
+                texts.append((title, _text(run, epoch, each)))
+    yield f"step {step}: {count_of(len(chosen), 'batch')}", [Lines(lines)]
+    yield from (section for section in texts if section[1])

@@ -80,6 +80,10 @@ class Recording:
         if not self.is_worker:
             (self._writer or self._open()).put(item, size)
 
+    def write_now(self, seconds: float) -> None:
+        if self._writer is not None:
+            self._writer.write_now(seconds)
+
     def event(self, kind: str, /, **data: Any) -> None:
         self.put(event_row(kind, data))
 

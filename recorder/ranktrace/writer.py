@@ -53,7 +53,7 @@ class Writer:
         self._queue: deque[Output | Job] = deque()
         self._waiting: list[Job] = []  # their values are still on a device
         self._encoders: dict[str, Encoder] = {}
-        self._queued_bytes = self._taken_bytes = self._written_bytes = 0
+        self._queued_bytes = self._taken_bytes = self._written_bytes = self._flushed_bytes = 0
         self._wake, self._drained = threading.Event(), threading.Event()
         self._closing = self.stopped = False
         self._thread = threading.Thread(target=self._run, name="ranktrace-writer", daemon=True)
@@ -71,6 +71,13 @@ class Writer:
                 self.stopped = True
                 self._queue.append(event_row("gap", {"where": "writer", "cause": "stalled"}))
                 state.warn_once(f"writing to {self._folder} has stalled, so recording stops")
+
+    def write_now(self, seconds: float) -> None:
+        """Wait at most this long for what is queued to reach the disk. Values still on a device are not waited for."""
+        queued, deadline = self._queued_bytes, time.monotonic() + seconds
+        self._wake.set()
+        while self._flushed_bytes < queued and not self.stopped and time.monotonic() < deadline:
+            time.sleep(0.001)
 
     def stored_bytes(self, table: str) -> int:
         return self._encoders[table].size if table in self._encoders else 0
@@ -125,6 +132,7 @@ class Writer:
                 encoded = self._encode(items)
             for table, data in encoded.items():
                 self._append(table, data)
+        self._flushed_bytes = taken
         self._written_bytes = taken - sum(job.size + ITEM_BYTES for job in self._waiting)
         if self._queued_bytes - self._written_bytes <= QUEUE_BYTES or not self._waiting:
             self._drained.set()

@@ -58,6 +58,14 @@ def dtypes_differ(rank):
 
 
 @scenario(timeout=4)
+@torch.no_grad()
+def short_last_batch(rank):
+    model = classifier().eval()
+    for x, _ in DataLoader(Points(range(20)), 4, sampler=range(rank, 20, RANKS)):
+        report(*gather(model(x)))  # gloo aborts a rank that is sent more than it expects
+
+
+@scenario(timeout=4)
 def one_stays_out(rank):
     logits = local_logits()
     if rank != 2:

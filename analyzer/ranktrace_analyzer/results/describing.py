@@ -20,7 +20,10 @@ def verb(origin: Origin) -> str:
 def rows_of(origin: Origin, match: Match) -> str:
     """`20 saved predictions`."""
     is_output = match.channel is not None and match.channel.kind not in ("field", "index")
-    return count_of(len(match.entries), f"{verb(origin)} {'prediction' if is_output else 'row'}")
+    noun, each = "prediction" if is_output else "row", len(match.column) // len(match.entries)
+    if each > 1:
+        return f"{count_of(len(match.entries), f'{verb(origin)} group')} of {each} {noun}s"
+    return count_of(len(match.entries), f"{verb(origin)} {noun}")
 
 
 def source_ranks(match: Match) -> list[int]:

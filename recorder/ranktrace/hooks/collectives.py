@@ -19,6 +19,8 @@ from ranktrace.snapshot import Snapshot, dtype_name, is_plain, is_tracing, take
 # Values are digested for the first calls of a group and of a line, for all of an evaluation, and now and then after.
 FIRST_CALLS = 64
 LATER_INTERVAL = 61
+# The job waits for the disk at most this long at a time, and in all this long plus a share of its running time.
+WRITE_SECONDS, WRITE_SHARE = 0.5, 0.002
 
 _PLUMBING = (
     "torch.distributed.distributed_c10d",
@@ -86,6 +88,16 @@ def _is_deferred() -> bool:
     return bool(getattr(torch.distributed.distributed_c10d._world, "pg_coalesce_state", None))
 
 
+def _write_if_new(recording: Recording, signature: tuple[Any, ...]) -> None:
+    """gloo aborts a rank whose tensor is smaller than its peers', and the entry that shows why would die with it."""
+    waited = recording.seen.get("seconds waited", 0.0)
+    if signature not in recording.seen and waited < WRITE_SECONDS + WRITE_SHARE * (time.time() - recording.started):
+        recording.seen[signature] = True
+        began = time.monotonic()
+        recording.write_now(WRITE_SECONDS)
+        recording.seen["seconds waited"] = waited + time.monotonic() - began
+
+
 def _collective(
     parameters: list[str],
     op: str,
@@ -144,6 +156,8 @@ def _collective(
         recording.put(
             ("collectives", (number, time.time(), how, None, -1, None, None, None, None, False, -1, -1, -1, -1))
         )
+        if how == "error":  # a peer has died, and the launcher is about to kill this rank
+            recording.write_now(WRITE_SECONDS)
         if how == "exit" and digested and shape and received is not None and not _is_deferred():
             slots = (
                 [_as_rows(slot) for slot in received]
@@ -152,6 +166,8 @@ def _collective(
             )
             record_values(recording, "received", place, number, "", slots)
 
+    if isinstance(sent, torch.Tensor) and shape and sent.is_cpu:
+        _write_if_new(recording, (site, op, shape, dtype))
     thread.in_collective = True
     work, error = yield
     thread.in_collective = False

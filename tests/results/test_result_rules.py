@@ -167,3 +167,10 @@ def test_a_metric_that_merges_padding(tmp_path, size, expected):
     for rank, share in enumerate(shares):
         job.event(rank, "metric", kind="Accuracy", pass_id=0, rows=len(share))
     assert [finding.samples for finding in job.check().findings] == expected
+
+
+def test_labels_saved_beside_make_disorder_a_warning(tmp_path):
+    shares = strided(60, 3)
+    job = Job(tmp_path, 3).evaluate(shares, field=classes).save(logits(np.concatenate(shares)))
+    assert faults(job.check())["result-order"].severity == "error"
+    assert faults(job.save(classes(np.concatenate(shares))).check())["result-order"].severity == "warning"

@@ -11,6 +11,11 @@ from ranktrace.schema import FORMAT_VERSION
 from ranktrace_analyzer import Trace
 
 RULES = ("result-order", "result-duplicates", "result-missing", "gather-corrupt", "collective-mismatch")
+USUAL = {
+    "process": {"recorder": "0", "versions": {}},
+    "pass": {"step": 1, "tokenizer": None, "batch_size": None, "drop_last": False, "workers": 0},
+    "failure": {"step": 1},
+}
 
 
 def logits(samples, salt=0):
@@ -40,9 +45,9 @@ class Job:
 
     def event(self, rank, kind, /, **data):
         self.time += 0.001
-        self.events[rank].append((self.time, kind, json.dumps(data, default=int)))
+        self.events[rank].append((self.time, kind, json.dumps(USUAL.get(kind, {}) | data, default=int)))
 
-    def _add(self, rank, table, rows, **columns):
+    def _add(self, rank, table, rows, /, **columns):
         self.tables[rank][table].append(build(table, rows, columns))
 
     def _number(self, *key):
@@ -60,9 +65,21 @@ class Job:
             batches, sizes = np.arange(len(edges) - 1), np.diff(edges)
             count, (batch, slot) = len(batches), np.divmod(np.arange(len(share)), batch_size)
             loader = {"loader": 0, "site": "job.py:1", "source": "loader", "chain": [], "view": None, "stream": stream}
-            root = {"kind": "Points", "length": length, "ordinal": 0}
+            root = {"kind": "Points", "length": length, "ordinal": 0, "processed": False}
             self.event(rank, "pass", id=pass_id, phase="evaluate", length=length, roots=[root], **loader)
-            self._add(rank, "batches", count, pass_id=pass_id, batch=batches, step=1, linked=[linked] * count)
+            self._add(
+                rank,
+                "batches",
+                count,
+                pass_id=pass_id,
+                batch=batches,
+                step=1,
+                structure=0,
+                rows=sizes,
+                samples=sizes,
+                shapes=["[]"] * count,
+                linked=[linked] * count,
+            )
             position = np.full(len(share), -1) if stream else share
             place = {"pass_id": pass_id, "batch": batch, "slot": slot, "row": slot, "part": 0, "position": position}
             sample = position if roots is None else roots[position]

@@ -1,4 +1,4 @@
-"""Whether a result says which sample each row is, so that its order does not matter."""
+"""What was saved beside a result: ids, so that its order does not matter, or labels, so that it matters less."""
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterator
@@ -49,7 +49,7 @@ def _companions(run: Run, origin: Origin) -> list[Origin]:
     return together[:16] + [origin] if origin.result.how in ("saved", "named") else [origin]
 
 
-def in_step_with(run: Run, origin: Origin, match: Match) -> Iterator[tuple[Origin, Match]]:
+def _in_step_with(run: Run, origin: Origin, match: Match) -> Iterator[tuple[Origin, Match]]:
     """The columns, in this result or saved with it, whose rows are in the same order. It is one of them."""
     for other in _companions(run, origin):
         for each in filter(None, (other.match, *other.beside)):
@@ -58,7 +58,7 @@ def in_step_with(run: Run, origin: Origin, match: Match) -> Iterator[tuple[Origi
 
 
 def carries_ids(run: Run, origin: Origin, match: Match) -> bool:
-    if any(holds_ids(run, other, each) for other, each in in_step_with(run, origin, match)):
+    if any(holds_ids(run, other, each) for other, each in _in_step_with(run, origin, match)):
         return True
     # Ids that never were in a batch, such as file names, cannot be traced.
     for other in _companions(run, origin):
@@ -68,3 +68,13 @@ def carries_ids(run: Run, origin: Origin, match: Match) -> bool:
             if is_spare and (gives_ids(other.result, column) or other.result.how != "returned" and _may_be_ids(column)):
                 return True
     return False
+
+
+def is_labelled(run: Run, origin: Origin, match: Match) -> bool:
+    """Whether outputs and fields of their batches were kept in one order, so that each row still has its label."""
+    columns = (column for other in _companions(run, origin) for column in other.result.columns)
+    others = [column for column in columns if column is not match.column and len(column) == len(match.column)]
+    if match.channel is not None and match.channel.kind == "field":
+        return bool(others)
+    beside = (match_beside(run, match, column) for column in others)
+    return any(each and each.channel and each.channel.kind in ("field", "scored") for each in beside)

@@ -9,7 +9,7 @@ from ranktrace_analyzer.results import describing
 from ranktrace_analyzer.results.channels import follows_batch_rows
 from ranktrace_analyzer.results.disorder import first_misplaced, name_order
 from ranktrace_analyzer.results.evaluated import Evaluated
-from ranktrace_analyzer.results.identifiers import carries_ids, in_step_with
+from ranktrace_analyzer.results.identifiers import carries_ids, is_labelled
 from ranktrace_analyzer.results.matching import Match, match_beside
 from ranktrace_analyzer.results.origins import Origin
 from ranktrace_analyzer.results.scope import NAME_THEM, Traced, by_cause, scope
@@ -129,10 +129,10 @@ def _disordered(run: Run, group: list[Traced]) -> Finding:
     first = first_misplaced(match) or 0
     entry, notes = match.entries[first], [why]
     severity: Severity = "warning" if match.pattern == "other" else "error"
-    kinds = {each.channel.kind for _, each in in_step_with(run, origin, match) if each.channel and each is not match}
-    if kinds & {"field", "scored"} or kinds and match.channel and match.channel.kind == "field":
-        notes.append("the columns agree with each other, so metrics are right; matching rows to the dataset is not")
-        severity = "note" if name == "shuffled" and origin.result.how == "saved" else severity
+    if is_labelled(run, origin, match):
+        notes.append("labels are in the same order, so metrics are right; matching rows to the dataset is not")
+        if origin.result.how == "saved":
+            severity = "note" if name == "shuffled" else "warning"
     return Finding(
         f"the {describing.rows_of(origin, match)} are {name} and carry no ids: {wrong.sum():,} of them are in another "
         "sample's row",

@@ -12,6 +12,7 @@ from ranktrace_analyzer.commands.bundle import bundle
 from ranktrace_analyzer.commands.check import check
 from ranktrace_analyzer.commands.explain import explain
 from ranktrace_analyzer.commands.record import record
+from ranktrace_analyzer.commands.report import report
 from ranktrace_analyzer.commands.show import show
 from ranktrace_analyzer.errors import EmptyTraceError, RanktraceError
 from ranktrace_analyzer.wording import printable
@@ -19,7 +20,9 @@ from ranktrace_analyzer.wording import printable
 UNREADABLE, INCONCLUSIVE, INTERRUPTED = 2, 3, 130
 
 
-@click.group(commands=[record, check, show, bundle, explain], context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(
+    commands=[record, check, show, report, bundle, explain], context_settings={"help_option_names": ["-h", "--help"]}
+)
 @click.version_option(__version__, prog_name="ranktrace")
 @click.pass_context
 def ranktrace(context: click.Context) -> None:

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from ranktrace_analyzer.commands.options import layout_option, run_option, text_option, trace_argument
+from ranktrace_analyzer.commands.options import after_option, layout_option, run_option, text_option, trace_argument
 from ranktrace_analyzer.commands.progress import progress
 from ranktrace_analyzer.errors import EmptyTraceError
 
@@ -19,7 +19,7 @@ def _split_names(context: click.Context, option: click.Parameter, values: tuple[
 @click.option("--select", multiple=True, callback=_split_names, metavar="RULE", help="Run only these rules.")
 @click.option("--ignore", multiple=True, callback=_split_names, metavar="RULE", help="Leave these rules out.")
 @click.option("--require", multiple=True, callback=_split_names, metavar="RULE", help="Inconclusive if it is skipped.")
-@click.option("--after", type=click.Path(path_type=Path), metavar="EARLIER", help="The trace that this run resumed.")
+@after_option
 @text_option
 @layout_option
 @run_option

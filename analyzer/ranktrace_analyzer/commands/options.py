@@ -22,6 +22,9 @@ layout_option = click.option(
 run_option = click.option(
     "--run", "run_number", type=int, metavar="N", help="Which run, where a folder holds several. Default: the latest."
 )
+after_option = click.option(
+    "--after", type=click.Path(path_type=Path), metavar="EARLIER", help="The trace that this run resumed."
+)
 text_option = click.option("--text", is_flag=True, help="Quote sample text and exception messages in what is shared.")
 force_option = click.option("--force", is_flag=True, help="Overwrite the output file.")
 

@@ -1,0 +1,72 @@
+import textwrap
+from pathlib import Path
+
+import click
+
+from ranktrace_analyzer.commands.options import (
+    after_option,
+    force_option,
+    layout_option,
+    refuse_to_overwrite,
+    run_option,
+    text_option,
+    trace_argument,
+)
+from ranktrace_analyzer.commands.progress import progress
+from ranktrace_analyzer.errors import RanktraceError
+from ranktrace_analyzer.wording import printable
+
+_REDACTED = (
+    "It is redacted: it quotes no sample text, sample id, exception message, source line or path, and shows nothing "
+    "that a default bundle would not."
+)
+_WITH_TEXT = "It may QUOTE {}. Read it before you post it."
+
+
+@click.command()
+@trace_argument
+@click.option("-o", "--output", type=click.Path(path_type=Path), default="ranktrace-report.html", show_default=True)
+@text_option
+@after_option
+@layout_option
+@run_option
+@force_option
+def report(
+    trace: Path,
+    output: Path,
+    text: bool,
+    after: Path | None,
+    layout: dict[str, int],
+    run_number: int | None,
+    force: bool,
+) -> None:
+    """Write the findings, with pictures, as one HTML page that opens offline.
+
+    A trace folder is redacted as a default bundle is, unless --text is given. A bundle is shown as it is.
+    """
+    from ranktrace_analyzer.rendering.html import render_html
+    from ranktrace_analyzer.rendering.text import summary_line
+    from ranktrace_analyzer.trace import Trace
+
+    refuse_to_overwrite(output, force)
+    with progress("reporting") as step:
+        opened = Trace(trace, run=run_number, layout=layout, after=after)
+        shown = opened if text or opened.is_bundle else opened.redacted()
+        checked = shown.check(on_rule=step)
+        step("drawing")
+        page = render_html(checked, shown.run, shown.holds_text).encode()
+    try:
+        output.write_bytes(page)
+    except OSError as error:
+        raise RanktraceError(f"cannot write {output}: {error.strerror}") from None
+    click.echo(
+        f"Wrote {printable(str(output))} ({len(page) / 1e3:,.0f} kB). {checked.verdict}: {summary_line(checked)}"
+    )
+    if shown.holds_text:
+        what = "the text that the bundle holds" if opened.is_bundle else "sample text, ids, messages and source lines"
+        click.echo(_WITH_TEXT.format(what))
+    else:
+        click.echo(textwrap.fill(_REDACTED + " --text adds the quotations." * (not opened.is_bundle), 116))
+    # The page was written, whatever its verdict. Only a rule that broke is this command's failure.
+    if broken := [result.rule for result in checked.rules if result.broke]:
+        raise RanktraceError(f"{', '.join(broken)} failed to run; the page says why")

@@ -1,5 +1,6 @@
 """Writes redacted runs into a zip, in the layout and format of a trace folder."""
 
+import functools
 import json
 import zipfile
 from collections.abc import Callable, Iterable, Iterator
@@ -35,7 +36,10 @@ class Cut:
 class _Archive:
     def __init__(self, file: IO[bytes], limit: int | None, cut: Cut | None) -> None:
         self._file, self._limit, self._cut = file, limit, cut
-        self.zip = zipfile.ZipFile(file, "w")
+
+    @functools.cached_property
+    def zip(self) -> zipfile.ZipFile:
+        return zipfile.ZipFile(self._file, "w")
 
     def add(self, name: str, pieces: Iterable[bytes]) -> None:
         # A fixed date: when the bundle was made is nobody's business.

@@ -70,6 +70,9 @@ def known_layout(run: Run) -> Layout | None:
         if run.world > 1:
             return _from_dimensions(run, list(stated), list(stated.values()), list(range(run.world)), "--layout")
     meshes = {(*event["names"], *event["shape"]): event for event in run.events("mesh")}.values()
+    for mesh in meshes:
+        if math.prod(mesh["shape"]) != run.world or sorted(mesh["ranks"]) != list(range(run.world)):
+            raise RanktraceError("the trace is damaged: its device mesh does not hold its ranks")
     layouts = [_from_dimensions(run, mesh["names"], mesh["shape"], mesh["ranks"], "the device mesh") for mesh in meshes]
     return min(layouts, key=lambda layout: layout.replicas) if layouts else _from_models(run)
 
@@ -81,9 +84,9 @@ def layout_of(run: Run, epoch: Epoch) -> Layout:
     claimed = {each.setting(*CLAIMED_WORLD) for each in epoch.passes.values()}
     places = {rank: each.setting(*CLAIMED_RANK) for rank, each in epoch.passes.items()}
     synced = any(event["synced"] for event in run.events("model"))
-    if len(claimed) == 1 and None not in places.values() and (replicas := claimed.pop()) and replicas < run.world:
-        if run.world % replicas == 0:
-            return Layout({rank: places.get(rank, 0) for rank in run.ranks}, replicas, "the sampler", assumed=True)
+    replicas = claimed.pop() if len(claimed) == 1 and None not in places.values() else None
+    if replicas and 0 < replicas < run.world and run.world % replicas == 0:
+        return Layout({rank: places.get(rank, 0) for rank in run.ranks}, replicas, "the sampler", assumed=True)
     return Layout({rank: rank for rank in run.ranks}, run.world, "the world size", assumed=not synced and run.world > 1)
 
 

@@ -13,6 +13,7 @@ import pyarrow as pa
 from ranktrace.arrow_files import BARE, build
 from ranktrace_analyzer.errors import RanktraceError
 from ranktrace_analyzer.reading import limits
+from ranktrace_analyzer.reading.column_limits import impossible_column
 from ranktrace_analyzer.reading.sources import Source
 
 CHUNK_BYTES = 16 * limits.MIB  # decompressed
@@ -87,6 +88,8 @@ def _decode(parts: list[bytes], table: str, columns: Sequence[str]) -> pa.Table:
     options = pa.ipc.IpcReadOptions(included_fields=wanted, use_threads=False)
     chunk = pa.ipc.open_stream(b"".join(parts), options=options).read_all()
     chunk.validate(full=True)
+    if name := impossible_column(chunk, table):
+        raise ValueError(f"its `{name}` column holds a value that no recorder writes")
     return chunk.select(list(columns))
 
 

@@ -7,10 +7,9 @@ MIB = 2**20
 MOST_FILES = 1_000_000
 DEEPEST_FOLDER = 8
 LARGEST_WORLD = 2**17
-LONGEST_DATASET = 2**48
+LONGEST_ROW = 2**26  # tokens
 LARGEST_RECORD_BATCH = 512 * MIB
 LARGEST_JSON = 64 * MIB
-DEEPEST_JSON = 32
 
 # Compressed data may grow by these factors, plus an allowance for small files.
 ZIP_GROWTH, ZIP_ALLOWANCE = 50, 64 * MIB

@@ -13,6 +13,7 @@ from ranktrace.schema import FORMAT_VERSION
 from ranktrace_analyzer.errors import RanktraceError
 from ranktrace_analyzer.reading import limits
 from ranktrace_analyzer.reading.arrow_stream import read_chunks
+from ranktrace_analyzer.reading.event_shapes import wrong_key
 from ranktrace_analyzer.reading.sources import Source
 
 Event = dict[str, Any]
@@ -51,7 +52,8 @@ class Process:
         self.info: Event = identities[-1] if identities else {}
         if identities:
             # A library may clear the launcher's variables as it shuts down.
-            self.info["run"] = next((each for each in identities if each["in_group"]), self.info)["run"]
+            joined = next((each for each in identities if each["in_group"]), self.info)
+            self.info |= {"run": joined["run"], "master": joined.get("master")}
 
     @property
     def ended(self) -> bool:
@@ -63,8 +65,7 @@ class Process:
 
     def events(self, kind: str) -> list[Event]:
         if kind not in self._parsed:
-            where = self._path("events")
-            self._parsed[kind] = [parse_json(text, where) | {"time": time} for time, text in self._texts.get(kind, ())]
+            self._parsed[kind] = [self._parse(kind, *entry) for entry in self._texts.get(kind, ())]
         return self._parsed[kind]
 
     def event_table(self) -> pl.DataFrame:
@@ -80,6 +81,13 @@ class Process:
                     yield chunk
                 elif (chosen := where(chunk)).any():
                     yield chunk.filter(pl.Series(chosen).to_arrow()).select(list(columns))
+
+    def _parse(self, kind: str, time: float, text: str) -> Event:
+        event = parse_json(text, self._path("events"))
+        if key := wrong_key(kind, event):
+            raise RanktraceError(f"{self._path('events')} is damaged: a `{kind}` event has no possible `{key}`")
+        event["time"] = time
+        return event
 
     def _path(self, table: str) -> str:
         return f"{self.folder}/{table}.arrow".lstrip("/")

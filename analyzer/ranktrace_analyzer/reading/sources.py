@@ -1,5 +1,6 @@
 """The files of a trace, in a folder or in a zip. Nothing is ever extracted."""
 
+import io
 import os
 import stat
 import zipfile
@@ -12,6 +13,8 @@ from typing import IO
 from ranktrace_analyzer.errors import RanktraceError
 from ranktrace_analyzer.reading import limits
 
+_USUAL_METHODS = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
+_ZIP_IN_ZIP_GROWTH = 10
 _DAMAGE = (OSError, EOFError, zipfile.BadZipFile, zlib.error, NotImplementedError, RuntimeError, ValueError)
 
 
@@ -63,6 +66,14 @@ class Source:
 
     def _list_archive(self) -> dict[str, int]:
         self._archive = zipfile.ZipFile(self.path)
+        # Artifact stores zip whatever they are given, a zip too.
+        files = [
+            member for member in self._archive.infolist() if not member.is_dir() and "__MACOSX" not in member.filename
+        ]
+        if len(files) == 1 and files[0].filename.endswith(".zip") and files[0].compress_type in _USUAL_METHODS:
+            if files[0].file_size > _ZIP_IN_ZIP_GROWTH * self.path.stat().st_size:
+                raise RanktraceError(f"{self.path} unzips to far more than a real trace of this size")
+            self._archive = zipfile.ZipFile(io.BytesIO(self._archive.read(files[0])))
         members = self._archive.infolist()
         if len(members) > limits.MOST_FILES:
             raise RanktraceError(f"{self.path} holds more than {limits.MOST_FILES:,} files")
@@ -74,7 +85,7 @@ class Source:
                 raise RanktraceError(f"{self.path} holds a link: {member.filename}")
             if _is_wanted(str(name)):
                 # Other methods decompress a whole block at once, whatever size the archive declares.
-                if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+                if member.compress_type not in _USUAL_METHODS:
                     raise RanktraceError(f"{self.path} uses an unusual compression; unzip it and open the folder")
                 self._members[str(name)] = member
         sizes = {name: member.file_size for name, member in self._members.items()}

@@ -68,7 +68,8 @@ def _labels_misfit(run: Run, use: Use) -> str | None:
     """Labels of another length than the ids are right only for an encoder and a decoder."""
     streams, models = use.structure["streams"], run.events("model")
     labels = next((stream["tokens"] for stream in streams if stream["side"] == DECODER), None)
-    if labels is None or not any(model["causal"] for model in models) or any(m["encoder_decoder"] for m in models):
+    is_causal = any(model["causal"] for model in models) or any("copy_of" in stream for stream in streams)
+    if labels is None or not is_causal or any(m["encoder_decoder"] for m in models):
         return None
     ids, own = use.shapes[streams[0]["tokens"]], use.shapes[labels]
     # Generation batches hold prompts and reference answers.

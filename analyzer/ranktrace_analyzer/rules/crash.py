@@ -39,7 +39,7 @@ def _fetching(run: Run, failure: Failure) -> tuple[str, list[int], str | None]:
     stop = stops(run)[failure.rank]
     if stop.epoch is None:
         began = run.processes[failure.rank].events("pass")
-        return " before its first batch" if began else " before it read any loader", [], None
+        return " before the first batch" if began else " before any loader was read", [], None
     return f" {'on' if stop.batch == 0 else 'after'} {describe_batch(run, failure.rank, stop)}", [], None
 
 
@@ -51,8 +51,8 @@ def _exception(run: Run, failures: list[Failure]) -> Finding:
     everywhere = not samples and len({stops(run)[rank] for rank in ranks}) == 1 and "(" not in doing
     who = "the job" if first.rank is None else name_ranks(ranks if everywhere else [first.rank])
     notes = []
-    if not everywhere and (others := set(ranks) - {first.rank}):
-        notes.append(f"{name_ranks(others)} failed at the same line")  # type: ignore[arg-type]
+    if not everywhere and (others := [rank for rank in ranks if rank != first.rank]):
+        notes.append(f"{name_ranks(others)} failed at the same line")
     if first.fetch and first.rank is not None and stops(run)[first.rank].epoch:
         notes.append(f"its last batch was {describe_batch(run, first.rank, stops(run)[first.rank])}")
     later = [each for each in failures if each not in alike and each.rank is not None]
@@ -61,9 +61,9 @@ def _exception(run: Run, failures: list[Failure]) -> Finding:
     ][:3]
     unended = [rank for rank, process in run.processes.items() if not process.ended and rank not in ranks]
     if stopped := {*unended, *(each.rank for each in later if each.waited and each.rank is not None)}:
-        notes.append(f"{name_ranks(stopped)} lost the connection or got stopped as a consequence")
+        notes.append(f"{name_ranks(stopped)} then lost the connection or got stopped: a consequence, not a cause")
     return Finding(
-        f"{who} failed with {first.origin['type']}{doing.replace(' its ', ' their ') if ' ' in who[6:] else doing}",
+        f"{who} failed with {first.origin['type']}{doing}",
         ranks=ranks,
         dataset=dataset,
         samples=samples,

@@ -103,7 +103,8 @@ def _count_repeats(run: Run, epoch: Epoch, tally: Tally, ranks: list[int], key: 
 
 
 def _picture(epoch: Epoch, length: int, seen: np.ndarray, again: np.ndarray) -> Coverage:
-    edges = np.linspace(0, length, min(BINS, length) + 1).astype(np.int64)
+    bins = min(BINS, length)
+    edges = np.array([length * number // bins for number in range(bins + 1)])
     read, more = (np.diff(np.searchsorted(positions, edges)) for positions in (seen, again))
     title = f"the {length:,} samples in dataset order, {epoch.label}"
     return Coverage(title, (np.diff(edges) - read).tolist(), (read - more).tolist(), more.tolist())

@@ -136,7 +136,9 @@ def _add_copied_roles(template: Template, render: Render, split: Callable[[str],
     name = _WORD.format("role")
     gaps = _gaps(render, ["user", "assistant", name, "assistant"], split)
     copied = _after(gaps[2], ending) if gaps else []
-    form = "".join(copied) if name in copied and _is_terse(copied) else ""
+    # A bare `name:` is too like ordinary text.
+    is_marked = name in copied and _is_terse(copied) and bool("".join(copied[: copied.index(name)]).strip())
+    form = "".join(copied) if is_marked else ""
     if template.opener:
         form = template.opener + name + template.closer
     if form and template.headers:

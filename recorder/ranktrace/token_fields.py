@@ -98,6 +98,15 @@ def _stream(tokens: str, side: int, fields: dict[str, Snapshot]) -> Stream:
     return stream
 
 
+def _copies(labels: np.ndarray, tokens: np.ndarray) -> bool:
+    """Whether labels are the start of each row of tokens, and so no decoder's."""
+    if len(labels) != len(tokens) or not 1 < labels.shape[1] < tokens.shape[1]:
+        return False
+    return bool(
+        (labels < 0).any() and (labels > 0).any() and ((labels == tokens[:, : labels.shape[1]]) | (labels < 0)).all()
+    )
+
+
 def find_streams(fields: dict[str, Snapshot], encoder_decoder: bool) -> list[Stream]:
     matrices = [path for path, snapshot in fields.items() if _is_matrix(snapshot) and _role_by_name(path) is None]
     sides = {
@@ -121,6 +130,8 @@ def find_streams(fields: dict[str, Snapshot], encoder_decoder: bool) -> list[Str
     stream.fields.pop("labels", None)
     mask = next((path for path in fields if leaf_name(path) == "decoder_attention_mask"), None)
     decoder_fields = {"mask": mask} if mask and fields[mask].shape == fields[labels].shape else {}
+    if not has_decoder and _copies(fields[labels].array(), fields[tokens].array()):
+        decoder_fields["copy_of"] = tokens
     return [stream, Stream(labels, DECODER, decoder_fields | {"labels": labels})]
 
 

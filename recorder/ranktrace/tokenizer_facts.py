@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import re
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +15,8 @@ if TYPE_CHECKING:
     from ranktrace.recording import Recording
 
 LONGEST_MARKER = 16
+# A header's last newline may merge with white space that begins the turn.
+_SPACES = ["".join(chars) for size in (1, 2, 3, 4) for chars in itertools.product(" \n", repeat=size)]
 _ENDING = re.compile(r"end|eo[mst]|stop|return|call", re.IGNORECASE)  # names of tokens that generation may stop on
 
 # The transformers tokenizer used last, and the template that it was last given. Held, because a job may let go of its
@@ -93,8 +96,10 @@ def _describe(tokenizer: Any, source: Any, named_roles: dict[str, str]) -> dict[
         for ids in sorted(spellings(text))
     ]
     opener = first_id(template.opener)
-    spaces = [piece for piece in template.pieces if piece.isspace()] + [" ", "\n", "\n\n"] * bool(markers)
-    blank = {token for text in spaces for token in encode("a" + text) if not text_of(token).strip()}
+    spaces = [piece for piece in template.pieces if piece.isspace()] + _SPACES * bool(markers)
+    blank = {
+        token for text in spaces for token in encode(f"a{text}a") + encode("a" + text) if not text_of(token).strip()
+    }
     closer = [token for token in encode("a" + template.closer)[len(encode("a")) :] if template.closer][:1]
     # Not every reserved id: under a tokenizer that did not make the data, each one kept would be a word in a bundle.
     ids = (getattr(tokenizer, f"{name}_token_id", None) for name in ("bos", "eos", "pad", "sep", "cls"))

@@ -3,8 +3,16 @@ from collections.abc import Iterator
 from ranktrace_analyzer.findings import Outcome, Verified
 from ranktrace_analyzer.rules import rule
 from ranktrace_analyzer.run import Run
-from ranktrace_analyzer.tokens.offenders import NO_TOKENIZER, Offenders, how_many, no_tokens, of_loader, skipped, unread
-from ranktrace_analyzer.tokens.scan import Scan, scans, shows
+from ranktrace_analyzer.tokens.offenders import (
+    NO_TOKENIZER,
+    Offenders,
+    how_many,
+    of_loader,
+    readable,
+    skipped,
+    unread,
+)
+from ranktrace_analyzer.tokens.scan import Scan, shows
 from ranktrace_analyzer.tokens.signs import Sign
 from ranktrace_analyzer.wording import count_of
 
@@ -21,6 +29,8 @@ def _check(run: Run, scan: Scan) -> Iterator[Outcome]:
     )
     # A sample that is left with no target is a case of masked-labels.
     rows = scan.showing(Sign.NO_REPLY, cut_sign).filter(scan.capped, ~shows(Sign.NO_TARGET, Sign.NO_TARGET_AT_EDGE))
+    if len(scan.showing(cut_sign).filter(~scan.capped)) > len(rows):  # shorter ones lack their stop tokens too
+        rows = rows.filter(shows(Sign.NO_REPLY))
     unreached, cut = (Offenders(run, scan, rows.filter(shows(each))) for each in (Sign.NO_REPLY, cut_sign))
     limit = f"the limit of {count_of(scan.cut_length, 'token')}"
     advice = "raise the length limit, cut the prompt instead of the reply, or drop samples that do not fit"
@@ -74,10 +84,9 @@ def answer_truncated(run: Run) -> Iterator[Outcome]:
     Chunks of one size cut from a stream; documents with loss on everything; a long chat that is cut in a later
     question; samples that just fit. A sample that is left with no target is reported by `masked-labels`.
     """
-    yield from no_tokens(run)
-    for scan in scans(run):
-        yield from unread(scan)
-        if not scan.labelling.generative:
+    yield from unread(run)
+    for scan in readable(run):
+        if not scan.labelling.generative or scan.prompts_only:
             yield skipped(scan, "has no labels that ask for generated text")
         elif scan.chunked:
             yield skipped(scan, "delivers chunks of one size, which cut samples on purpose")

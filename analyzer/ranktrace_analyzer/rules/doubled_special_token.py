@@ -7,13 +7,12 @@ from ranktrace_analyzer.tokens.offenders import (
     NO_TOKENIZER,
     Offenders,
     how_many,
-    no_tokens,
     of_loader,
     once_for_all_loaders,
+    readable,
     skipped,
     unread,
 )
-from ranktrace_analyzer.tokens.scan import scans
 from ranktrace_analyzer.tokens.signs import Sign
 
 _FAULTS = {
@@ -54,9 +53,8 @@ def doubled_special_token(run: Run) -> Iterator[Outcome]:
     BOS before every turn or document; a tokenizer whose BOS is also EOS or pad; a tokenizer with no BOS; a terminator
     that is followed by a different EOS.
     """
-    yield from no_tokens(run)
-    for scan in scans(run):
-        yield from unread(scan)
+    yield from unread(run)
+    for scan in readable(run):
         # With no tokenizer, the model's BOS is believed only if the samples start with it.
         if not (scan.sums["turns"] or scan.fits_tokenizer or scan.sums["opened"] >= 0.9 * len(scan.rows)):
             yield skipped(scan, NO_TOKENIZER)

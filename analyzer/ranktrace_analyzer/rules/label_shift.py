@@ -7,7 +7,7 @@ from ranktrace_analyzer.findings import Finding, Outcome, Verified
 from ranktrace_analyzer.rules import rule
 from ranktrace_analyzer.run import Run
 from ranktrace_analyzer.tokens.offenders import Offenders, how_many, no_tokens, of_loader, once_for_all_loaders, skipped
-from ranktrace_analyzer.tokens.scan import Scan, scans
+from ranktrace_analyzer.tokens.scan import KEY, Scan, scans
 from ranktrace_analyzer.tokens.strips import decoder
 
 
@@ -30,7 +30,7 @@ def _shifts(scan: Scan) -> set[int]:
 
 
 def _finding(run: Run, scan: Scan, twice: bool) -> Finding:
-    offenders = Offenders(run, scan, scan.rows.filter(pl.col("targets") > 1))
+    offenders = Offenders(run, scan, scan.rows.select(*KEY, "length", "targets").filter(pl.col("targets") > 1))
     offenders = offenders or Offenders(run, scan, scan.rows)
     rows = offenders.witness_rows
     first = max(int(rows.spans[0]) - 1, 0) if len(rows.spans) else 0

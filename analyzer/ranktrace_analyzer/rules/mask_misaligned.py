@@ -6,13 +6,13 @@ from ranktrace_analyzer.run import Run
 from ranktrace_analyzer.tokens.offenders import (
     NO_ROLES,
     Offenders,
-    no_tokens,
     of_loader,
     once_for_all_loaders,
+    readable,
     skipped,
     unread,
 )
-from ranktrace_analyzer.tokens.scan import Scan, scans, shows
+from ranktrace_analyzer.tokens.scan import Scan, shows
 from ranktrace_analyzer.tokens.signs import Sign
 from ranktrace_analyzer.wording import count_of, join_words, percent
 
@@ -75,9 +75,8 @@ def mask_misaligned(run: Run) -> Iterator[Outcome]:
 
     Loss on everything; loss on the last reply only; a trained header; a masked reasoning block; left padding.
     """
-    yield from no_tokens(run)
-    for scan in scans(run):
-        yield from unread(scan)
+    yield from unread(run)
+    for scan in readable(run):
         if not scan.sums["turns"]:
             yield skipped(scan, NO_ROLES)
         elif not scan.labelling.causal:

@@ -4,16 +4,16 @@ import numpy as np
 import polars as pl
 
 from ranktrace.schema import CHOSEN, DECODER, REJECTED
-from ranktrace_analyzer.derived.layout import known_layout
 from ranktrace_analyzer.findings import Finding, Outcome, Verified
 from ranktrace_analyzer.rules import rule
 from ranktrace_analyzer.run import Run
 from ranktrace_analyzer.tokens.offenders import Offenders, how_many, no_tokens, of_loader, skipped
-from ranktrace_analyzer.tokens.scan import Scan, scans, shows
+from ranktrace_analyzer.tokens.scan import KEY, Scan, scans, shows
 from ranktrace_analyzer.tokens.signs import Sign
 from ranktrace_analyzer.wording import count_of, percent
 
 _PLACE = ("rank", "pass_id", "batch")
+_EMPTY = "{} had no target at all, so a mean loss there is NaN or 0"
 _SIGNS = (Sign.NO_TARGET, Sign.NO_TARGET_AT_EDGE, Sign.NO_TARGET_IN_DOCUMENT)
 
 
@@ -60,27 +60,31 @@ def _causes(scan: Scan) -> list[tuple[pl.Expr, str, str]]:
 
 
 def _findings(run: Run, scan: Scan, rows: pl.DataFrame) -> Iterator[Finding]:
+    empty = _empty_batches(scan).select(_begins_batch().sum()).item()
     for number, (fits, why, advice) in enumerate(_causes(scan)):
         offenders, rows = Offenders(run, scan, rows.filter(fits)), rows.filter(~fits)
         if not offenders:
             continue
         in_part = offenders.rows["targets"].max() > 0  # type: ignore[operator]
         verbs = ("holds a sample with", "hold a sample with") if in_part else ("has", "have")
-        batches = _empty_batches(scan).join(offenders.rows.select(_PLACE), _PLACE, "semi").select(_PLACE).n_unique()
+        notes, empty = [_EMPTY.format(count_of(empty, "batch"))] * (empty > 0), 0
         yield offenders.finding(
             f"{offenders.subject(*verbs)} no target: {why}",
             offenders.excerpt("no label here is trained", Sign.REPLY_MISSED, *_SIGNS),
-            notes=[f"{count_of(batches, 'batch')} had no target at all, so a mean loss there is NaN or 0"]
-            * (batches > 0),
+            notes=notes,
             help=advice,
             follows=("role-unknown",) if number == 0 else ("pack-boundary",) if in_part else (),
         )
 
 
+def _begins_batch() -> pl.Expr:
+    return pl.any_horizontal(pl.col(_PLACE).diff() != 0).fill_null(True)
+
+
 def _empty_batches(scan: Scan) -> pl.DataFrame:
     """The rows of batches that have labels and no target. A batch's rows are neighbours."""
-    rows = scan.rows.filter(pl.col("targets") >= 0)
-    batch = np.cumsum(rows.select(pl.any_horizontal(pl.col(_PLACE).diff() != 0).fill_null(True)).to_series().to_numpy())
+    rows = scan.rows.select(*KEY, "length", "targets").filter(pl.col("targets") >= 0)
+    batch = np.cumsum(rows.select(_begins_batch()).to_series().to_numpy())
     trained = np.bincount(batch, rows["targets"].to_numpy())
     return rows.filter(pl.Series(trained[batch] == 0), pl.col("length") > 0)
 
@@ -89,10 +93,10 @@ def _verified(run: Run, scan: Scan) -> Verified:
     share = percent(scan.sums["targets"], scan.sums["labelled tokens"])
     if not scan.labelling.generative:
         return Verified(f"every batch has targets ({share} of positions){of_loader(run, scan)}")
-    least = scan.rows.filter(pl.col("targets") > 0)["targets"].min() or 0
+    least = scan.rows.select(pl.col("targets").filter(pl.col("targets") > 0).min()).item() or 0
     return Verified(
         f"labels are not all masked: all {how_many(run, scan)} have targets "
-        f"({share} of positions, at least {least:,} a {scan.noun}){of_loader(run, scan)}"  # type: ignore[str-bytes-safe]
+        f"({share} of positions, at least {least:,} a {scan.noun}){of_loader(run, scan)}"
     )
 
 
@@ -123,12 +127,11 @@ def masked_labels(run: Run) -> Iterator[Outcome]:
     rows; a piece of a sample that packing cut. `identical-pair` judges preference pairs.
     """
     yield from no_tokens(run)
-    layout = known_layout(run) if scans(run) else None
     for scan in scans(run):
         if scan.labelling.convention == "no labels":
             yield skipped(scan, "delivers no labels or loss mask; make them in the dataset or the collator")
-        elif layout and layout.slices_sequences and not scan.sums["opened"]:
-            yield skipped(scan, "may deliver context-parallel slices, which need not have targets")
+        elif scan.sliced:
+            yield skipped(scan, "delivers context-parallel slices, which need not have targets")
         elif scan.labelling.convention == "unknown" and scan.rows["side"].max() == DECODER:
             yield skipped(scan, "has labels that do not line up with its tokens")
         elif scan.labelling.generative and len(rows := _without_target(scan)):

@@ -5,7 +5,7 @@ from ranktrace_analyzer.findings import Finding, Outcome, Skipped, Verified
 from ranktrace_analyzer.rules import rule
 from ranktrace_analyzer.run import Run
 from ranktrace_analyzer.tokens import repeats
-from ranktrace_analyzer.tokens.offenders import NO_ROLES, Offenders, how_many, of_loader, skipped, unread
+from ranktrace_analyzer.tokens.offenders import NO_ROLES, Offenders, how_many, of_loader, readable, skipped, unread
 from ranktrace_analyzer.tokens.roles import ROLE_NAMES
 from ranktrace_analyzer.tokens.scan import Scan, scans, shows
 from ranktrace_analyzer.tokens.signs import Sign
@@ -25,11 +25,12 @@ def _in_tokens(run: Run, scan: Scan) -> Iterator[Outcome]:
         yield repeating.finding(
             f"{repeating.subject('has', 'have')} two {' or '.join(roles)} turns in a row",
             repeating.excerpt(f"turn {at} repeats {ROLE_NAMES[turns.role[at]]}", *signs),
+            severity="error" if scan.vocabulary.has_special_headers else "warning",  # plain ones may be quoted
             help=repeats.ADVICE,
             follows=("role-overwritten",),
         )
     silent = Offenders(run, scan, scan.showing(Sign.NO_REPLY).filter(~scan.capped, ~shows(*signs, Sign.OVERFLOW)))
-    if silent and scan.labelling.causal:
+    if silent and scan.labelling.causal and not scan.prompts_only:
         # With no target either, masked-labels reports the same samples and says why.
         is_masked = silent.rows.select(shows(Sign.NO_TARGET, Sign.NO_TARGET_AT_EDGE).all()).item()
         yield silent.finding(
@@ -72,13 +73,13 @@ def role_order(run: Run) -> Iterator[Outcome]:
     Tool calls and their results; several system turns; an opening greeting; rows that truncation or packing cut; the
     next sample in a pack; roles that `role-unknown` reports.
     """
-    outcomes: list[Outcome] = list(repeats.in_failed_fetches(run))
-    by_loader = {scan.loader: scan for scan in scans(run)}
+    outcomes: list[Outcome] = [*repeats.in_failed_fetches(run), *(unread(run) if scans(run) else ())]
+    by_loader = {scan.loader: scan for scan in readable(run)}
     for loader in used_loaders(run):
         scan = by_loader.get(loader)
         # Tokens have the last word, because a template may merge turns.
         own = list(_in_tokens(run, scan) if scan and scan.sums["turns"] else repeats.in_samples(run, loader))
-        outcomes += [*own, *unread(scan)] if scan and own else [skipped(scan, NO_ROLES)] if scan else own
+        outcomes += [skipped(scan, NO_ROLES)] if scan and not own else own
     findings = [outcome for outcome in outcomes if isinstance(outcome, Finding)]
     for outcome in repeats.in_records(run):
         if findings and isinstance(outcome, Finding):  # the same records, and perhaps more

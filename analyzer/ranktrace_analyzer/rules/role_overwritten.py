@@ -8,14 +8,15 @@ from ranktrace_analyzer.findings import Finding, Outcome, Verified
 from ranktrace_analyzer.rules import rule
 from ranktrace_analyzer.run import Run
 from ranktrace_analyzer.tokens.conversations import matching, roles_table, with_source
-from ranktrace_analyzer.tokens.offenders import NO_ROLES, Offenders, no_tokens, of_loader, skipped
+from ranktrace_analyzer.tokens.offenders import NO_ROLES, Offenders, of_loader, readable, skipped, unread
 from ranktrace_analyzer.tokens.revisits import pair_up, visits
 from ranktrace_analyzer.tokens.roles import ASSISTANT, ROLE_NAMES, SIGNED_TURNS, SYSTEM, USER, roles_from, sign, unsign
-from ranktrace_analyzer.tokens.scan import Scan, scans, shows
+from ranktrace_analyzer.tokens.scan import Scan, shows
 from ranktrace_analyzer.tokens.signs import Sign
 from ranktrace_analyzer.wording import count_of
 
 _ADVICE = "copy a record before editing its turns, and do not share one conversation object between samples"
+_MOST_SEARCHED = 1_000_000  # rows; one shared conversation is enough
 _SPOKEN = (USER, ASSISTANT)
 
 
@@ -51,11 +52,11 @@ def _table(labels: tuple[str, str], change: tuple[list[int], list[int], int] | N
     return roles_table(rows, at, f"{ROLE_NAMES[before[at]]} became {ROLE_NAMES[after[at]]}")
 
 
-def _changed(run: Run, scan: Scan, rows: pl.DataFrame) -> tuple[Counter[str], dict[str, pl.DataFrame]]:
+def _changed(run: Run, scan: Scan, rows: pl.DataFrame, whole: pl.Expr) -> tuple[Counter[str], dict[str, pl.DataFrame]]:
     """Pairs of visits on one `rank`, and on `any`: how many were compared, and those whose roles differ."""
     counts: Counter[str] = Counter()
     found: dict[str, list[pl.DataFrame]] = {"rank": [], "any": []}
-    for piece in visits(run, scan, rows):
+    for piece in visits(run, scan, rows, whole):
         for scope, within in (("rank", ("rank", "side")), ("any", ("side",))):
             pairs = pair_up(piece, *within)
             pairs = pairs.filter(pl.col("rank") != pl.col("rank_before")) if scope == "any" else pairs
@@ -68,7 +69,7 @@ def _changed(run: Run, scan: Scan, rows: pl.DataFrame) -> tuple[Counter[str], di
     trusted = [scope for scope in found if 2 * counts[f"{scope} equal"] >= counts[f"{scope} alike"]]
     counts["compared"] = sum(counts[scope] for scope in trusted)
     counts["doubted"] = sum(counts[scope] for scope in found if scope not in trusted)
-    return counts, {scope: changed for scope in trusted if len(changed := pl.concat(found[scope]))}
+    return counts, {scope: pl.concat(found[scope]) for scope in trusted if any(map(len, found[scope]))}
 
 
 def _visit_finding(run: Run, scan: Scan, scope: str, rows: pl.DataFrame) -> Finding:
@@ -91,14 +92,15 @@ def _visit_finding(run: Run, scan: Scan, scope: str, rows: pl.DataFrame) -> Find
 
 def _shared_contents(rows: pl.DataFrame) -> int:
     """Conversations that several ranks were given, under whatever index."""
-    return rows.select("digest", "rank").unique()["digest"].value_counts().filter(pl.col("count") > 1).height
+    pairs = rows.head(_MOST_SEARCHED).select("digest", "rank").unique()
+    return len(pairs) - pairs["digest"].n_unique()
 
 
 def _check(run: Run, scan: Scan) -> Iterator[Outcome]:
     sources = with_source(run, scan)
     if scan.sums["turns"]:
         whole = (pl.col("roles") != 0) & ~scan.truncated & ~shows(Sign.STARTS_INSIDE_TURN)
-        rows, sources = scan.rows.filter(whole), sources.filter(whole)
+        rows, sources = scan.rows, sources.filter(whole)
     else:
         signatures = {names: sign(roles_from(names)) for names in sources["source"].unique()}
         rows = (
@@ -106,11 +108,11 @@ def _check(run: Run, scan: Scan) -> Iterator[Outcome]:
             if signatures
             else sources
         )
-        sources = sources.clear()
-    if not len(rows):
+        whole, sources = pl.col("roles") != 0, sources.clear()
+    if not rows.select(whole.any()).item():
         yield skipped(scan, "delivers no sample that is one whole conversation" if scan.sums["turns"] else NO_ROLES)
         return
-    counts, changed = _changed(run, scan, rows)
+    counts, changed = _changed(run, scan, rows, whole)
     if changed:  # a change inside one rank also shows between ranks
         yield _visit_finding(run, scan, *next(iter(changed.items())))
     elif offenders := Offenders(run, scan, matching(sources, _in_rendering, "source", "roles")):
@@ -166,6 +168,6 @@ def role_overwritten(run: Run) -> Iterator[Outcome]:
     An inserted system turn; truncation; templates that merge or rename roles; ranks that have their own datasets, or
     hold one in different orders.
     """
-    yield from no_tokens(run)
-    for scan in scans(run):
+    yield from unread(run)
+    for scan in readable(run):
         yield from _check(run, scan)

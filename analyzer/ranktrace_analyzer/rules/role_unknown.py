@@ -10,9 +10,9 @@ from ranktrace_analyzer.tokens.conversations import matching, with_source
 from ranktrace_analyzer.tokens.offenders import (
     NO_ROLES,
     Offenders,
-    no_tokens,
     of_loader,
     once_for_all_loaders,
+    readable,
     skipped,
     unread,
 )
@@ -28,7 +28,7 @@ from ranktrace_analyzer.tokens.roles import (
     unsign,
 )
 from ranktrace_analyzer.tokens.rows import Rows
-from ranktrace_analyzer.tokens.scan import Scan, scans, shows
+from ranktrace_analyzer.tokens.scan import Scan, shows
 from ranktrace_analyzer.tokens.signs import Sign
 from ranktrace_analyzer.tokens.strips import decoder
 from ranktrace_analyzer.tokens.turns import Turns
@@ -105,9 +105,8 @@ def role_unknown(run: Run) -> Iterator[Outcome]:
     Templates that rename a role, as to `model` or `ipython`, or that merge one into another; roles that the job maps
     before it renders them.
     """
-    yield from no_tokens(run)
-    for scan in scans(run):
-        yield from unread(scan)
+    yield from unread(run)
+    for scan in readable(run):
         if not scan.sums["turns"]:
             yield skipped(scan, NO_ROLES)
         elif findings := list(_check(run, scan)):

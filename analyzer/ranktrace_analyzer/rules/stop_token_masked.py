@@ -3,8 +3,16 @@ from collections.abc import Iterator
 from ranktrace_analyzer.findings import Finding, Outcome, Verified
 from ranktrace_analyzer.rules import rule
 from ranktrace_analyzer.run import Run
-from ranktrace_analyzer.tokens.offenders import NO_TOKENIZER, Offenders, how_many, no_tokens, of_loader, skipped, unread
-from ranktrace_analyzer.tokens.scan import Scan, scans, shows
+from ranktrace_analyzer.tokens.offenders import (
+    NO_TOKENIZER,
+    Offenders,
+    how_many,
+    of_loader,
+    readable,
+    skipped,
+    unread,
+)
+from ranktrace_analyzer.tokens.scan import Scan, shows
 from ranktrace_analyzer.tokens.signs import Sign
 from ranktrace_analyzer.wording import count_of
 
@@ -68,11 +76,10 @@ def stop_token_masked(run: Run) -> Iterator[Outcome]:
     Terminators of prompts and of replies that are not trained; the newline after a terminator; terminators that are
     not EOS; samples that are cut at the length limit; chunks of a stream; evaluation.
     """
-    yield from no_tokens(run)
-    for scan in scans(run):
+    yield from unread(run)
+    for scan in readable(run):
         if scan.loader.phase != "train":
             continue
-        yield from unread(scan)
         if not scan.labelling.generative:
             yield skipped(scan, "has no labels that ask for generated text")
         elif not scan.stops_known:

@@ -5,15 +5,19 @@ import polars as pl
 
 from ranktrace_analyzer.derived.deliveries import deliveries, place_of
 from ranktrace_analyzer.derived.epochs import Loader, used_loaders
+from ranktrace_analyzer.derived.failures import exit_status, fatal_failures
+from ranktrace_analyzer.derived.passes import passes
 from ranktrace_analyzer.findings import Finding, Outcome, Verified
 from ranktrace_analyzer.rules import rule
 from ranktrace_analyzer.run import Run
 from ranktrace_analyzer.tokens.consumers import consumer_of
-from ranktrace_analyzer.tokens.offenders import Offenders, how_many, of_loader, skipped, unread
+from ranktrace_analyzer.tokens.offenders import Offenders, how_many, of_loader, readable, skipped, unread
 from ranktrace_analyzer.tokens.rows import Rows
-from ranktrace_analyzer.tokens.scan import Scan, scans, shows
+from ranktrace_analyzer.tokens.scan import Scan, shows
 from ranktrace_analyzer.tokens.signs import Sign
 from ranktrace_analyzer.wording import agree, count_of
+
+_LAG = 3  # batches that may be queued on a GPU before its assert is seen
 
 
 def _first_past(limit: int, rows: Rows) -> tuple[int, int]:
@@ -21,11 +25,21 @@ def _first_past(limit: int, rows: Rows) -> tuple[int, int]:
     return at, at + 1
 
 
-def _ids(run: Run, scan: Scan, failed: bool) -> Iterator[Outcome]:
+def _ended_run(run: Run, first: pl.DataFrame) -> bool:
+    """Whether the run failed at one of these batches. A model that went on past them has some way to handle them."""
+    if not (fatal_failures(run) or exit_status(run)):
+        return False
+    places = first.unique("rank", keep="first").select("rank", "pass_id", "batch").iter_rows()
+    later = ((passes(run)[rank, pass_id], batch) for rank, pass_id, batch in places)
+    return any(each.called <= batch + _LAG for each, batch in later)
+
+
+def _ids(run: Run, scan: Scan) -> Iterator[Outcome]:
     size, tokenizer = scan.consumer.embeddings, scan.vocabulary.size
     if not size:
         yield skipped(scan, "did not reach a model with an `nn.Embedding`")
     elif offenders := Offenders(run, scan, scan.showing(Sign.PAST_EMBEDDING)):
+        failed = _ended_run(run, offenders.rows)
         grown = tokenizer is not None and tokenizer > size
         yield offenders.finding(
             f"{offenders.subject('holds', 'hold')} a token id past the model's embedding of {size:,} rows",
@@ -41,40 +55,42 @@ def _ids(run: Run, scan: Scan, failed: bool) -> Iterator[Outcome]:
         yield Verified(f"every token id of {how_many(run, scan)} is below {size:,}{of_loader(run, scan)}")
 
 
-def _labels(run: Run, scan: Scan, failed: bool) -> Iterator[Finding]:
-    severity = "error" if failed else "note"  # a loss raises on such a label, unless the step has changed it
+def _labels(run: Run, scan: Scan) -> Iterator[Finding]:
     if offenders := Offenders(run, scan, scan.showing(Sign.PAST_OUTPUTS).filter(~shows(Sign.PAST_EMBEDDING))):
         outputs = max(loss["classes"] for loss in scan.consumer.losses)
         yield offenders.finding(
             f"{offenders.subject('has', 'have')} a label past the model's {count_of(outputs, 'output')}",
-            severity=severity,
+            severity="error" if _ended_run(run, offenders.rows) else "note",
             help="give the model's head an output for every label, and number labels from 0",
         )
     if offenders := Offenders(run, scan, scan.showing(Sign.NEGATIVE_LABEL)):
         label, ignored = offenders.witness_rows.column("negative_label")[0], min(scan.consumer.ignored)
         yield offenders.finding(
             f"{offenders.subject('has', 'have')} the label {label}, but the loss ignores only {ignored}",
-            severity=severity,
+            severity="error" if _ended_run(run, offenders.rows) else "note",
             help=f"mask labels with {ignored}, or give the loss ignore_index={label}",
         )
 
 
-def _classes(run: Run, loader: Loader, failed: bool) -> Iterator[Outcome]:
+def _classes(run: Run, loader: Loader) -> Iterator[Outcome]:
     if not (losses := consumer_of(run, loader).class_losses):
         return
     outputs, label = max(loss["classes"] for loss in losses), pl.col("label")
     is_wrong = ~label.is_between(0, outputs - 1) & ~label.is_in([loss["ignore"] for loss in losses])
-    found = [(epoch, deliveries(run, epoch, "batch", "sample", "label").filter(is_wrong)) for epoch in loader.epochs]
+    found = [
+        (epoch, deliveries(run, epoch, "pass_id", "batch", "sample", "label").filter(is_wrong))
+        for epoch in loader.epochs
+    ]
     if not (wrong := [(epoch, rows) for epoch, rows in found if len(rows)]):
         yield Verified(f"every class label of the {loader.name} loader is below {outputs:,}")
         return
     rows = pl.concat(rows for _, rows in wrong)
-    rank, batch, _, value = rows.row(0)
+    rank, _, batch, _, value = rows.row(0)
     count = rows["sample"].n_unique() if rows["sample"][0] >= 0 else len(rows)
     yield Finding(
         f"{count_of(count, 'sample')} {agree(count, 'has', 'have')} a class that the model's "
         f"{count_of(outputs, 'output')} cannot give, such as {value}",
-        severity="error" if failed else "note",
+        severity="error" if _ended_run(run, rows) else "note",
         ranks=rows["rank"].unique().to_list(),
         dataset=loader.name,
         samples=rows["sample"],
@@ -108,10 +124,9 @@ def token_out_of_range(run: Run) -> Iterator[Outcome]:
 
     Added tokens above `vocab_size` that the embedding has room for; negative placeholders for images.
     """
-    failed = any(event["how"] != "fetch" for event in run.events("failure")) or any(run.statuses.values())
-    for scan in scans(run):
-        yield from unread(scan)
-        yield from _ids(run, scan, failed)
-        yield from _labels(run, scan, failed)
+    yield from unread(run)
+    for scan in readable(run):
+        yield from _ids(run, scan)
+        yield from _labels(run, scan)
     for loader in used_loaders(run):
-        yield from _classes(run, loader, failed)
+        yield from _classes(run, loader)

@@ -6,13 +6,13 @@ from typing import Any
 
 import polars as pl
 
-from ranktrace_analyzer.derived.deliveries import deliveries, place_of
-from ranktrace_analyzer.derived.epochs import Loader, epoch_of_pass
+from ranktrace_analyzer.derived.deliveries import place_of
+from ranktrace_analyzer.derived.epochs import epoch_of_pass
 from ranktrace_analyzer.evidence import Evidence
 from ranktrace_analyzer.findings import Finding, Outcome, Skipped
-from ranktrace_analyzer.run import Run, derived
-from ranktrace_analyzer.tokens.rows import Rows
-from ranktrace_analyzer.tokens.samples import with_samples
+from ranktrace_analyzer.run import Run
+from ranktrace_analyzer.tokens.rows import Rows, distinct
+from ranktrace_analyzer.tokens.samples import IDENTITY, census, with_samples
 from ranktrace_analyzer.tokens.scan import KEY, Scan, scans
 from ranktrace_analyzer.tokens.signs import Sign, find_signs
 from ranktrace_analyzer.tokens.strips import excerpt, fetch_rows
@@ -28,18 +28,11 @@ NO_TOKENIZER = "was not seen to use a transformers tokenizer that fits its ids, 
 Check = Callable[[Run], Iterator[Outcome]]
 
 _CANDIDATES = 256  # the witness is the shortest of the first few, which are quick to read again
-IDENTITY = pl.col("part").cast(pl.Int64) * 2**44 + pl.col("sample")
-
-
-@derived
-def _sample_count(run: Run, loader: Loader) -> int | None:
-    known = pl.concat(deliveries(run, epoch, "part", "sample").select(IDENTITY) for epoch in loader.epochs).to_series()
-    return known.n_unique() if len(known) and known.min() >= 0 else None  # type: ignore[operator]
 
 
 def how_many(run: Run, scan: Scan) -> str:
     """`23 samples`, `50 packs`, or `400 rows` where samples have no indices."""
-    samples = None if scan.sums["unplaced"] else _sample_count(run, scan.loader)
+    samples = None if scan.sums["unplaced"] else census(run, scan.loader).samples
     return count_of(samples, scan.noun) if samples else count_of(len(scan.rows), "row")
 
 
@@ -52,14 +45,21 @@ def skipped(scan: Scan, reason: str) -> Skipped:
     return Skipped(f"the {scan.loader.name} loader {reason}")
 
 
-def unread(scan: Scan) -> Iterator[Skipped]:
-    if count := scan.sums["unread"]:
-        yield skipped(scan, f"has {count_of(count, 'row')} past the token cap; record with a larger --token-cap")
-
-
 def no_tokens(run: Run) -> Iterator[Skipped]:
     if not scans(run):
         yield Skipped("no batch that was trained on or evaluated holds token ids")
+
+
+def unread(run: Run) -> Iterator[Skipped]:
+    """What a rule that reads tokens must leave out."""
+    yield from no_tokens(run)
+    for scan in scans(run):
+        if count := scan.sums["unread"]:
+            yield skipped(scan, f"has {count_of(count, 'row')} past the token cap; record with a larger --token-cap")
+
+
+def readable(run: Run) -> list[Scan]:
+    return [scan for scan in scans(run) if scan.sums["unread"] < len(scan.rows)]
 
 
 def once_for_all_loaders(check: Check) -> Check:
@@ -94,9 +94,9 @@ class Offenders:
     @functools.cached_property
     def count(self) -> int:
         """In the unit of `how_many`."""
-        if self.scan.sums["unplaced"] or not _sample_count(self.run, self.scan.loader):
+        if self.scan.sums["unplaced"] or not census(self.run, self.scan.loader).samples:
             return len(self.rows)
-        return self._named.select(IDENTITY.n_unique()).item()
+        return len(distinct(self._named.select(IDENTITY).to_series().drop_nulls().to_numpy()))
 
     def subject(self, singular: str = "", plural: str = "") -> str:
         """`2 of 23 samples have`, with the verb that agrees."""

@@ -46,7 +46,7 @@ def in_failed_fetches(run: Run) -> Iterator[Finding]:
         text, table = describe_repeat(names)
         samples = {each[2] for each in failures}
         fetching = f"sample {sample}" if sample >= 0 else f"batch {event['place'][1]}"
-        notes = ["the turns are like this in the record as it was fetched, so one process would fail on it too"]
+        notes = ["the repeat is in this rank's own copy of the record, which other ranks cannot write to"]
         yield Finding(
             f"rank {event['rank']} failed while fetching {fetching}, whose roles are {text}",
             ranks=[each[0]["rank"] for each in failures],

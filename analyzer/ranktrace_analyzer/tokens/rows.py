@@ -14,10 +14,11 @@ from ranktrace_analyzer.tokens.landmarks import Landmarks
 from ranktrace_analyzer.tokens.vocabulary import SPECIAL, STOP, Vocabulary
 
 MARKS = ("position_starts", "segment_starts", "cu_starts")
+_LONG_TAIL = 8
 
 
 def distinct(positions: np.ndarray) -> np.ndarray:
-    ordered = np.sort(positions, kind="stable")  # quick on runs that are sorted already
+    ordered = np.sort(positions)
     return ordered[np.diff(ordered, prepend=-1) != 0]
 
 
@@ -42,16 +43,22 @@ class Rows:
             np.zeros(len(frame), bool) if labelling.ignore is None else self.column("ignore") != labelling.ignore
         )
         self.labelled = (self.column("label_kind") > 0) & ~self.stale
+        self.unmasked = frame["padding"].is_null().to_numpy()
+        self._mark_names = [name for name in MARKS if frame[name].null_count() < len(frame)]
         self.decoder = self.column("side") == DECODER
 
     def column(self, name: str) -> np.ndarray:
-        return self.frame[name].fill_null(0).to_numpy()
+        """A column of numbers, with 0 for null."""
+        column = self.frame[name]
+        if column.null_count() == len(column):
+            return np.zeros(len(column), np.int32)
+        return (column.fill_null(0) if column.null_count() else column).to_numpy()
 
     def _placed(self, name: str, shift: int = 0) -> tuple[np.ndarray, np.ndarray]:
         """The positions in a list column, and the row of each."""
         offsets, values = lists_of(self.frame[name])
         row = owners(offsets)
-        return np.minimum(self.start[row] + values.clip(0) + shift, self.offsets[1:][row]), row
+        return np.minimum(self.start.take(row) + (np.maximum(values, 0) + shift), self.offsets[1:].take(row)), row
 
     @cached_property
     def spans(self) -> np.ndarray:
@@ -72,7 +79,9 @@ class Rows:
         return self.trained_before(ends) - self.trained_before(starts)
 
     def is_trained(self, positions: np.ndarray) -> np.ndarray:
-        return self.trained_between(positions, positions + 1) > 0
+        # Halfway through a token, the running count is not whole if the token adds to it.
+        counts = self.trained_before(positions + 0.5)
+        return counts != np.floor(counts)
 
     @cached_property
     def ends_in_label(self) -> np.ndarray:
@@ -85,27 +94,24 @@ class Rows:
     def end(self) -> np.ndarray:
         """Where each row ends, before a tail of one untrained token that no mask called padding."""
         end = self.offsets[1:].copy()
-        unsure = (
-            self.frame["padding"].is_null()
-            | self.frame.select(pl.any_horizontal(pl.col(MARKS).is_not_null())).to_series()
-        )
-        own = np.flatnonzero(unsure.to_numpy() & (self.column("constant_tail") > 1))
+        own = np.flatnonzero((self.unmasked | bool(self._mark_names)) & (self.column("constant_tail") > 1))
         if len(own):
             tail = np.maximum(end[own] - self.column("constant_tail")[own], self.start[own])
             # Where pad is EOS, the first of them may be the sample's own.
             tail += self.landmarks.are(tail, STOP) | self.is_trained(tail)
-            is_padding = (self.trained_between(tail, end[own]) == 0) | self.stale[own]
-            if placed := [self._placed(name)[0] for name in MARKS if self.frame[name].null_count() < len(self.frame)]:
-                # In a pack, padding is a segment of its own or a special token; a word may repeat too.
-                is_apart = count_between(np.sort(np.concatenate(placed)), tail, end[own]) > 0
-                is_padding &= is_apart | self.landmarks.are(end[own] - 1, SPECIAL)
+            # A word may repeat too. Padding is a special token, or a segment of its own, or else long.
+            is_padding = self.column("constant_tail")[own] >= _LONG_TAIL
+            if placed := [self._placed(name)[0] for name in self._mark_names]:
+                is_padding = count_between(np.sort(np.concatenate(placed)), tail, end[own]) > 0
+            is_padding |= self.landmarks.are(end[own] - 1, SPECIAL)
+            is_padding &= (self.trained_between(tail, end[own]) == 0) | self.stale[own]
             end[own[is_padding]] = tail[is_padding]
         return end
 
     @cached_property
     def marks(self) -> dict[str, np.ndarray]:
         """Where each kind of pack boundary in the batch starts a segment, repeats included."""
-        placed = {name: self._placed(name) for name in MARKS if self.frame[name].null_count() < len(self.frame)}
+        placed = {name: self._placed(name) for name in self._mark_names}
         return {name: places[places < self.end[row]] for name, (places, row) in placed.items()}
 
     @cached_property
@@ -121,7 +127,7 @@ class Rows:
 
     @cached_property
     def segment_row(self) -> np.ndarray:
-        return self.landmarks.row_of(self.segment_start)
+        return self.landmarks.row_of(self.segment_start) if self.marks else np.flatnonzero(self.end > self.start)
 
     @cached_property
     def segment_end(self) -> np.ndarray:

@@ -1,13 +1,35 @@
 """Which sample each row of tokens was."""
 
+from typing import NamedTuple
+
 import numpy as np
 import polars as pl
 
 from ranktrace_analyzer.derived.deliveries import deliveries
 from ranktrace_analyzer.derived.epochs import Loader
-from ranktrace_analyzer.run import Run
+from ranktrace_analyzer.run import Run, derived
 
 _PLACE = ("rank", "batch", "slot")
+
+
+IDENTITY = pl.col("part").cast(pl.Int64) * 2**44 + pl.col("sample")
+_FEW = 4096  # rows; for so few, it pays to pick out their batches first
+
+
+class Census(NamedTuple):
+    samples: int  # distinct ones; 0 in a stream
+    repeated: pl.Series  # the identities that were delivered more than once
+
+
+@derived
+def census(run: Run, loader: Loader) -> Census:
+    known = (deliveries(run, epoch, "part", "sample").select(IDENTITY) for epoch in loader.epochs)
+    identities = np.concatenate([frame.to_series().to_numpy() for frame in known])
+    identities.sort()
+    if not len(identities) or identities[0] < 0:
+        return Census(0, pl.Series(dtype=pl.Int64))
+    again = identities[1:][identities[1:] == identities[:-1]]
+    return Census(len(identities) - len(again), pl.Series(again[np.diff(again, prepend=-1) != 0]))
 
 
 def _keys(*frames: pl.DataFrame) -> list[np.ndarray]:
@@ -29,6 +51,8 @@ def with_samples(run: Run, loader: Loader, rows: pl.DataFrame, *columns: str) ->
         by_epoch = dict(sorted(numbered.partition_by("epoch", as_dict=True).items()))
     for (number,), own in by_epoch.items():
         known = deliveries(run, loader.epochs[number - 1], "batch", "slot", *columns)
+        if len(own) <= _FEW:
+            known = known.filter(pl.col("batch").is_in(own["batch"].unique().implode()))
         places = pl.Series([None], dtype=pl.Int64).new_from_index(0, len(own))
         if len(known) and len(own):
             wanted, keys = _keys(own, known)

@@ -10,6 +10,7 @@ import polars as pl
 
 from ranktrace.schema import DECODER
 from ranktrace_analyzer.derived.epochs import Loader, epoch_of_pass, used_loaders
+from ranktrace_analyzer.derived.layout import known_layout
 from ranktrace_analyzer.run import Run, derived
 from ranktrace_analyzer.tokens.columns import blocks, by_pass
 from ranktrace_analyzer.tokens.consumers import Consumer, consumer_of
@@ -38,6 +39,7 @@ class Scan:
     vocabulary: Vocabulary = field(default_factory=Vocabulary)
     sums: Counter[str] = field(default_factory=Counter)
     largest: Counter[str] = field(default_factory=Counter)
+    sliced: bool = False  # context-parallel peers each get a part of a row
     seen: int = 0  # every sign that some row shows, as bits
     parts: list[pl.DataFrame] = field(default_factory=list)
 
@@ -50,7 +52,9 @@ class Scan:
         return pl.concat(self.parts, rechunk=False)
 
     def showing(self, *signs: Sign) -> pl.DataFrame:
-        return self.rows.filter(shows(*signs)) if any(self.seen >> sign & 1 for sign in signs) else self.rows.clear()
+        """The rows that show any of these signs, without the widest columns unless their slots are unknown."""
+        rows = self.rows.drop("roles", *["digest"] * (not self.sums["unplaced"]))
+        return rows.filter(shows(*signs)) if any(self.seen >> sign & 1 for sign in signs) else rows.clear()
 
     @cached_property
     def _lengths(self) -> pl.DataFrame:
@@ -71,7 +75,7 @@ class Scan:
         """Whether a row, or a segment that stops short in it, was probably cut at a length limit."""
         is_open = shows(Sign.OPEN_REPLY, Sign.OPEN_TEXT, Sign.ENDS_INSIDE_TURN)
         by_row = (pl.col("length") == self.cap) & (is_open | (self.rows_at_cap > 1))
-        return by_row | (pl.col("reach") == self.largest["segment"]) & shows(Sign.PACKED)
+        return pl.lit(self.sliced) | by_row | (pl.col("reach") == self.largest["segment"]) & shows(Sign.PACKED)
 
     @property
     def truncated(self) -> pl.Expr:
@@ -81,8 +85,8 @@ class Scan:
     @cached_property
     def chunked(self) -> bool:
         """Whether the rows are pieces of one size, cut from samples that were joined end to end."""
-        if self.rows_at_cap < max(2, 0.6 * len(self._lengths)):
-            return False
+        if self.sliced or self.rows_at_cap < max(2, 0.6 * len(self._lengths)):
+            return self.sliced
         if self.sums["turns"]:
             return 4 * len(self.showing(Sign.STARTS_INSIDE_TURN)) > len(self.rows)
         # Samples that are whole, or cut only at their ends, hold one stop token at most, and hold it last.
@@ -109,6 +113,11 @@ class Scan:
         return self.sums["turns"] > 0 or self.fits_tokenizer or 2 * self.sums["closed"] >= self.sums["labelled rows"]
 
     @property
+    def prompts_only(self) -> bool:
+        """Whether it evaluates prompts whose replies are yet to be generated."""
+        return self.loader.phase != "train" and self.sums[Sign.NO_REPLY.name] >= self.sums["conversations"] > 0
+
+    @property
     def cut_length(self) -> int:
         """The length at which samples were cut, before or after any packing."""
         return self.largest["segment"] if self.sums["packs"] and not self.chunked else self.cap
@@ -123,7 +132,7 @@ def _row_signs(rows: Rows, scan: Scan) -> Iterator[tuple[Sign, np.ndarray]]:
     """The signs that lie in a row's counts or in its largest id, and not at a place."""
     consumer, vocabulary = scan.consumer, rows.vocabulary
     yield Sign.OVERFLOW, rows.column("overflow") > 0
-    tail = np.flatnonzero(rows.frame["padding"].is_null().to_numpy() & (rows.column("constant_tail") > 3))
+    tail = np.flatnonzero(rows.unmasked & (rows.column("constant_tail") > 3))
     last, trained_tail = rows.offsets[1:][tail] - 1, np.zeros(len(rows.start), bool)
     if vocabulary.pad is not None:
         trained_tail[tail] = (rows.landmarks.at(last) == vocabulary.pad) & rows.is_trained(last) & ~rows.decoder[tail]
@@ -151,7 +160,7 @@ def _add_sums(scan: Scan, rows: Rows, turns: Turns) -> None:
         "labelled tokens": (rows.end - rows.start)[labelled].sum(),
         "labelled rows": labelled.sum(),
         "padded rows": (rows.labelled & (padding > 0)).sum(),
-        "known padding": (rows.frame["padding"].is_not_null().to_numpy() | (rows.end < rows.offsets[1:])).sum(),
+        "known padding": (~rows.unmasked | (rows.end < rows.offsets[1:])).sum(),
         "padding labels": rows.column("padding_labels")[rows.labelled].sum(),
         "targets": rows.targets.sum(),
         "segments": (lengths > 1).sum(),
@@ -189,6 +198,8 @@ def _add(scan: Scan, rows: Rows) -> None:
     turns = Turns(rows)
     signs, reach = np.zeros(len(rows.start), np.int32), np.zeros(len(rows.start), np.int32)
     for sign, starts, _ in find_signs(rows, turns):
+        if not len(starts):
+            continue
         row = rows.landmarks.row_of(starts)
         signs[row] |= 1 << sign
         scan.sums[sign.name] += len(starts)
@@ -207,13 +218,22 @@ def _add(scan: Scan, rows: Rows) -> None:
     if len(turns) or not scan.parts:
         scan.vocabulary = rows.vocabulary
     kept = {
-        "length": np.diff(rows.offsets).astype(np.int32),
+        "length": (rows.end - rows.start).astype(np.int32),
         "targets": np.where(rows.column("label_kind") > 0, rows.targets, -1).astype(np.int32),
         "signs": signs,
         "reach": reach,
         "roles": turns.signatures(),
     }
-    scan.parts.append(rows.frame.select(*KEY, "digest").hstack(pl.DataFrame(kept)))
+    scan.parts.append(pl.DataFrame({name: rows.frame[name] for name in (*KEY, "digest")} | kept))
+
+
+def _is_sliced(run: Run, scan: Scan) -> bool:
+    """Most context parallelism slices rows after the loader, so that peers are given equal ones."""
+    layout = known_layout(run)
+    if layout is None or not layout.slices_sequences:
+        return False
+    firsts = dict(scan.rows.group_by("rank").agg(pl.col("digest").first()).iter_rows())
+    return any(len({firsts[rank] for rank in peers}) > 1 for peers in layout.groups(list(firsts)))
 
 
 @derived
@@ -234,4 +254,6 @@ def scans(run: Run) -> list[Scan]:
         for (scan, vocabulary), frame in by_pass(block, group_of):
             for rows in rows_of(frame, vocabulary, scan.labelling):
                 _add(scan, rows)
+    for scan in found.values():
+        scan.sliced = _is_sliced(run, scan)
     return list(found.values())

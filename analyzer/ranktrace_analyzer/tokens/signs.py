@@ -170,10 +170,11 @@ def _doubles(rows: Rows, turns: Turns) -> Found:
         yield Sign.TWO_STARTS, starts, starts + 2
     own = turns.replies[turns.closed[turns.replies]]
     stops = turns.end[own]
-    stops = stops[(marks.at(stops) == marks.at(stops + 1)) & (stops + 1 < turns.limit[own])]
+    twice = (marks.at(stops) == marks.at(stops + 1)) & (stops + 1 < turns.limit[own])
+    stops, limits = stops[twice], turns.limit[own[twice]]
     # More than two are padding, and a token that also begins samples may be beginning the next.
     stops = stops[
-        (marks.at(stops) != vocabulary.bos) & ((marks.at(stops + 2) != marks.at(stops)) | np.isin(stops + 2, rows.end))
+        (marks.at(stops) != vocabulary.bos) & ((marks.at(stops + 2) != marks.at(stops)) | (stops + 2 == limits))
     ]
     yield Sign.TWO_STOPS, stops, stops + 2
 
@@ -198,9 +199,7 @@ def _roles(rows: Rows, turns: Turns) -> Found:
     # In a plain concatenation, BOS or an EOS that closes no turn lies between two conversations.
     between = (turns.body[again - 1], turns.header[again])
     same = count_between(marks.where_id(vocabulary.bos), *between) == 0
-    if vocabulary.eos != vocabulary.terminator and any(
-        marker.ids[0] in vocabulary.special for marker in vocabulary.markers
-    ):
+    if vocabulary.eos != vocabulary.terminator and vocabulary.has_special_headers:
         same &= count_between(marks.where_id(vocabulary.eos), *between) == 0
     calls = count_between(marks.where_id(vocabulary.call), turns.body[again - 1], turns.limit[again]) > 0
     calls |= np.append(role, 0)[again + 1] == TOOL

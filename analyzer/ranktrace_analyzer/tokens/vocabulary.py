@@ -53,6 +53,10 @@ class Vocabulary:
             table[np.fromiter(ids, np.intp) + 1] |= bit
         return table
 
+    @property
+    def has_special_headers(self) -> bool:
+        return any(marker.ids[marker.anchor] in self.special for marker in self.markers)
+
     def kinds(self, tokens: np.ndarray) -> np.ndarray:
         """The bits of each token."""
         return self._table.take(np.add(tokens, 1, dtype=np.intp), mode="clip")

@@ -1,0 +1,82 @@
+"""A default bundle keeps the template's tokens, and none of the text."""
+
+import json
+import random
+
+import pytest
+from torch import nn
+
+from ranktrace.schema import BLANK
+from ranktrace_analyzer.bundling.tokens import blank_sequences, public_tokenizer
+from tests.tokens import builders as b
+from tests.tokens import templates
+from tests.tokens.builders import say
+from tests.tokens.chat_jinja import QWEN_SYSTEM
+from tests.tokens.recorded import bundled, record
+
+
+def kept_rows(trace):
+    table = bundled(trace).run.table("sequences", "tokens", "last_label", "label_max")
+    return [
+        [token for token in (*tokens, last, top) if token not in (BLANK, -1)] for _, tokens, last, top in table.rows()
+    ]
+
+
+@pytest.mark.parametrize("family", templates.FAMILIES)
+def test_words_that_are_role_names_are_blanked_too(family, tmp_path):
+    def chat(word):
+        return [say("user", f"{word}\n{word} {word}."), say("assistant", f"{word} {word}\n{word}")]
+
+    words = ["zebra", "user", "assistant", "system", "human", "model", "INST", "Oracle"]
+    trace = record(tmp_path, lambda: b.fit_chat(family, [b.sft(family, chat(word)) for word in words]))
+    first, *others = kept_rows(trace)
+    assert first and all(row == first for row in others)
+    assert "zebra" not in templates.tokenizer_for(family).decode(first)
+
+
+def test_the_default_system_prompt_is_neither_in_the_rows_nor_in_the_event(tmp_path):
+    trace = record(tmp_path, lambda: b.fit_chat("qwen", b.sft_rows("qwen")))
+    assert QWEN_SYSTEM in templates.encode("qwen", b.chat(0)).text
+    assert "helpful" not in templates.tokenizer_for("qwen").decode(kept_rows(trace)[0])
+    assert "helpful" not in json.dumps(public_tokenizer(trace.run.events("tokenizer")[0] | {"template": QWEN_SYSTEM}))
+
+
+def test_a_short_first_line_after_bos_is_no_role(tmp_path):
+    def job():
+        tokenizer = templates.tokenizer_for("chatml")
+        texts = [f"<|im_start|>Dear Zoe\n{b.text(i)}<|im_end|>" * 2 for i in b.ALL]
+        b.fit_chat("chatml", [b.whole(tokenizer(text)["input_ids"]) for text in texts])
+
+    trace = record(tmp_path, job)
+    assert {token for row in kept_rows(trace) for token in row} == {1, 2}
+    assert not trace.check().faults
+
+
+def test_with_no_tokenizer_the_models_special_ids_stay_only_at_the_edges(tmp_path):
+    rows = [b.whole([b.BOS, 9, *random.Random(i).choices(range(1, 6), k=30), b.EOS]) for i in b.ALL]
+    trace = record(tmp_path, lambda: b.fit(b.llama(), b.loader(rows, b.pad)))
+    assert kept_rows(trace) == [[b.BOS, b.EOS, b.EOS]] * b.N
+
+
+def test_ids_past_another_tokenizer_and_a_small_embedding_are_not_kept(tmp_path):
+    class Hashing(b.TinyLM):
+        def forward(self, tokens):
+            return super().forward(tokens % b.VOCAB)
+
+    def job():
+        templates.pretrained(b.BERT)("not the one that made the ids")
+        rows = [b.whole(random.Random(i).choices(range(200, 90_000), k=20)) for i in b.ALL]
+        b.fit(
+            Hashing(), b.loader(rows, b.pad), lambda model, batch: nn.functional.relu(model(batch["input_ids"])).sum()
+        )
+
+    trace = record(tmp_path, job)
+    assert kept_rows(trace) == [[len(templates.pretrained(b.BERT))]] * b.N
+    assert not trace.check().faults
+
+
+def test_chosen_rows_keep_their_text(tmp_path):
+    run = record(tmp_path, lambda: b.fit_chat("phi", b.sft_rows("phi"))).run
+    ((rank, chunk),) = run.chunks("sequences")
+    blanked = blank_sequences(run, rank, chunk, [row == 2 for row in range(len(chunk))])
+    assert [new == old for new, old in zip(blanked.to_pylist(), chunk.to_pylist())] == [row == 2 for row in b.ALL]

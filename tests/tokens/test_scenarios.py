@@ -1,0 +1,26 @@
+"""Every scenario gets its known verdict, from its trace and from a default bundle."""
+
+import pytest
+
+from tests.tokens.recorded import bundled, record
+from tests.tokens.scenarios import SCENARIOS
+
+
+def essentials(report):
+    findings = [(each.rule, each.severity, each.ranks, each.samples, each.count) for each in report.findings]
+    return findings, {result.rule: result.status for result in report.rules}
+
+
+@pytest.mark.parametrize("name", SCENARIOS)
+def test_scenario(name, tmp_path):
+    scenario = SCENARIOS[name]
+    trace = record(tmp_path, scenario, scenario.raises)
+    report = trace.check()
+
+    assert not [result.reason for result in report.rules if result.broke]
+    assert scenario.finds <= {finding.rule for finding in report.faults} <= scenario.finds | scenario.allows, report
+    assert scenario.passes <= {result.rule for result in report.rules if result.status == "passed"}, report
+    if scenario.samples is not None:
+        named = {sample for finding in report.faults if finding.rule == scenario.rule for sample in finding.samples}
+        assert sorted(named) == scenario.samples
+    assert essentials(bundled(trace).check()) == essentials(report)

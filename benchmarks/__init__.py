@@ -1,0 +1,1 @@
+"""Measures ranktrace against the targets in docs/performance.md: `python -m benchmarks`."""

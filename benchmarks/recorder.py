@@ -1,0 +1,44 @@
+"""What recording costs a job: time, memory and disk."""
+
+import functools
+import json
+import shutil
+import statistics
+import sys
+
+from benchmarks.timing import RANKTRACE, interleave, ratio, run
+
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
+RANKS = {"short_steps": 2, "trainer": 2, "trl": 2, "distilgpt2": 1, "resnet18": 1}
+
+
+def _loop(*command):
+    lines = [json.loads(line[5:]) for line in run(*command).output.splitlines() if line.startswith("LOOP ")]
+    return {key: statistics.mean(line[key] for line in lines) for key in lines[0]}
+
+
+def overhead(command, work, pairs):
+    """`command` prints a line `LOOP {"wall": ..., "cpu": ...}` on each rank."""
+    trace = work / "overhead"
+    loops = interleave(
+        pairs or 9, bare=lambda: _loop(*command), recorded=lambda: _loop(*RANKTRACE, "record", "-o", trace, *command)
+    )
+    run(*RANKTRACE, "check", trace, statuses=(0, 1))  # a trace with gaps would make the ratios meaningless
+    shutil.rmtree(trace)
+    wall, cpu = ([[loop[key] for loop in loops[name]] for name in ("recorded", "bare")] for key in ("wall", "cpu"))
+    steps = loops["bare"][0].get("steps")
+    step = f"; {1000 * statistics.median(wall[1]) / steps:,.1f} ms a step" if steps else ""
+    yield f"wall {ratio(*wall)}, CPU {ratio(*cpu)}{step}"
+
+
+def _job(name):
+    launcher = [*TORCHRUN, "--nproc-per-node", RANKS[name]] if RANKS[name] > 1 else [sys.executable]
+    return [*launcher, "-m", "benchmarks.jobs", name]
+
+
+def _probe(name, work, pairs):
+    yield from run(sys.executable, "-m", "benchmarks.probes", name, work).output.splitlines()
+
+
+SUITES = {f"record/{name}": functools.partial(overhead, _job(name)) for name in RANKS}
+SUITES |= {f"record/{name}": functools.partial(_probe, name) for name in ("snapshot", "memory", "stalled", "size")}

@@ -7,15 +7,32 @@ from ranktrace_analyzer.errors import RanktraceError
 
 if TYPE_CHECKING:
     from ranktrace_analyzer.checking import Report
+    from ranktrace_analyzer.comparing.compare import diff
+    from ranktrace_analyzer.comparing.comparison import Comparison, Difference
     from ranktrace_analyzer.findings import Finding, Skipped, Verified
     from ranktrace_analyzer.rules import Rule, rule
     from ranktrace_analyzer.run import Run
     from ranktrace_analyzer.trace import Trace
 
-__all__ = ["Finding", "RanktraceError", "Report", "Rule", "Run", "Skipped", "Trace", "Verified", "rule"]
+__all__ = [
+    "Comparison",
+    "Difference",
+    "Finding",
+    "RanktraceError",
+    "Report",
+    "Rule",
+    "Run",
+    "Skipped",
+    "Trace",
+    "Verified",
+    "diff",
+    "rule",
+]
 
 # Imported on first use, so that `ranktrace record` does not wait for polars.
 _HOMES = {
+    "Comparison": "comparing.comparison",
+    "Difference": "comparing.comparison",
     "Finding": "findings",
     "Report": "checking",
     "Rule": "rules",
@@ -23,6 +40,7 @@ _HOMES = {
     "Skipped": "findings",
     "Trace": "trace",
     "Verified": "findings",
+    "diff": "comparing.compare",
     "rule": "rules",
 }
 

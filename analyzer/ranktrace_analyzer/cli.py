@@ -10,6 +10,7 @@ import click
 from ranktrace import __version__
 from ranktrace_analyzer.commands.bundle import bundle
 from ranktrace_analyzer.commands.check import check
+from ranktrace_analyzer.commands.diff import diff
 from ranktrace_analyzer.commands.explain import explain
 from ranktrace_analyzer.commands.record import record
 from ranktrace_analyzer.commands.report import report
@@ -21,7 +22,8 @@ UNREADABLE, INCONCLUSIVE, INTERRUPTED = 2, 3, 130
 
 
 @click.group(
-    commands=[record, check, show, report, bundle, explain], context_settings={"help_option_names": ["-h", "--help"]}
+    commands=[record, check, show, diff, report, bundle, explain],
+    context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(__version__, prog_name="ranktrace")
 @click.pass_context

@@ -69,6 +69,10 @@ class Run:
             held |= self.read(table, *unread).to_dict()
         return pl.DataFrame([held[name] for name in ("rank", *names)])
 
+    def forget(self) -> None:
+        """Free all that was read or derived. It is computed afresh when it is next asked for."""
+        self._cache.clear()
+
     @functools.cached_property
     def missing_ranks(self) -> list[int]:
         return [rank for rank in range(self.world) if rank not in self.processes]

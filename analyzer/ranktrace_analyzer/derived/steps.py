@@ -19,7 +19,7 @@ def _with_steps(run: Run) -> pl.DataFrame:
 
 
 def batches_of(run: Run, loader: Loader) -> pl.DataFrame:
-    """`rank`, `pass_id`, `batch`, `epoch`, `step`, how many `samples` it has, and whether a model `used` its tensors."""
+    """`rank`, `pass_id`, `batch`, `epoch`, `step`, its number of `samples`, and whether a model `used` it."""
     members = [(rank, each.id, epoch.number) for epoch in loader.epochs for rank, each in epoch.passes.items()]
     epochs = pl.DataFrame(members, dict.fromkeys((*PASS, "epoch"), pl.Int32), orient="row")
     return _with_steps(run).join(epochs, PASS)

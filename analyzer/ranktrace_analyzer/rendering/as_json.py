@@ -4,14 +4,17 @@ import dataclasses
 from typing import Any
 
 from ranktrace_analyzer.checking import Report
+from ranktrace_analyzer.evidence import Evidence
 from ranktrace_analyzer.findings import Finding
+
+
+def evidence_as_json(evidence: list[Evidence]) -> list[dict[str, Any]]:
+    return [{"kind": type(each).__name__.lower(), **dataclasses.asdict(each)} for each in evidence]
 
 
 def _finding(finding: Finding) -> dict[str, Any]:
     fields = {"rule": finding.rule, "severity": finding.severity} | vars(finding)
-    fields["evidence"] = [
-        {"kind": type(each).__name__.lower(), **dataclasses.asdict(each)} for each in finding.evidence
-    ]
+    fields["evidence"] = evidence_as_json(finding.evidence)
     del fields["follows"]
     return fields
 

@@ -61,6 +61,11 @@ def summary_line(report: Report) -> str:
     return f"{join_words(counts) or 'no findings'}; {ran} of {count_of(len(report.rules), 'rule')} ran"
 
 
+def render_section(title: str, entries: list[str]) -> str:
+    lines = (line for entry in entries for line in _wrap("  ", entry, indent=6))
+    return "\n".join([click.style(title, bold=True), *lines])
+
+
 def render_report(report: Report, colour: bool = False) -> str:
     blocks = [render_finding(finding, report.attempts) for finding in report.findings]
     verified = [(result.rule, statement) for result in report.rules for statement in result.verified]
@@ -69,10 +74,7 @@ def render_report(report: Report, colour: bool = False) -> str:
         "Not checked": [f"{', '.join(rules)}: {reason}" for reason, rules in skipped_by_reason(report).items()],
         "Incomplete": report.doubts,
     }
-    for title, entries in sections.items():
-        if entries:
-            lines = (line for entry in entries for line in _wrap("  ", entry, indent=6))
-            blocks.append("\n".join([click.style(title, bold=True), *lines]))
+    blocks += [render_section(title, entries) for title, entries in sections.items() if entries]
     blocks += ["\n".join(_wrap("", remark)) for remark in report.remarks]
     verdict = click.style(report.verdict, _VERDICT_COLOURS[report.verdict], bold=True)
     text = "\n\n".join([*blocks, f"{verdict}: {summary_line(report)}"])

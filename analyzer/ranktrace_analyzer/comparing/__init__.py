@@ -1,0 +1,1 @@
+"""Compares two runs: their settings, samples, order, tokens, masks and results."""

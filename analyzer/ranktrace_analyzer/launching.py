@@ -5,16 +5,19 @@ import json
 import os
 import signal
 import subprocess
+import sys
+import threading
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from types import FrameType
+from queue import SimpleQueue
 
 from ranktrace.settings import Settings
 from ranktrace_analyzer.errors import RanktraceError
 
 _FORWARDED = ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGALRM", "SIGXCPU")
-_FROM_KEYBOARD = ("SIGINT", "SIGQUIT")
+_WITNESS_SECONDS = 0.3
+_WRITE_SECONDS = 3.0
 
 
 def _write_launch(settings: Settings, started: float, status: int | None) -> None:
@@ -26,21 +29,62 @@ def _write_launch(settings: Settings, started: float, status: int | None) -> Non
     draft.replace(target)
 
 
-def _owns_terminal() -> bool:
-    with contextlib.suppress(OSError, AttributeError), open("/dev/tty", "rb", buffering=0) as terminal:
-        return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
-    return False
+class _Relay:
+    """Passes on the signals that were sent to this process alone.
+
+    One sent to the whole group, as by Ctrl-C or a scheduler, has reached the job already, and a second would cut its
+    clean-up short. An idle shell in the group tells the two apart: it dies only of the second kind. It also kills the
+    job when its input closes, which is how SIGKILL is passed on.
+    """
+
+    def __init__(self, job: subprocess.Popen[bytes]) -> None:
+        self._job = job
+        self._signals: SimpleQueue[int | None] = SimpleQueue()
+        for name in _FORWARDED:
+            signal.signal(getattr(signal, name), lambda number, frame: self._signals.put(number))
+        self._witness = self._new_witness()
+        self._thread = threading.Thread(target=self._run, daemon=True)
+        self._thread.start()
+
+    def close(self) -> None:
+        self._signals.put(None)
+        self._thread.join()
+        if self._witness:
+            self._witness.kill()
+            self._witness.communicate()
+
+    def _new_witness(self) -> subprocess.Popen[bytes] | None:
+        script = f"ulimit -c 0; read line; kill -9 {self._job.pid}"
+        with contextlib.suppress(OSError):
+            quiet = subprocess.DEVNULL
+            return subprocess.Popen(["/bin/sh", "-c", script], stdin=subprocess.PIPE, stdout=quiet, stderr=quiet)
+        return None
+
+    def _reached_the_job(self, number: int) -> bool:
+        with contextlib.suppress(subprocess.TimeoutExpired, OSError):
+            if self._witness:
+                status = self._witness.wait(_WITNESS_SECONDS)
+                self._witness = self._new_witness()
+                return status == -number and os.getpgid(self._job.pid) == os.getpgrp()
+        return False
+
+    def _run(self) -> None:
+        while (number := self._signals.get()) is not None:
+            if not self._reached_the_job(number):
+                self._job.send_signal(number)
 
 
-def _forward_signals(job: subprocess.Popen[bytes]) -> None:
-    def forward(number: int, frame: FrameType | None) -> None:
-        # The terminal has already sent Ctrl-C to the job, and a second one would cut its clean-up short.
-        if not (signal.Signals(number).name in _FROM_KEYBOARD and _owns_terminal()):
-            job.send_signal(number)
+def _wait(job: subprocess.Popen[bytes]) -> int:
+    if sys.platform == "win32":  # its console sends Ctrl-C to every process, and it has no other signal to pass on
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        return job.wait()
+    with contextlib.closing(_Relay(job)):
+        return job.wait()
 
-    for name in _FORWARDED:
-        if hasattr(signal, name):
-            signal.signal(getattr(signal, name), forward)
+
+def _write_status(settings: Settings, started: float, status: int) -> None:
+    with contextlib.suppress(OSError):  # the recorder has already warned of a folder that is full or gone
+        _write_launch(settings, started, status)
 
 
 def launch(command: Sequence[str], settings: Settings) -> int:
@@ -57,8 +101,19 @@ def launch(command: Sequence[str], settings: Settings) -> int:
     except OSError as error:
         Path(settings.folder, f"launch-{settings.launch}.json").unlink()
         raise RanktraceError(f"cannot run {command[0]}: {error.strerror}") from None
-    _forward_signals(job)
-    status = job.wait()
-    with contextlib.suppress(OSError):  # the recorder has already warned of a folder that is full or gone
-        _write_launch(settings, started, status)
+    status = _wait(job)
+    # In a thread, so that a stalled filesystem cannot keep the job's status from its caller.
+    writing = threading.Thread(target=_write_status, args=(settings, started, status), daemon=True)
+    writing.start()
+    writing.join(_WRITE_SECONDS)
     return status
+
+
+def die_by_signal(number: int) -> None:
+    """End as the job did, so that a shell or a scheduler sees the same end."""
+    import resource  # only where jobs die by signals
+
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a second core file would replace the job's
+    with contextlib.suppress(OSError):
+        signal.signal(number, signal.SIG_DFL)
+    signal.raise_signal(number)

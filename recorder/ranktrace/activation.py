@@ -3,14 +3,13 @@
 import atexit
 import contextlib
 import functools
-import importlib
 import os
 import sys
 from collections.abc import Iterable
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from ranktrace import state
+from ranktrace import patching, state
 from ranktrace.settings import VARIABLE, Settings
 
 if TYPE_CHECKING:
@@ -34,6 +33,9 @@ _INSTALLERS = {
     "transformers.trainer": "adapters.transformers:install_trainer",
 }
 
+# A forked child must never free its parent's recording: it may hold CUDA events and pinned memory.
+_inherited: list["Recording"] = []
+
 
 def from_environment() -> None:
     if state.settings is None and os.environ.get(VARIABLE):
@@ -48,9 +50,10 @@ def start(settings: Settings) -> contextlib.ExitStack:
     for name, value in settings.environment(os.environ).items():
         undo.callback(_set_variable, name, os.environ.get(name))
         _set_variable(name, value)
-    state.settings = settings
+    state.settings, state.warned = settings, False
     state.attempt(_register)
-    state.attempt(_begin)
+    if recording := state.attempt(_begin):
+        state.attempt(recording.note_group)  # the job may have joined one already
     undo.push(lambda _type, error, _traceback: stop(error))
     return undo
 
@@ -99,13 +102,13 @@ def _register() -> None:
 
 def _install(installer: str, module: ModuleType) -> None:
     _begin()
-    name, function = installer.split(":")
-    getattr(importlib.import_module(f"ranktrace.{name}"), function)(module)
+    patching.install(installer, module)
 
 
 def _after_fork() -> None:
     # The parent's files and writer thread stay with the parent.
     if state.recording is not None:
+        _inherited.append(state.recording)
         state.recording = None
         if child := state.attempt(_begin):
             child.forked = True

@@ -54,7 +54,7 @@ def digest_rows(array: np.ndarray) -> np.ndarray:
     """One digest for each row of a numeric array."""
     rows = array.reshape(len(array), array.size // max(len(array), 1))
     if rows.dtype.kind == "f":
-        with np.errstate(over="ignore"):
+        with np.errstate(all="ignore"):
             words = np.ascontiguousarray(rows, np.float32).view(np.int32)
     else:
         words = rows.astype(np.int64, copy=False)

@@ -1,6 +1,7 @@
 """What only a fetch can see: samples before they are collated. This also runs in loader workers."""
 
 import array
+import gc
 import marshal
 import random
 from collections.abc import Callable
@@ -19,6 +20,7 @@ from ranktrace.snapshot import dtype_name, host_bytes, is_plain
 from ranktrace.token_fields import TOKEN_NAME
 
 _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState)
+_MOST_NESTING = 8
 _MOST_MISSES = 8  # after so many batches in a row whose samples were not found, the collator evidently rewrites them
 
 
@@ -38,6 +40,7 @@ class Fetched:
     exact: bool = False  # what the samples leave of that field is padding
     random: dict[str, tuple[int, bool]] | None = None
     failure: dict[str, Any] | None = None
+    fault: tuple[str, str] | None = None  # where the recorder itself failed in a worker, and with what
 
 
 def array_bytes(value: Any) -> tuple[str, bytes] | None:
@@ -55,6 +58,22 @@ def array_bytes(value: Any) -> tuple[str, bytes] | None:
     return None
 
 
+def _plain_bytes(value: Any) -> bytes | None:
+    """The bytes of text, or of built-in containers; None for anything else, or for a container that holds itself."""
+    try:
+        if type(value) is not str:
+            marshal.dumps(value)
+            layer = [value]
+            for _ in range(_MOST_NESTING):
+                layer = gc.get_referents(*layer)
+            if layer:
+                return None
+        # Later versions depend on reference counts. This one would follow a cycle until memory ran out.
+        return marshal.dumps(value, 2)
+    except ValueError:
+        return None
+
+
 def _digest_sample(fields: dict[str, Any]) -> tuple[int, int, tuple[str, str, bytes] | None]:
     """A sample's content and tag digests, and the field most likely to reach the batch unchanged."""
     arrays, texts, scalars = [], [], []
@@ -70,11 +89,10 @@ def _digest_sample(fields: dict[str, Any]) -> tuple[int, int, tuple[str, str, by
             arrays.append(digest_bytes(found[1]))
             if main is None or TOKEN_NAME.fullmatch(leaf_name(path)) and not TOKEN_NAME.fullmatch(leaf_name(main[0])):
                 main = (path, *found)
+        elif (text := _plain_bytes(value)) is not None:
+            texts.append(text)
         else:
-            try:
-                texts.append(marshal.dumps(value, 2))  # later versions depend on reference counts
-            except ValueError:
-                opaque = True
+            opaque = True
     content, tag = (arrays, scalars + texts) if arrays else (texts, scalars) if texts else (scalars, [])
     # An image that cannot be read here may be all that tells two samples apart.
     content_digest = 0 if opaque or not content else digest_bytes(marshal.dumps(content, 2))

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from ranktrace import tokenizer_facts
+from ranktrace import state, tokenizer_facts
 from ranktrace.arrow_files import build
 from ranktrace.batch_access import Outline, outline_of
 from ranktrace.containers import flatten
@@ -59,8 +59,12 @@ class Pass:
         self._ended_at = -1
 
     def begin(self) -> None:
-        if self.id >= 0:
-            return
+        if self.id < 0:
+            with self.recording.lock:  # several threads may drain one loader
+                if self.id < 0:
+                    self._announce()
+
+    def _announce(self) -> None:
         recording = self.recording
         self.id = recording.number("pass")
         recording.largest_dataset = max(recording.largest_dataset, *(root.length or 0 for root in self.view.roots))
@@ -83,9 +87,10 @@ class Pass:
         """Record a batch. Give `batch` if the job gets a copy of what was captured, on another device perhaps."""
         self.begin()
         recording = self.recording
-        delivery = Delivery(self, self.batches, time.time(), recording.step, captured)
+        number = self._count_batch()
+        delivery = Delivery(self, number, time.time(), recording.step, captured)
         recording.put(delivery, delivery.size)
-        reference = recording.latest = BatchRef(self, self.batches, captured.containers, captured.fields)
+        reference = recording.latest = BatchRef(self, number, captured.containers, captured.fields)
         recording.batch_since_step = True
         delivered = recording.delivered
         for tensor in captured.tensors if batch is None else _tensor_refs(flatten(batch)[1]):
@@ -93,12 +98,13 @@ class Pass:
             delivered.pop(key, None)
             delivered[key] = (tensor, reference)
         # Each entry holds snapshots, so those of tensors that the job has let go are dropped.
-        for key in [key for key, (tensor, _) in delivered.items() if tensor() is None]:
-            del delivered[key]
-        while len(delivered) > REMEMBERED_TENSORS:
-            del delivered[next(iter(delivered))]
+        # Another thread may be delivering too, hence the copy.
+        entries = delivered.copy()
+        for age, (key, (tensor, _)) in enumerate(reversed(entries.items())):
+            if age >= REMEMBERED_TENSORS or tensor() is None:
+                delivered.pop(key, None)
         self.note_fetch(captured.fetched)
-        self._count_batch()
+        self._end_at_length()
 
     def fail(self, indices: Any, fetched: Fetched | None) -> None:
         """The loader raised instead of delivering. The job may catch that and go on."""
@@ -113,16 +119,19 @@ class Pass:
             "failure",
             how="fetch",
             step=self.recording.step,
-            place=(self.id, self.batches),
+            place=(self.id, self._count_batch()),
             samples=samples,
             worker=fetched.worker if fetched else -1,
             **(failure or {}),
         )
-        self._count_batch()
+        self._end_at_length()
 
     def note_fetch(self, fetched: Fetched | None) -> None:
         if fetched is not None and fetched.random:
             self.recording.event("random", pass_id=self.id, worker=fetched.worker, generators=fetched.random)
+        if fetched is not None and fetched.fault:
+            self.recording.gap(*fetched.fault)
+            state.warn_once("{} failed with {} in a loader worker".format(*fetched.fault))
 
     def end(self) -> None:
         self.begin()
@@ -130,8 +139,11 @@ class Pass:
             self._ended_at = self.batches
             self.recording.event("pass-end", id=self.id, batches=self.batches)
 
-    def _count_batch(self) -> None:
-        self.batches += 1
+    def _count_batch(self) -> int:
+        number, self.batches = self.batches, self.batches + 1
+        return number
+
+    def _end_at_length(self) -> None:
         # Lightning never reads past a loader's length.
         if self.batches + self.description.get("skipped", 0) == self.loader.length:
             self.end()
@@ -144,8 +156,7 @@ class Pass:
         number = digest_bytes(view.indices, 0 if view.parts is None else digest_bytes(view.parts)) >> 33
         if ("view", number) not in self.recording.seen:
             self.recording.seen["view", number] = True
-            is_first_rank = not (self.recording.group_rank and self.recording.group_rank[0])
-            if len(view.indices) <= (LARGEST_STORED_VIEW if is_first_rank else LARGEST_REPEATED_VIEW):
+            if len(view.indices) <= (LARGEST_STORED_VIEW if self.recording.is_first_rank else LARGEST_REPEATED_VIEW):
                 columns = {"view": number, "part": 0 if view.parts is None else view.parts, "sample": view.indices}
                 self.recording.put(("views", build("views", len(view.indices), columns)))
         return number

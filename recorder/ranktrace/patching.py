@@ -1,6 +1,7 @@
 """Wraps a library's functions so that the recorder can watch a call but cannot change or break it."""
 
 import functools
+import importlib
 import sys
 from collections.abc import Callable, Generator
 from types import CodeType, ModuleType
@@ -48,14 +49,23 @@ def replace(owner: Any, name: str, wrap: Callable[[Any], Callable[..., Any]], *a
     """Put `wrap(original)` in place of `owner.name`, and of the same object where `also` re-exports it."""
     original = getattr(owner, name, None)
     if original is None:
-        if state.recording is not None:
-            state.recording.missing_hooks.append(f"{getattr(owner, '__name__', owner)}.{name}")
+        state.missing_hooks.append(f"{getattr(owner, '__name__', owner)}.{name}")
         return
     wrapper: Any = functools.wraps(original)(uncompiled(wrap(original)))
     wrapper.__prepare_scriptable__ = lambda: original  # TorchScript compiles the original instead
     for holder in (owner, *also):
         if holder is owner or getattr(holder, name, None) is original:
             setattr(holder, name, wrapper)
+
+
+def install(name: str, module: ModuleType) -> None:
+    """Run the installer `module:function` of this package. One that fails leaves its hooks missing."""
+    home, function = name.split(":")
+    try:
+        getattr(importlib.import_module(f"ranktrace.{home}"), function)(module)
+    except Exception as error:
+        state.missing_hooks.append(home)
+        state.warn_once(f"{home} does not fit this version of {module.__name__} ({error!r})")
 
 
 def watch(owner: Any, name: str, watcher: Watcher, *also: Any) -> None:

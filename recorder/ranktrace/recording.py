@@ -11,7 +11,8 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from ranktrace import __version__
+from ranktrace import __version__, state
+from ranktrace.digest import digest_bytes
 from ranktrace.failures import describe_failure, describe_stack
 from ranktrace.schema import FORMAT_VERSION
 from ranktrace.settings import Settings, unique_name
@@ -33,7 +34,6 @@ class Recording:
         self.forked = False
         self.is_worker = False  # loader workers write nothing: what they see travels with their batches
         self.group_rank: tuple[int, int] | None = None  # rank and world size, once this process joins a group
-        self.missing_hooks: list[str] = []
 
         self.optimizer_steps = 0
         self.last_optimizer = 0
@@ -52,10 +52,10 @@ class Recording:
         self.objects: SideTable[Any] = SideTable()  # what has been recorded about models, groups and views
         self.seen: dict[Any, Any] = {}  # the same for things known by value
         self.counts: Counter[Any] = Counter()
+        self.lock = threading.RLock()
 
         self._numbers: dict[str, Iterator[int]] = defaultdict(itertools.count)
         self._writer: Writer | None = None
-        self._opening = threading.RLock()
         self._identity: dict[str, Any] = {}
         self._failure: tuple[int, type] | None = None
         self._next_stall = STALL_SECONDS
@@ -68,6 +68,11 @@ class Recording:
     def place(self) -> tuple[int, int]:
         """The pass and batch delivered last."""
         return (self.latest.pass_id, self.latest.batch) if self.latest else (-1, -1)
+
+    @property
+    def is_first_rank(self) -> bool:
+        """What every rank holds alike, only this one stores."""
+        return not (self.group_rank or _launcher_rank() or (0, 1))[0]
 
     @property
     def tokens_capped(self) -> bool:
@@ -105,6 +110,12 @@ class Recording:
             self._identity = identity
             self.event("process", **identity)
 
+    def note_group(self) -> None:
+        distributed = sys.modules.get("torch.distributed")
+        if distributed and distributed.is_available() and distributed.is_initialized():
+            self.group_rank = (distributed.get_rank(), distributed.get_world_size())
+            self.identify()
+
     def close(self, error: BaseException | None = None) -> None:
         # A script may have replaced sys.excepthook, but Python keeps its uncaught exception all the same.
         interactive = hasattr(sys, "ps1") or "IPython" in sys.modules or "pytest" in sys.modules
@@ -114,9 +125,12 @@ class Recording:
         if self._writer is not None:
             self.identify()
             self._writer.close()
+        # Snapshots are let go now, and not by a later garbage collection that may run in a forked worker.
+        self.latest = self.consumed = None
+        self.delivered.clear()
 
     def _open(self) -> Writer:
-        with self._opening:
+        with self.lock:
             if self._writer is None:
                 rank = self._describe_process()["rank"]
                 name = "process" if rank is None else f"rank-{rank}"
@@ -134,6 +148,7 @@ class Recording:
             "recorder": __version__,
             "run": self.settings.run_id or _launcher_run(),
             "run_named": self.settings.run_id is not None,
+            "master": _master(),
             "launch": self.settings.launch,
             "restart": _number("TORCHELASTIC_RESTART_COUNT") or _number("SLURM_RESTART_COUNT") or 0,
             "started": self.started,
@@ -143,7 +158,7 @@ class Recording:
             "child": child,
             "layout": self.settings.layout,
             "id_field": self.settings.id_field,
-            "missing_hooks": list(self.missing_hooks),
+            "missing_hooks": list(state.missing_hooks),
             "versions": {
                 name: str(getattr(sys.modules[name], "__version__", "")) for name in _LIBRARIES if sys.modules.get(name)
             },
@@ -167,6 +182,12 @@ def _number(variable: str) -> int | None:
 def _launcher_rank() -> tuple[int, int] | None:
     rank, world = _number("RANK"), _number("WORLD_SIZE")
     return (rank, world) if rank is not None and world and rank < world else None
+
+
+def _master() -> int | None:
+    """Tells apart runs that go on at once under one run id."""
+    address = os.environ.get("MASTER_ADDR")
+    return digest_bytes(os.fsencode(f"{address}:{os.environ.get('MASTER_PORT')}")) >> 33 if address else None
 
 
 def _launcher_run() -> str:

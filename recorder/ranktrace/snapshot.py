@@ -184,8 +184,9 @@ def _take_list(items: list[Any] | tuple[Any, ...]) -> Snapshot:
     if kinds == {list} and all(type(value) in (int, float, bool) for row in items for value in row):
         if len(set(map(len, items))) == 1:
             return _take_array(np.array(items))
-        rows = [digest_rows(np.array([row], None if row else np.int64)) for row in items]
-        return Digested((len(items),), "list", np.concatenate(rows))
+        rows = [np.array([row], None if row else np.int64) for row in items]
+        if all(row.dtype.kind != "O" for row in rows):  # an integer may not fit in 64 bits
+            return Digested((len(items),), "list", np.concatenate([digest_rows(row) for row in rows]))
     return Snapshot((len(items),), "list")
 
 

@@ -5,8 +5,11 @@ from __future__ import annotations
 import contextlib
 import sys
 import threading
+import traceback
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
+
+from ranktrace.sites import is_recorder
 
 if TYPE_CHECKING:
     from ranktrace.recording import Recording
@@ -14,7 +17,8 @@ if TYPE_CHECKING:
 
 settings: Settings | None = None
 recording: Recording | None = None
-_warned = False
+missing_hooks: list[str] = []  # hooks outlive a recording, and are inherited by forked ranks
+warned = False
 
 
 class _Thread(threading.local):
@@ -33,20 +37,36 @@ thread = _Thread()
 
 
 def warn_once(problem: str) -> None:
-    global _warned
-    if not _warned:
-        _warned = True
+    global warned
+    if not warned:
+        warned = True
         # Not warnings.warn: a job may have turned warnings into errors.
         with contextlib.suppress(Exception):
             print(f"ranktrace: {problem}. The job goes on; its trace will be incomplete.", file=sys.stderr)
 
 
+def _is_from_signal_handler(error: Exception) -> bool:
+    """A handler may run in the middle of recorder code. It is known by its argument: the frame that it interrupted."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    for outer, inner in zip(frames, frames[1:]):
+        if not is_recorder(inner.f_code.co_filename):
+            for value in inner.f_locals.values():
+                if any(item is outer for item in (value if type(value) is tuple else [value])):
+                    return True
+    return False
+
+
 def report_fault(where: str, error: Exception) -> None:
+    if _is_from_signal_handler(error):
+        raise error  # it is the job's own
     with contextlib.suppress(Exception):
-        warn_once(f"{where} failed with {error!r}")
-    with contextlib.suppress(Exception):
+        if thread.fetched is not None and recording is not None and recording.is_worker:
+            thread.fetched.fault = (where, type(error).__name__)  # its rank warns, and marks the gap
+            return
         if recording is not None:
             recording.gap(where, type(error).__name__)
+    with contextlib.suppress(Exception):
+        warn_once(f"{where} failed with {error!r}")
 
 
 def attempt(function: Callable[..., Any], *args: Any) -> Any:
@@ -54,5 +74,5 @@ def attempt(function: Callable[..., Any], *args: Any) -> Any:
     try:
         return function(*args)
     except Exception as error:
-        report_fault(function.__name__, error)
+        report_fault(getattr(function, "__name__", "a hook"), error)
         return None

@@ -1,5 +1,6 @@
 """The background thread that turns queued snapshots into Arrow files. The job's threads never touch the disk."""
 
+import contextlib
 import json
 import os
 import threading
@@ -16,6 +17,7 @@ from ranktrace.arrow_files import Encoder, build_from_rows
 FLUSH_SECONDS = 0.8
 WAKE_BYTES = 4 * 2**20
 QUEUE_BYTES = 48 * 2**20
+DEVICE_BYTES = 512 * 2**20  # of copies that a device has yet to finish
 PATIENCE_SECONDS = 2.0  # how long a full queue may hold the job up, once, before recording stops
 CLOSE_SECONDS = 5.0
 ITEM_BYTES = 1024  # a generous guess at the Python objects of one queued item
@@ -28,23 +30,30 @@ class Job(Protocol):
     """Snapshots that the writer digests later. Jobs with the same `encoder` are encoded together."""
 
     size: int
-    encoder: Callable[[list[Any]], Iterable[Output]]
+
+    @property
+    def encoder(self) -> Callable[[list[Any]], Iterable[Output]]: ...
 
     def ready(self) -> bool: ...
 
 
 # Held while pyarrow runs, so that a fork never copies one of its locks in the locked state.
-_encoding = threading.RLock()
+encoding = threading.RLock()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
-        before=_encoding.acquire,
-        after_in_parent=_encoding.release,
-        after_in_child=_encoding._at_fork_reinit,  # type: ignore[attr-defined]
+        before=encoding.acquire,
+        after_in_parent=encoding.release,
+        after_in_child=encoding._at_fork_reinit,  # type: ignore[attr-defined]
     )
 
 
 def event_row(kind: str, data: dict[str, Any]) -> Output:
     return "events", (time.time(), kind, json.dumps(data, default=int))
+
+
+def _open_existing(path: str, flags: int) -> int:
+    # A file that was deleted must not come back without its beginning.
+    return os.open(path, flags & ~os.O_CREAT)
 
 
 class Writer:
@@ -53,7 +62,8 @@ class Writer:
         self._queue: deque[Output | Job] = deque()
         self._waiting: list[Job] = []  # their values are still on a device
         self._encoders: dict[str, Encoder] = {}
-        self._queued_bytes = self._taken_bytes = self._written_bytes = self._flushed_bytes = 0
+        self._queued_bytes = self._taken_bytes = self._flushed_bytes = 0
+        self._sizes: dict[str, int] = {}  # of each file, as of the last whole flush
         self._wake, self._drained = threading.Event(), threading.Event()
         self._closing = self.stopped = False
         self._thread = threading.Thread(target=self._run, name="ranktrace-writer", daemon=True)
@@ -67,7 +77,7 @@ class Writer:
         if self._queued_bytes - self._taken_bytes > WAKE_BYTES and threading.current_thread() is not self._thread:
             self._drained.clear()
             self._wake.set()
-            if self._queued_bytes - self._written_bytes > QUEUE_BYTES and not self._drained.wait(PATIENCE_SECONDS):
+            if self._queued_bytes - self._flushed_bytes > QUEUE_BYTES and not self._drained.wait(PATIENCE_SECONDS):
                 self.stopped = True
                 self._queue.append(event_row("gap", {"where": "writer", "cause": "stalled"}))
                 state.warn_once(f"writing to {self._folder} has stalled, so recording stops")
@@ -108,6 +118,20 @@ class Writer:
             self.stopped = True
             self._queue.clear()
             state.warn_once(f"cannot write to {self._folder} ({error}), so recording stops")
+            with contextlib.suppress(Exception):
+                self._mark_gap(getattr(error, "strerror", None) or type(error).__name__)
+
+    def _mark_gap(self, cause: str) -> None:
+        """Take back the flush that failed, which may free just enough room to say so."""
+        for table in self._encoders:
+            with contextlib.suppress(OSError):
+                if os.path.getsize(self._path(table)) > (size := self._sizes.get(table, 0)):
+                    os.truncate(self._path(table), size)
+        sizes = {table: size for table, size in self._sizes.items() if table != "events"}
+        rows = [event_row("gap", {"where": "writer", "cause": cause})[1], event_row("flush", sizes)[1]]
+        with encoding:
+            self._encoders["events"].add(build_from_rows("events", rows))
+        self._append("events", self._encoders["events"].take())
 
     def _finish(self) -> None:
         deadline = time.monotonic() + 1
@@ -121,21 +145,26 @@ class Writer:
             self._queue.append(event_row("end", {}))
         self._flush()
         for table, encoder in self._encoders.items():
-            encoder.finish()
+            with encoding:
+                encoder.finish()
             self._append(table, encoder.take())
 
     def _flush(self) -> None:
         self._taken_bytes = taken = self._queued_bytes
         items = [*self._waiting, *(self._queue.popleft() for _ in range(len(self._queue)))]
         if items:
-            with _encoding:
+            with encoding:
                 encoded = self._encode(items)
+                del items
             for table, data in encoded.items():
                 self._append(table, data)
+            self._sizes |= {table: self._encoders[table].size for table in encoded}
+        # The job never waits for a device, so what a stuck one holds is given up instead.
+        if sum(job.size + ITEM_BYTES for job in self._waiting) > DEVICE_BYTES:
+            self._waiting = []
+            self._queue.append(event_row("gap", {"where": "device", "cause": "behind"}))
         self._flushed_bytes = taken
-        self._written_bytes = taken - sum(job.size + ITEM_BYTES for job in self._waiting)
-        if self._queued_bytes - self._written_bytes <= QUEUE_BYTES or not self._waiting:
-            self._drained.set()
+        self._drained.set()
 
     def _encode(self, items: list[Output | Job]) -> dict[str, bytes]:
         """The new bytes of each file, with the events last: they end with the flush that vouches for the rest."""
@@ -175,10 +204,14 @@ class Writer:
             self._encoders[table] = Encoder(table)
         return self._encoders[table]
 
+    def _path(self, table: str) -> str:
+        return os.path.join(self._folder, f"{table}.arrow")
+
     def _append(self, table: str, data: bytes) -> None:
         # Opened for each flush: forked children inherit nothing, and network filesystems publish on close.
         if data:
-            with open(os.path.join(self._folder, f"{table}.arrow"), "ab", buffering=0) as file:
+            opener = _open_existing if table in self._sizes else None
+            with open(self._path(table), "ab", buffering=0, opener=opener) as file:
                 view = memoryview(data)
                 while view:
                     view = view[file.write(view) :]

@@ -1,14 +1,13 @@
 import contextlib
 import os
 import shlex
-import signal
 import sys
 
 import click
 
 from ranktrace.settings import DEFAULT_TOKEN_CAP, Settings
 from ranktrace_analyzer.commands.options import layout_option
-from ranktrace_analyzer.launching import launch
+from ranktrace_analyzer.launching import die_by_signal, launch
 
 
 def _parse_roles(context: click.Context, option: click.Parameter, values: tuple[str, ...]) -> dict[str, str]:
@@ -55,8 +54,5 @@ def record(
     with contextlib.suppress(OSError):
         click.echo(f"ranktrace: recording ended. Next: ranktrace check {shlex.quote(output)}", err=True)
     if status < 0:
-        # Die as the job did, so that a shell or a scheduler sees the same end.
-        with contextlib.suppress(OSError):
-            signal.signal(-status, signal.SIG_DFL)
-        signal.raise_signal(-status)
+        die_by_signal(-status)
     sys.exit(status)

@@ -1,11 +1,13 @@
 """Sorts the processes of a folder into attempts: the ranks that worked together at one time."""
 
+import math
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from ranktrace_analyzer.reading.processes import Process
+from ranktrace_analyzer.reading.processes import Event, Process
 
-CLOCK_SLACK_SECONDS = 5.0
+# How far the clocks of a run's nodes may differ: with only a port to go by, and with a launcher's id.
+CLOCK_SLACK_SECONDS, ID_SLACK_SECONDS = 5.0, 120.0
 
 
 @dataclass
@@ -27,8 +29,12 @@ class Attempt:
         return {process.info["launch"] for process in self.ranks.values()}
 
     @property
+    def info(self) -> Event:
+        return next(iter(self.ranks.values())).info
+
+    @property
     def run_id(self) -> str:
-        return next(iter(self.ranks.values())).info["run"]
+        return self.info["run"]
 
 
 def _split_launch(processes: list[Process]) -> list[Attempt]:
@@ -60,13 +66,47 @@ def _split_launch(processes: list[Process]) -> list[Attempt]:
     return attempts
 
 
-def _belong_together(one: Attempt, other: Attempt) -> bool:
+def _seconds_apart(one: Attempt, other: Attempt) -> float:
+    return max(one.started, other.started) - min(one.stopped, other.stopped)
+
+
+def _contested(pieces: list[Attempt]) -> set[Process]:
+    """The ranks of pieces that ran at the same time as another with the same run id and the same ranks."""
+    found: set[Process] = set()
+    latest: dict[tuple[str, int, int], Attempt] = {}
+    for piece in pieces:
+        key = (piece.run_id, piece.world, min(piece.ranks))
+        rival = latest.get(key)
+        if rival and rival.stopped > piece.started and not rival.launches & piece.launches:
+            found |= {*rival.ranks.values(), *piece.ranks.values()}
+        latest[key] = max(rival or piece, piece, key=lambda each: each.stopped)
+    return found
+
+
+def _belong_together(one: Attempt, other: Attempt, contested: set[Process]) -> bool:
     if (one.run_id, one.world) != (other.run_id, other.world) or one.ranks.keys() & other.ranks.keys():
         return False
-    # A port is reused by unrelated runs, but a name, a rendezvous id or a scheduler's job id is not.
-    is_unique = bool(one.run_id) and not one.run_id.startswith("port-")
-    apart = max(one.started, other.started) - min(one.stopped, other.stopped)
-    return not one.launches & other.launches and (is_unique or apart < CLOCK_SLACK_SECONDS)
+    # Nodes may know one master by different names, so its address counts only where two runs compete.
+    same_master = one.info.get("master") is not None and one.info.get("master") == other.info.get("master")
+    if not same_master and contested & {*one.ranks.values(), *other.ranks.values()}:
+        return False
+    # Unrelated runs reuse a port, a rendezvous id written in a script, and the job id of one allocation.
+    has_id = bool(one.run_id) and not one.run_id.startswith("port-")
+    slack = math.inf if one.info.get("run_named") else ID_SLACK_SECONDS if has_id else CLOCK_SLACK_SECONDS
+    return not one.launches & other.launches and _seconds_apart(one, other) < slack
+
+
+def _join(pieces: list[Attempt], contested: set[Process], overlapping: bool) -> list[Attempt]:
+    attempts: list[Attempt] = []
+    for piece in pieces:
+        unfilled = (attempt for attempt in reversed(attempts) if len(attempt.ranks) < attempt.world)
+        near = (attempt for attempt in unfilled if not overlapping or _seconds_apart(attempt, piece) <= 0)
+        if whole := next((attempt for attempt in near if _belong_together(attempt, piece, contested)), None):
+            whole.ranks |= piece.ranks
+            whole.helpers += piece.helpers
+        else:
+            attempts.append(piece)
+    return attempts
 
 
 def find_recordings(processes: list[Process]) -> list[list[Attempt]]:
@@ -77,14 +117,9 @@ def find_recordings(processes: list[Process]) -> list[list[Attempt]]:
     pieces = sorted(
         (piece for own in by_launch.values() for piece in _split_launch(own)), key=lambda each: each.started
     )
-    attempts: list[Attempt] = []
-    for piece in pieces:
-        unfilled = (attempt for attempt in reversed(attempts) if len(attempt.ranks) < attempt.world)
-        if whole := next((attempt for attempt in unfilled if _belong_together(attempt, piece)), None):
-            whole.ranks |= piece.ranks
-            whole.helpers += piece.helpers
-        else:
-            attempts.append(piece)
+    contested = _contested(pieces)
+    # Pieces that overlap in time are joined first, so that one whose partner is lost does not take another's.
+    attempts = _join(_join(pieces, contested, overlapping=True), contested, overlapping=False)
     recordings: list[list[Attempt]] = []
     for attempt in attempts:
         launches = attempt.launches

@@ -60,8 +60,7 @@ def install(torch: ModuleType) -> None:
 
 def _group_joined(recording: Recording, *args: Any, **kwargs: Any) -> Watch:
     if (yield).error is None:
-        recording.group_rank = (torch.distributed.get_rank(), torch.distributed.get_world_size())
-        recording.identify()
+        recording.note_group()
 
 
 def _group(recording: Recording, group: Any) -> tuple[int, list[int]]:

@@ -39,11 +39,11 @@ def _fetch(recording: Recording, fetcher: Any, *args: Any, **kwargs: Any) -> Wat
         yield
         thread.fetched = outer
         return
+    thread.fetched = fetched = Fetched(_worker_id)
     before = {}
     if not isinstance(fetcher.collate_fn, WatchedCollator):
         fetcher.collate_fn = WatchedCollator(fetcher.collate_fn, fetcher.auto_collation, recording.settings.id_field)
         before = {name: (found, random_state(found)) for name, found in random_generators(fetcher.dataset).items()}
-    thread.fetched = fetched = Fetched(_worker_id)
     thread.in_fetch = True
     _, error = yield
     thread.in_fetch = False

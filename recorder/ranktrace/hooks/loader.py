@@ -1,6 +1,7 @@
 """Watches torch's loader iterators: which indices were drawn, and which batch they became."""
 
 import itertools
+import threading
 from types import ModuleType
 from typing import Any
 
@@ -22,7 +23,7 @@ _loader_numbers = itertools.count()
 class _Iteration:
     def __init__(self, current: Pass) -> None:
         self.current = current
-        self.drawn: dict[int | None, Any] = {}  # by task number, or under None without workers
+        self.drawn: dict[int, Any] = {}  # by task number, or by thread without workers
 
 
 _iterations: SideTable[_Iteration] = SideTable()
@@ -85,14 +86,15 @@ def _iteration_begins(recording: Recording, iterator: Any, loader: Any, first_it
 def _indices_drawn(recording: Recording, iterator: Any) -> Watch:
     indices, error = yield
     if error is None and (iteration := _iterations.get(iterator)):
-        iteration.drawn[getattr(iterator, "_send_idx", None)] = list(indices) if type(indices) is list else indices
+        key = iterator._send_idx if iterator._num_workers else threading.get_ident()
+        iteration.drawn[key] = list(indices) if type(indices) is list else indices
 
 
 def _settle(iterator: Any, iteration: _Iteration) -> tuple[Any, Any]:
     """The indices and the fetch of the batch that `__next__` has just returned or raised."""
     if not iterator._num_workers:
         fetched, state.thread.fetched = state.thread.fetched, None
-        return iteration.drawn.pop(None, None), fetched
+        return iteration.drawn.pop(threading.get_ident(), None), fetched
     # Workers run ahead and out of order. The delivered task is the one that the iterator no longer tracks.
     found = (None, None)
     for task in [task for task in iteration.drawn if task not in iterator._task_info and task != iterator._send_idx]:

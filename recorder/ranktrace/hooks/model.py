@@ -19,6 +19,7 @@ from ranktrace.recording import Recording
 from ranktrace.sites import user_site
 from ranktrace.snapshot import is_tracing, take
 from ranktrace.views import View, new_root
+from ranktrace.writer import encoding
 
 DIGESTED_CALLS = 4  # of one batch; a decoding loop makes hundreds
 RECORDED_CALLS = 64
@@ -29,7 +30,7 @@ def install(torch: ModuleType) -> None:
     for name in ("cross_entropy", "nll_loss"):
         watch(torch.nn.functional, name, _loss_computed)
     sys.modules["torch.optim.optimizer"].register_optimizer_step_post_hook(_optimizer_stepped)
-    watch(torch.cuda.CUDAGraph, "capture_begin", lambda *args, **kwargs: setattr(snapshot, "capturing_graph", True))
+    watch(torch.cuda.CUDAGraph, "capture_begin", _capture_begins)
     watch(torch.cuda.CUDAGraph, "capture_end", _capture_ends)
 
 
@@ -156,6 +157,13 @@ def _optimizer_stepped(optimizer: Any, args: Any, kwargs: Any) -> None:
         recording.batch_since_step, recording.last_optimizer = False, id(optimizer)
         if recording.consumed is not None:
             recording.consumed.owner.trains = True
+
+
+def _capture_begins(recording: Recording, *args: Any, **kwargs: Any) -> Watch:
+    with encoding:  # the writer may be about to query an event
+        snapshot.capturing_graph = True
+    if (yield).error is not None:
+        snapshot.capturing_graph = False
 
 
 def _capture_ends(recording: Recording, *args: Any, **kwargs: Any) -> Watch:

@@ -28,6 +28,8 @@ def _witness(line: Timeline, aspect: Aspect, places: list[int], sample: int) -> 
             continue
         tokens = [rows.landmarks.tokens for rows in both]
         trained = [rows.is_trained(np.arange(len(own))) for rows, own in zip(both, tokens)]
+        for rows, own in zip(both, trained):  # nothing predicts the first token that a causal model sees
+            own[rows.segment_start] &= not rows.labelling.causal
         if (at := first_mismatch(*(tokens if aspect == "tokens" else trained))) is not None:
             what = f"sample {sample}" if sample >= 0 else "the sample"
             titles = [f"{side}: {what}, {count_of(len(own), 'token')}" for side, own in zip(SIDES, tokens)]

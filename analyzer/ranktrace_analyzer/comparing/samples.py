@@ -100,6 +100,7 @@ def compare_samples(line: Timeline, join: Join | None, has_result: bool, found: 
     a, b = line.feeds
     name, size = line.name, count_of(len(a.owner), "delivery", "deliveries")
     counts = list(_unequal_counts(line, join)) if join else []
+    kept = []
     if has_result and counts and all(each.aspect == "repeats" for each in counts):
         repeats = "; ".join(each.message for each in counts)
         found.same.append(f"{name}: both read the same samples ({repeats}, which matters only in a result)")
@@ -107,7 +108,7 @@ def compare_samples(line: Timeline, join: Join | None, has_result: bool, found: 
         distinct = count_of(np.count_nonzero(join.counts[0]), "sample")
         found.same.append(f"{name}: both read the same {distinct}, equally often ({size})")
     else:
-        found.differences += counts
+        kept = counts
     # How an evaluation is dealt into batches changes nothing that its samples and its result do not show.
     if a.trains and (parting := _parting(line, join)):
         found.differences.append(parting)
@@ -116,3 +117,4 @@ def compare_samples(line: Timeline, join: Join | None, has_result: bool, found: 
     elif a.trains:
         ticks = count_of(np.count_nonzero(np.bincount(line.ticks[0])), line.unit)
         found.same.append(f"{name}: each of {ticks} has {'the same' if join else 'as many'} samples in both")
+    found.differences += kept

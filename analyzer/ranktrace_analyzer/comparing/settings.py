@@ -45,7 +45,7 @@ def settings_of(run: Run, by_digest: bool) -> Facts:
 
 
 def structure_of(run: Run, loader: Loader) -> Facts | None:
-    """Each field's type, and its number of dimensions, in any batch. Sizes vary with the batch, so they are left out."""
+    """Each field's type and number of dimensions. Sizes vary with the batch, so they are left out."""
     kinds: dict[str, set[str]] = {}
     for use in structures_of(run, loader):
         for path, kind in use.structure["containers"].items():

@@ -80,6 +80,7 @@ def render_html(report: Report, run: Run, holds_text: bool) -> str:
         summary=summary_line(report),
         cards=cards,
         facts=run_facts(run),
+        versions=[f"{name} {version}" for name, version in run.info.get("versions", {}).items()],
         pictures=pictures,
         more_loaders=more_loaders,
         is_excerpt=run.is_excerpt,

@@ -114,7 +114,7 @@ def heat_of(grid: Grid) -> Heat:
         for column, value in enumerate(own[: len(steps)])
         if value is not None
     }
-    least, most = min(values.values(), default=0), max(values.values(), default=0)
+    least, most = min(filter(None, values.values()), default=0), max(values.values(), default=0)
     cells = [
         (row, column, shade(value, most), f"rank {ranks[row]}, step {steps[column]}: {value:,}")
         for (row, column), value in values.items()

@@ -31,6 +31,7 @@ class Lengths:
 @dataclass
 class Pictures:
     name: str
+    trains: bool
     about: list[str]
     heat: Heat | None
     coverage: Coverage | None
@@ -48,7 +49,7 @@ def run_facts(run: Run) -> dict[str, str]:
         facts |= {"batches": f"{len(samples):,}", "samples delivered": f"{samples.sum():,}"}
     if models := run.processes[run.ranks[0]].events("model"):
         facts["model"] = models[0]["kind"]
-    return facts | dict(list(run.info.get("versions", {}).items())[:12])
+    return facts
 
 
 def _passes(loader: Loader) -> list[Pass]:
@@ -103,7 +104,8 @@ def _heat(run: Run, loader: Loader, scan: Scan | None) -> Heat | None:
         .agg(amount.mean(), pl.col("empty").sum())
         .sort("row", "column")
     )
-    least, most = cells.select(amount.min(), most=amount.max()).row(0)
+    shaded = amount.filter(pl.col("empty") == 0)
+    least, most = cells.select(shaded.min(), most=shaded.max()).fill_null(0).row(0)
     rows = [f"rank{'s' * ('-' in name)} {name}" for name in rows]
     # An average would hide one empty batch among thousands.
     drawn = [
@@ -139,5 +141,5 @@ def overview(run: Run) -> tuple[list[Pictures], int]:
         scan = next((scan for scan in scans(run) if scan.loader is loader and scan.parts), None)
         heat, coverage = _heat(run, loader, scan), _coverage(run, loader.epochs)
         tokens, lengths = (token_summary(run, loader), _lengths(scan)) if scan else (None, None)
-        found.append(Pictures(loader.name, _about(loader), heat, coverage, tokens, lengths))
+        found.append(Pictures(loader.name, loader.phase == "train", _about(loader), heat, coverage, tokens, lengths))
     return found, len(chosen) - len(found)

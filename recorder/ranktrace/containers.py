@@ -50,9 +50,11 @@ def entries_of(value: Any, samples: int | None = None) -> tuple[str, Any] | None
     """A container's kind and its (name, value) pairs, or None if the value is a field."""
     if (mapping := mapping_of(value)) is not None:
         return "dict", dict.items(mapping)
-    if isinstance(value, tuple) and hasattr(value, "_fields"):
+    if isinstance(value, tuple) and hasattr(type(value), "_fields"):
         return "namedtuple", zip(value._fields, value)
     if isinstance(value, (list, tuple)):
+        if type(value) not in (list, tuple):  # a subclass may have methods of its own
+            value = list.copy(value) if isinstance(value, list) else tuple.__getitem__(value, slice(None))
         is_data = all(
             isinstance(item, _SCALARS) or type(item) is list and not _has_arrays(item)
             for item in value[:_LONGEST_TUPLE]

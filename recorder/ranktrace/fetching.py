@@ -140,9 +140,11 @@ class WatchedCollator:
         self._misses += 1
         for name in sorted(fields, key=lambda name: leaf_name(name) != leaf_name(path))[:4]:
             value = fields[name]
-            if getattr(value, "ndim", 0) < 2 or dtype_name(value.dtype) != dtype or value.nbytes > 2**22:
+            if not isinstance(value, (torch.Tensor, np.ndarray)) or value.ndim < 2:
                 continue
-            found = array_bytes(value)
+            if dtype_name(value.dtype) != dtype or isinstance(value, torch.Tensor) and not is_plain(value):
+                continue
+            found = array_bytes(value) if value.nbytes <= 2**22 else None
             if (
                 found
                 and found[1]

@@ -1,0 +1,100 @@
+"""Jobs on the training libraries, with tiny models and no download."""
+
+import datasets
+import lightning
+import torch
+import transformers
+from parts import Learner, Numbered, numbers, process_group, say
+from tokenizers import Tokenizer, models, pre_tokenizers
+from torch.utils.data import DataLoader
+
+WORDS = ["<pad>", "<eos>", *(f"w{number}" for number in range(60))]
+
+
+def rows(count):
+    """Row i begins with token i + 2."""
+    return [{"input_ids": [index + 2, 5, 9, 7], "labels": index % 3} for index in range(count)]
+
+
+def config(**more):
+    sizes = {"n_embd": 8, "n_layer": 1, "n_head": 2, "n_positions": 32, "vocab_size": len(WORDS)}
+    return transformers.GPT2Config(**sizes, pad_token_id=0, bos_token_id=1, eos_token_id=1, **more)
+
+
+QUIET = {"use_cpu": True, "report_to": "none", "disable_tqdm": True, "dataloader_pin_memory": False}
+
+
+def dataset_rows():
+    table = datasets.Dataset.from_dict({"own": range(40), "x": [[index, 0.5] for index in range(40)]})
+    split = table.shuffle(seed=1).select(range(3, 37)).train_test_split(0.3, seed=2)
+    mapped = split["train"].map(lambda row: {"y": row["own"] % 3}).filter(lambda row: row["own"] % 4)
+    sliced = table.select(range(10, 30)).shard(2, 1, contiguous=True).sort("own", reverse=True)
+    for dataset in (split["train"], split["test"], mapped, mapped.flatten_indices(), sliced, table.skip(33)):
+        for batch in DataLoader(dataset.with_format("torch"), 4, shuffle=True):
+            say(batch=batch["own"].tolist())
+
+
+def trainer(options, resume=None):
+    class Telling(transformers.Trainer):
+        def training_step(self, model, inputs, *args, **kwargs):
+            say(batch=(inputs["input_ids"][:, 0] - 2).tolist(), step=self.state.global_step + 1)
+            return super().training_step(model, inputs, *args, **kwargs)
+
+    with process_group():
+        arguments = transformers.TrainingArguments(
+            "out", per_device_train_batch_size=2, gradient_accumulation_steps=2, num_train_epochs=2, **QUIET, **options
+        )
+        model = transformers.GPT2ForSequenceClassification(config(num_labels=3))
+        Telling(model, arguments, train_dataset=datasets.Dataset.from_list(rows(40))).train(resume)
+
+
+def grpo():
+    import trl
+
+    backend = Tokenizer(models.WordLevel({word: number for number, word in enumerate(WORDS)}, "<pad>"))
+    backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, pad_token="<pad>", eos_token="<eos>")
+    prompts = datasets.Dataset.from_dict({"prompt": [f"w{number} w1 w2" for number in range(12)]})
+    with process_group():
+        options = {"num_generations": 4, "max_completion_length": 4, "bf16": False, "gradient_checkpointing": False}
+        arguments = trl.GRPOConfig(
+            "out",
+            per_device_train_batch_size=2,
+            gradient_accumulation_steps=2,
+            num_train_epochs=1,
+            save_strategy="no",
+            **QUIET,
+            **options,
+        )
+        trl.GRPOTrainer(
+            transformers.GPT2LMHeadModel(config()),
+            lambda completions, **_: [float(len(text)) for text in completions],
+            arguments,
+            prompts,
+            processing_class=tokenizer,
+        ).train()
+
+
+class Module(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.model = Learner().model
+
+    def training_step(self, batch, number):
+        say(batch=numbers(batch[0]))
+        return torch.nn.functional.cross_entropy(self.model(batch[0]), batch[1])
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.001)
+
+
+def lightning_fit(steps, stateful, resume=None):
+    from torchdata.stateful_dataloader import StatefulDataLoader
+
+    lightning.seed_everything(0)
+    loader = (StatefulDataLoader if stateful else DataLoader)(Numbered(48), 4, shuffle=True)
+    saving = lightning.pytorch.callbacks.ModelCheckpoint("saved", "{step}", every_n_train_steps=4, save_top_k=-1)
+    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+    lightning.Trainer(accelerator="cpu", max_steps=steps, callbacks=[saving], **quiet).fit(
+        Module(), loader, ckpt_path=resume
+    )

@@ -5,11 +5,13 @@ import os
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 Render = Callable[[list[dict[str, Any]]], str]
+Header = tuple[str, list[str]]
 
 _WORD = "Zq{}Zq"
+_REASONING = re.compile("think|thought|reason", re.IGNORECASE)
 _CALL = {"id": "abcdefghi", "type": "function", "function": {"name": _WORD.format("call"), "arguments": {}}}
 LONGEST_MARKER = 12  # pieces; anything longer is the template's prose, which a bundle must not hold
 # A template that writes any role as it is given does not know these. The second group is harmless.
@@ -26,7 +28,20 @@ class Template:
     opener: str = ""  # what every header has before and after the role's name, if they share a form
     closer: str = ""
     call: str = ""  # the token that begins a tool call
+    example: str = ""  # a made-up conversation of two exchanges
     pieces: list[str] = field(default_factory=list)  # added tokens and white space that the template writes
+
+
+class _Form(NamedTuple):
+    """What one exchange shows of a template, in pieces."""
+
+    user: list[str]
+    assistant: list[str]
+    ending: list[str]
+    opener: list[str]
+    closer: list[str]
+    framed: bool
+    is_added: Callable[[str], bool]
 
 
 def _gaps(render: Render, roles: list[str], split: Callable[[str], list[str]]) -> list[list[str]] | None:
@@ -51,6 +66,10 @@ def _gaps(render: Render, roles: list[str], split: Callable[[str], list[str]]) -
     return [*gaps, split(text)]
 
 
+def _with_parts(render: Render) -> Render:
+    return lambda turns: render([turn | {"content": [{"type": "text", "text": turn["content"]}]} for turn in turns])
+
+
 def _shared(*sequences: list[str]) -> list[str]:
     return list(os.path.commonprefix(sequences))
 
@@ -63,6 +82,9 @@ def learn(render: Render, added: list[str], bos: str | None) -> Template:
     pattern = re.compile("|".join([*map(re.escape, sorted(added, key=len, reverse=True)), r"\w+", r"\s+", r"."]))
     split, is_added = pattern.findall, set(added).__contains__
     gaps = _gaps(render, ["user", "assistant", "user", "assistant"], split)
+    if gaps is None:  # a processor's template may take only lists of parts
+        render = _with_parts(render)
+        gaps = _gaps(render, ["user", "assistant", "user", "assistant"], split)
     if gaps is None:
         return Template()
     _, to_reply, to_user, to_last_reply, tail = gaps
@@ -73,7 +95,7 @@ def learn(render: Render, added: list[str], bos: str | None) -> Template:
     if user[:1] == [bos] and bos not in to_reply:  # Llama 2 begins every exchange with BOS
         user = user[1:]
     assistant = _after(_shared(to_reply, to_last_reply), ending)
-    turn_ends = []
+    turn_ends: list[str] = []
     rest = _after(assistant[1:], ending[1:])
     is_closing = assistant[:1] == to_reply[:1] != user[:1] and any(map(is_added, assistant[:1]))
     if is_closing and any(map(is_added, rest)) and _shared(rest, user):  # a question has a terminator of its own
@@ -81,6 +103,8 @@ def learn(render: Render, added: list[str], bos: str | None) -> Template:
     if not "".join(user).strip() or not "".join(assistant).strip():
         return Template()
     # Some templates open a reasoning block in every reply. It is not part of the header.
+    blocks = [at for at, piece in enumerate(assistant) if at and is_added(piece) and _REASONING.search(piece)]
+    assistant = assistant[: min(blocks, default=None)]
     opener = _shared(user, assistant)
     if opener and user[-1] in assistant[len(opener) :] and len(user) > len(opener) + 1:
         assistant = assistant[: assistant.index(user[-1], len(opener)) + 1]
@@ -88,43 +112,55 @@ def learn(render: Render, added: list[str], bos: str | None) -> Template:
     headers = [("user", user), ("assistant", assistant)]
     # A template with no terminator ends a reply with the next header.
     terminator = next((piece for piece in ending if is_added(piece)), "")
-    template = Template(terminator=terminator, turn_ends=turn_ends)
+    template = Template(terminator=terminator, turn_ends=turn_ends, example="Yes.".join(map("".join, gaps)))
     framed = any(map(is_added, opener)) and bool(closer) and len(opener) + len(closer) < min(len(user), len(assistant))
     if framed:
         template.opener, template.closer = "".join(opener), "".join(closer)
 
+    form = _Form(user, assistant, ending, opener, closer, framed, is_added)
     if with_system := _gaps(render, ["system", "user", "assistant"], split):
-        # Where the system text is merged into the user's turn, no user header follows it.
-        preamble = list(itertools.takewhile(lambda piece: is_added(piece) and piece != user[0], gaps[0]))
-        opening, to_question = _after(with_system[0], preamble), with_system[1]
-        is_framed = framed or bool(opener) and any(map(is_added, closer))
-        system = _first_header(opening, opener if is_framed else [], closer, bos)
-        if "".join(user).strip() in "".join(to_question):
-            headers.append(("system", system))
-            turn_ends += [piece for piece in to_question[:1] if is_added(piece) and piece not in user + ending]
-        elif _shared(system, user) == user != system and _is_terse(to_question):
-            headers += [("system", system), ("user", to_question)]  # it is fenced off inside that turn
+        headers += _system_headers(form, gaps[0], with_system, bos)
+        turn_ends += [piece for piece in with_system[1][:1] if is_added(piece) and piece not in user + ending]
         gaps += with_system
     if with_tools := _gaps(render, ["user", "call", "tool", "assistant"], split):
-        _, to_call, to_tool, from_tool, _ = with_tools
-        template.call = next((piece for piece in to_call if is_added(piece) and piece not in to_last_reply), "")
-        marks = [at for at, piece in enumerate(to_tool) if piece == terminator]
-        tool = _after(to_tool[marks[-1] :], ending) if marks else to_tool[max(_last_added(to_tool, is_added), 0) :]
-        if any(map(is_added, tool)):
-            last = _last_added(tool, is_added)
-            is_wrapped = _shared(tool, user) == user  # a tool's result inside a user turn
-            headers.append(
-                ("tool", _first_header(tool, opener, closer, None) if framed and not is_wrapped else tool[: last + 1])
-            )
-            if is_wrapped and last < len(user):
-                headers[-1] = ("tool", tool)
-        if "".join(assistant).strip() not in "".join(from_tool) and any(map(is_added, from_tool)):
-            headers.append(("assistant", from_tool[_last_added(from_tool, is_added) :]))
+        headers += _tool_headers(form, terminator, *with_tools[2:4])
+        template.call = next((piece for piece in with_tools[1] if is_added(piece) and piece not in to_last_reply), "")
         gaps += with_tools
     template.headers = [(role, "".join(pieces)) for role, pieces in headers if _is_terse(pieces)]
     _add_copied_roles(template, render, split, ending)
     template.pieces = sorted({piece for gap in gaps for piece in gap if is_added(piece) or piece.isspace()})
     return template
+
+
+def _system_headers(form: _Form, start: list[str], gaps: list[list[str]], bos: str | None) -> list[Header]:
+    user, is_added = form.user, form.is_added
+    preamble = list(itertools.takewhile(lambda piece: is_added(piece) and piece != user[0], start))
+    is_framed = form.framed or bool(form.opener) and any(map(is_added, form.closer))
+    system = _first_header(_after(gaps[0], preamble), form.opener if is_framed else [], form.closer, bos)
+    if not is_framed and is_added(user[0]):  # the template's prose may come before or after it
+        system = list(itertools.takewhile(is_added, itertools.dropwhile(lambda piece: not is_added(piece), system)))
+    if "".join(user).strip() in "".join(gaps[1]):
+        return [("system", system)]
+    # The system text is merged into the user's turn, where it may yet be fenced off.
+    is_fenced = _shared(system, user) == user != system and _is_terse(gaps[1])
+    return [("system", system), ("user", gaps[1])] if is_fenced else []
+
+
+def _tool_headers(form: _Form, terminator: str, to_tool: list[str], from_tool: list[str]) -> list[Header]:
+    user, is_added, headers = form.user, form.is_added, []
+    marks = [at for at, piece in enumerate(to_tool) if piece == terminator]
+    tool = _after(to_tool[marks[-1] :], form.ending) if marks else to_tool[max(_last_added(to_tool, is_added), 0) :]
+    if any(map(is_added, tool)) and tool[0] not in user[1:]:
+        last = _last_added(tool, is_added)
+        if _shared(tool, user) == user:  # a tool's result inside a user turn
+            headers.append(("tool", tool if last < len(user) else tool[: last + 1]))
+        else:
+            headers.append(
+                ("tool", _first_header(tool, form.opener, form.closer, None) if form.framed else tool[: last + 1])
+            )
+    if "".join(form.assistant).strip() not in "".join(from_tool) and any(map(is_added, from_tool)):
+        headers.append(("assistant", from_tool[_last_added(from_tool, is_added) :]))
+    return headers
 
 
 def _is_terse(pieces: list[str]) -> bool:

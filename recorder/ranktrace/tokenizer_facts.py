@@ -45,7 +45,7 @@ def _record(recording: Recording, tokenizer: Any) -> int:
         recording.event("tokenizer", id=number, **special, **_describe(tokenizer, template, recording.settings.roles))
         backend = getattr(tokenizer, "backend_tokenizer", None)
         # Every rank holds the same few megabytes, so one copy is enough.
-        if backend is not None and not (recording.group_rank and recording.group_rank[0]):
+        if backend is not None and recording.is_first_rank:
             recording.put(event_row("tokenizer-file", {"id": number, "json": backend.to_str()}))
     return recording.seen[key]
 
@@ -60,6 +60,17 @@ def _encoder(tokenizer: Any) -> Any:
         backend.no_truncation()
         backend.no_padding()
     return lambda text: backend.encode(text, add_special_tokens=False).ids
+
+
+def _finds_turns(markers: list[dict[str, Any]], ids: list[int]) -> bool:
+    """Whether the markers occur in a rendered conversation. With only one role's, every chat would look faulty."""
+    roles = [
+        marker["role"]
+        for at in range(len(ids))
+        for marker in markers
+        if ids[at] == marker["ids"][0] and tuple(ids[at : at + len(marker["ids"])]) == marker["ids"]
+    ]
+    return roles.count("user") >= 2 and roles.count("assistant") >= 2
 
 
 def _describe(tokenizer: Any, source: Any, named_roles: dict[str, str]) -> dict[str, Any]:
@@ -89,12 +100,14 @@ def _describe(tokenizer: Any, source: Any, named_roles: dict[str, str]) -> dict[
     def first_id(text: str) -> int | None:
         return next((ids[0] for ids in sorted(spellings(text))), None) if text else None
 
-    markers = [
+    markers: list[dict[str, Any]] = [
         {"role": role, "ids": ids, "unknown": headers is template.foreign}
         for headers in (named_roles.items(), template.headers, template.foreign)
         for role, text in headers
         for ids in sorted(spellings(text))
     ]
+    if template.headers and not _finds_turns(markers, encode(template.example)):
+        markers, template = [], Template()
     opener = first_id(template.opener)
     spaces = [piece for piece in template.pieces if piece.isspace()] + _SPACES * bool(markers)
     blank = {

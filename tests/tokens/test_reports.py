@@ -23,7 +23,7 @@ from tests.tokens.templates import IGNORE
 @pytest.mark.parametrize(
     ("name", "words", "marked"),
     [
-        ("masker_misses_some_replies", "the masker missed it", "The fox is green."),
+        ("masker_misses_some_replies", "the masker missed it", "The elk is red."),
         ("truncation_leaves_no_target", "truncation at 36 tokens", None),
         ("no_reply_leaves_no_target", "there is no reply", None),
         ("repeated_turn_of_user", "2 of 8 samples have two user turns", "<|im_start|>user"),

@@ -12,7 +12,7 @@ from ranktrace_analyzer.tokens.offenders import (
     skipped,
     unread,
 )
-from ranktrace_analyzer.tokens.scan import Scan, shows
+from ranktrace_analyzer.tokens.scanned import Scan, shows
 from ranktrace_analyzer.tokens.signs import Sign
 from ranktrace_analyzer.wording import count_of
 

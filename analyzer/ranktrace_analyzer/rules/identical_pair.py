@@ -7,7 +7,8 @@ from ranktrace_analyzer.findings import Outcome, Skipped, Verified
 from ranktrace_analyzer.rules import rule
 from ranktrace_analyzer.run import Run
 from ranktrace_analyzer.tokens.offenders import Offenders, how_many, of_loader
-from ranktrace_analyzer.tokens.scan import KEY, Scan, scans
+from ranktrace_analyzer.tokens.scan import scans
+from ranktrace_analyzer.tokens.scanned import KEY, Scan
 from ranktrace_analyzer.tokens.signs import Sign
 from ranktrace_analyzer.wording import count_of
 

@@ -7,7 +7,8 @@ from ranktrace_analyzer.findings import Finding, Outcome, Verified
 from ranktrace_analyzer.rules import rule
 from ranktrace_analyzer.run import Run
 from ranktrace_analyzer.tokens.offenders import Offenders, how_many, no_tokens, of_loader, once_for_all_loaders, skipped
-from ranktrace_analyzer.tokens.scan import KEY, Scan, scans
+from ranktrace_analyzer.tokens.scan import scans
+from ranktrace_analyzer.tokens.scanned import KEY, Scan
 from ranktrace_analyzer.tokens.strips import decoder
 
 

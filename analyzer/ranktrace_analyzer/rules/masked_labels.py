@@ -8,7 +8,8 @@ from ranktrace_analyzer.findings import Finding, Outcome, Verified
 from ranktrace_analyzer.rules import rule
 from ranktrace_analyzer.run import Run
 from ranktrace_analyzer.tokens.offenders import Offenders, how_many, no_tokens, of_loader, skipped
-from ranktrace_analyzer.tokens.scan import KEY, Scan, scans, shows
+from ranktrace_analyzer.tokens.scan import scans
+from ranktrace_analyzer.tokens.scanned import KEY, Scan, shows
 from ranktrace_analyzer.tokens.signs import Sign
 from ranktrace_analyzer.wording import count_of, percent
 

@@ -5,7 +5,8 @@ from ranktrace_analyzer.rules import rule
 from ranktrace_analyzer.run import Run
 from ranktrace_analyzer.tokens.offenders import Offenders, of_loader, skipped
 from ranktrace_analyzer.tokens.rows import MARKS
-from ranktrace_analyzer.tokens.scan import Scan, scans
+from ranktrace_analyzer.tokens.scan import scans
+from ranktrace_analyzer.tokens.scanned import Scan
 from ranktrace_analyzer.tokens.signs import DISAGREEMENTS, Sign
 from ranktrace_analyzer.wording import count_of, join_words
 

@@ -4,7 +4,8 @@ from ranktrace_analyzer.findings import Outcome, Verified
 from ranktrace_analyzer.rules import rule
 from ranktrace_analyzer.run import Run
 from ranktrace_analyzer.tokens.offenders import Offenders, how_many, no_tokens, of_loader, once_for_all_loaders, skipped
-from ranktrace_analyzer.tokens.scan import Scan, scans
+from ranktrace_analyzer.tokens.scan import scans
+from ranktrace_analyzer.tokens.scanned import Scan
 from ranktrace_analyzer.tokens.signs import Sign
 from ranktrace_analyzer.wording import agree, count_of, percent
 

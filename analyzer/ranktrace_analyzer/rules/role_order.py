@@ -7,7 +7,8 @@ from ranktrace_analyzer.run import Run
 from ranktrace_analyzer.tokens import repeats
 from ranktrace_analyzer.tokens.offenders import NO_ROLES, Offenders, how_many, of_loader, readable, skipped, unread
 from ranktrace_analyzer.tokens.roles import ROLE_NAMES
-from ranktrace_analyzer.tokens.scan import Scan, scans, shows
+from ranktrace_analyzer.tokens.scan import scans
+from ranktrace_analyzer.tokens.scanned import Scan, shows
 from ranktrace_analyzer.tokens.signs import Sign
 from ranktrace_analyzer.tokens.turns import Turns
 from ranktrace_analyzer.wording import count_of

@@ -11,7 +11,7 @@ from ranktrace_analyzer.tokens.conversations import matching, roles_table, with_
 from ranktrace_analyzer.tokens.offenders import NO_ROLES, Offenders, of_loader, readable, skipped, unread
 from ranktrace_analyzer.tokens.revisits import pair_up, visits
 from ranktrace_analyzer.tokens.roles import ASSISTANT, ROLE_NAMES, SIGNED_TURNS, SYSTEM, USER, roles_from, sign, unsign
-from ranktrace_analyzer.tokens.scan import Scan, shows
+from ranktrace_analyzer.tokens.scanned import Scan, shows
 from ranktrace_analyzer.tokens.signs import Sign
 from ranktrace_analyzer.wording import count_of
 

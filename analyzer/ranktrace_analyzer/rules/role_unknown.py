@@ -28,7 +28,7 @@ from ranktrace_analyzer.tokens.roles import (
     unsign,
 )
 from ranktrace_analyzer.tokens.rows import Rows
-from ranktrace_analyzer.tokens.scan import Scan, shows
+from ranktrace_analyzer.tokens.scanned import Scan, shows
 from ranktrace_analyzer.tokens.signs import Sign
 from ranktrace_analyzer.tokens.strips import decoder
 from ranktrace_analyzer.tokens.turns import Turns

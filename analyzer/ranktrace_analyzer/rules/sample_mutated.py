@@ -8,7 +8,8 @@ from ranktrace_analyzer.rules import rule
 from ranktrace_analyzer.run import Run
 from ranktrace_analyzer.tokens.offenders import Offenders, no_tokens, of_loader, skipped
 from ranktrace_analyzer.tokens.revisits import revisits
-from ranktrace_analyzer.tokens.scan import KEY, Scan, scans
+from ranktrace_analyzer.tokens.scan import scans
+from ranktrace_analyzer.tokens.scanned import KEY, Scan
 from ranktrace_analyzer.wording import count_of
 
 _UNLIKELY = 12  # so many samples that all grow, and none that shrinks, are not chance

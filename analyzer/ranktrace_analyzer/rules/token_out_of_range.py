@@ -13,7 +13,7 @@ from ranktrace_analyzer.run import Run
 from ranktrace_analyzer.tokens.consumers import consumer_of
 from ranktrace_analyzer.tokens.offenders import Offenders, how_many, of_loader, readable, skipped, unread
 from ranktrace_analyzer.tokens.rows import Rows
-from ranktrace_analyzer.tokens.scan import Scan, shows
+from ranktrace_analyzer.tokens.scanned import Scan, shows
 from ranktrace_analyzer.tokens.signs import Sign
 from ranktrace_analyzer.wording import agree, count_of
 

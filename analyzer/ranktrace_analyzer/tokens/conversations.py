@@ -8,7 +8,7 @@ from ranktrace_analyzer.evidence import Table
 from ranktrace_analyzer.run import Run, derived
 from ranktrace_analyzer.tokens.roles import ASSISTANT, TOOL, USER, roles_from
 from ranktrace_analyzer.tokens.samples import with_samples
-from ranktrace_analyzer.tokens.scan import Scan
+from ranktrace_analyzer.tokens.scanned import Scan
 
 
 @derived

@@ -4,17 +4,19 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
 import polars as pl
 
 from ranktrace_analyzer.derived.deliveries import place_of
 from ranktrace_analyzer.derived.epochs import epoch_of_pass
 from ranktrace_analyzer.evidence import Evidence
-from ranktrace_analyzer.findings import Finding, Outcome, Skipped
+from ranktrace_analyzer.findings import MOST_SAMPLES, Finding, Outcome, Skipped
 from ranktrace_analyzer.run import Run
-from ranktrace_analyzer.tokens.rows import Rows, distinct
-from ranktrace_analyzer.tokens.samples import IDENTITY, census, with_samples
-from ranktrace_analyzer.tokens.scan import KEY, Scan, scans
-from ranktrace_analyzer.tokens.signs import Sign, find_signs
+from ranktrace_analyzer.tokens.rows import Rows
+from ranktrace_analyzer.tokens.samples import IDENTITY, PART, census, with_samples
+from ranktrace_analyzer.tokens.scan import find_signs, scans
+from ranktrace_analyzer.tokens.scanned import KEY, Scan
+from ranktrace_analyzer.tokens.signs import Sign
 from ranktrace_analyzer.tokens.strips import excerpt, fetch_rows
 from ranktrace_analyzer.tokens.turns import Turns
 from ranktrace_analyzer.wording import agree, count_of
@@ -27,6 +29,7 @@ NO_TOKENIZER = "was not seen to use a transformers tokenizer that fits its ids, 
 
 Check = Callable[[Run], Iterator[Outcome]]
 
+_PIECE = 1_000_000
 _CANDIDATES = 256  # the witness is the shortest of the first few, which are quick to read again
 
 
@@ -88,15 +91,28 @@ class Offenders:
         return len(self.rows) > 0
 
     @functools.cached_property
-    def _named(self) -> pl.DataFrame:
-        return with_samples(self.run, self.scan.loader, self.rows.select(*KEY[:3], "slot"), "part", "sample")
+    def _identities(self) -> np.ndarray:
+        """Of the samples in these rows, each once and in order."""
+        found = [np.zeros(0, np.int64)]
+        for piece in self.rows.select(*KEY[:3], "slot").iter_slices(_PIECE):
+            named = with_samples(self.run, self.scan.loader, piece, "part", "sample").filter(pl.col("sample") >= 0)
+            found.append(named.select(IDENTITY).to_series().to_numpy())
+        identities = np.concatenate(found)
+        del found
+        identities.sort()
+        return identities[np.append(True, identities[1:] != identities[:-1])[: len(identities)]]
 
-    @functools.cached_property
+    @property
     def count(self) -> int:
         """In the unit of `how_many`."""
         if self.scan.sums["unplaced"] or not census(self.run, self.scan.loader).samples:
             return len(self.rows)
-        return len(distinct(self._named.select(IDENTITY).to_series().drop_nulls().to_numpy()))
+        return len(self._identities)
+
+    def _samples(self) -> list[int]:
+        """The first root indices of each dataset."""
+        parts = self._identities.searchsorted(np.arange(self._identities.max(initial=0) // PART + 1) * PART)
+        return [identity % PART for at in parts for identity in self._identities[at : at + MOST_SAMPLES].tolist()]
 
     def subject(self, singular: str = "", plural: str = "") -> str:
         """`2 of 23 samples have`, with the verb that agrees."""
@@ -139,7 +155,7 @@ class Offenders:
             message,
             ranks=self.rows["rank"].unique().to_list(),
             dataset=self.scan.loader.name,
-            samples=self._named["sample"].drop_nulls(),
+            samples=self._samples(),
             count=self.count,
             where=place_of(self.run, epoch_of_pass(self.run)[rank, pass_id], rank, batch),
             evidence=list(evidence),

@@ -7,7 +7,7 @@ import polars as pl
 from ranktrace_analyzer.derived.deliveries import deliveries
 from ranktrace_analyzer.run import Run
 from ranktrace_analyzer.tokens.samples import IDENTITY, census, with_samples
-from ranktrace_analyzer.tokens.scan import KEY, Scan
+from ranktrace_analyzer.tokens.scanned import KEY, Scan
 
 _COMPARED = ("rank", "epoch", "length", "digest", "roles")
 _MOST_ROWS = 500_000  # that are sorted at once

@@ -1,131 +1,30 @@
 """One pass over all the tokens of a run. Of each row it keeps a few numbers, and of each loader some sums."""
 
-from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, field
-from functools import cached_property
 
 import numpy as np
 import polars as pl
 
-from ranktrace.schema import DECODER
-from ranktrace_analyzer.derived.epochs import Loader, epoch_of_pass, used_loaders
+from ranktrace_analyzer.derived.epochs import epoch_of_pass, used_loaders
 from ranktrace_analyzer.derived.layout import known_layout
 from ranktrace_analyzer.run import Run, derived
 from ranktrace_analyzer.tokens.columns import blocks, by_pass
-from ranktrace_analyzer.tokens.consumers import Consumer, consumer_of
-from ranktrace_analyzer.tokens.conventions import Labelling, labellings
+from ranktrace_analyzer.tokens.consumers import consumer_of
+from ranktrace_analyzer.tokens.conventions import labellings
+from ranktrace_analyzer.tokens.label_signs import documents, label_signs
 from ranktrace_analyzer.tokens.roles import ROLE_NAMES
 from ranktrace_analyzer.tokens.rows import Rows, rows_of
-from ranktrace_analyzer.tokens.signs import Sign, documents, find_signs
+from ranktrace_analyzer.tokens.scanned import KEY, Scan
+from ranktrace_analyzer.tokens.signs import Found, Sign
+from ranktrace_analyzer.tokens.structure_signs import structure_signs
 from ranktrace_analyzer.tokens.turns import Turns
 from ranktrace_analyzer.tokens.vocabulary import STOP, Vocabulary, vocabularies
 
-KEY = ("rank", "pass_id", "batch", "row", "slot", "side")
 
-
-def shows(*signs: Sign) -> pl.Expr:
-    """Whether a row of `Scan.rows` shows any of these signs."""
-    return (pl.col("signs") & sum(1 << sign for sign in signs)) != 0
-
-
-@dataclass(eq=False)
-class Scan:
-    """What one loader delivered."""
-
-    loader: Loader
-    labelling: Labelling
-    consumer: Consumer
-    vocabulary: Vocabulary = field(default_factory=Vocabulary)
-    sums: Counter[str] = field(default_factory=Counter)
-    largest: Counter[str] = field(default_factory=Counter)
-    sliced: bool = False  # context-parallel peers each get a part of a row
-    seen: int = 0  # every sign that some row shows, as bits
-    parts: list[pl.DataFrame] = field(default_factory=list)
-
-    @cached_property
-    def rows(self) -> pl.DataFrame:
-        """The `KEY` of each row, its `length`, `targets`, `digest`, `signs`, `roles`, and `reach`.
-
-        `reach` is the length of its longest segment that stops short of the end of a reply.
-        """
-        return pl.concat(self.parts, rechunk=False)
-
-    def showing(self, *signs: Sign) -> pl.DataFrame:
-        """The rows that show any of these signs, without the widest columns unless their slots are unknown."""
-        rows = self.rows.drop("roles", *["digest"] * (not self.sums["unplaced"]))
-        return rows.filter(shows(*signs)) if any(self.seen >> sign & 1 for sign in signs) else rows.clear()
-
-    @cached_property
-    def _lengths(self) -> pl.DataFrame:
-        """The rows whose length a cap would limit."""
-        lengths = self.rows.select("length", "side")
-        return lengths.filter(side=DECODER) if self.labelling.convention == "seq2seq" else lengths
-
-    @cached_property
-    def cap(self) -> int:
-        return int(self._lengths["length"].max() or 0)  # type: ignore[arg-type]
-
-    @cached_property
-    def rows_at_cap(self) -> int:
-        return int((self._lengths["length"] == self.cap).sum())
-
-    @property
-    def capped(self) -> pl.Expr:
-        """Whether a row, or a segment that stops short in it, was probably cut at a length limit."""
-        is_open = shows(Sign.OPEN_REPLY, Sign.OPEN_TEXT, Sign.ENDS_INSIDE_TURN)
-        by_row = (pl.col("length") == self.cap) & (is_open | (self.rows_at_cap > 1))
-        return pl.lit(self.sliced) | by_row | (pl.col("reach") == self.largest["segment"]) & shows(Sign.PACKED)
-
-    @property
-    def truncated(self) -> pl.Expr:
-        """Whether a row is capped and shows it."""
-        return self.capped & shows(Sign.OPEN_REPLY, Sign.OPEN_TEXT, Sign.ENDS_INSIDE_TURN, Sign.NO_REPLY)
-
-    @cached_property
-    def chunked(self) -> bool:
-        """Whether the rows are pieces of one size, cut from samples that were joined end to end."""
-        if self.sliced or self.rows_at_cap < max(2, 0.6 * len(self._lengths)):
-            return self.sliced
-        if self.sums["turns"]:
-            return 4 * len(self.showing(Sign.STARTS_INSIDE_TURN)) > len(self.rows)
-        # Samples that are whole, or cut only at their ends, hold one stop token at most, and hold it last.
-        joined = (
-            self.sums["stops"]
-            - self.sums["closed"]
-            - self.sums["opened"] * (self.vocabulary.bos == self.vocabulary.eos)
-        )
-        return 2 * joined >= len(self.rows) or 2 * self.sums["packs"] > len(self.rows)
-
-    @property
-    def fits_tokenizer(self) -> bool:
-        """Whether the tokenizer seems to have made the ids, so that a token's absence means something."""
-        size, embeddings = self.vocabulary.size, self.consumer.embeddings
-        if size is None or self.sums["foreign"]:
-            return False
-        return embeddings is None or 0.9 * size <= embeddings <= 1.1 * size + 1024
-
-    @property
-    def stops_known(self) -> bool:
-        """With no tokenizer, a model's stop ids are believed only if most samples end in one."""
-        if not self.vocabulary.stops:
-            return False
-        return self.sums["turns"] > 0 or self.fits_tokenizer or 2 * self.sums["closed"] >= self.sums["labelled rows"]
-
-    @property
-    def prompts_only(self) -> bool:
-        """Whether it evaluates prompts whose replies are yet to be generated."""
-        return self.loader.phase != "train" and self.sums[Sign.NO_REPLY.name] >= self.sums["conversations"] > 0
-
-    @property
-    def cut_length(self) -> int:
-        """The length at which samples were cut, before or after any packing."""
-        return self.largest["segment"] if self.sums["packs"] and not self.chunked else self.cap
-
-    @property
-    def noun(self) -> str:
-        """What to call a row."""
-        return "pack" if self.chunked or 2 * self.sums["packs"] > len(self.rows) else "sample"
+def find_signs(rows: Rows, turns: Turns) -> Found:
+    """Each sign with the starts and ends of the ranges that show it. A sign may come more than once."""
+    yield from structure_signs(rows, turns)
+    yield from label_signs(rows, turns)
 
 
 def _row_signs(rows: Rows, scan: Scan) -> Iterator[tuple[Sign, np.ndarray]]:

@@ -50,7 +50,8 @@ class Pass:
         if (claimed := self.setting("shuffle")) is not None and (claimed or self.layer("DistributedSampler")):
             return bool(claimed)
         names = (name for layer in self.info["chain"] for name in (layer["kind"], *layer["bases"]))
-        return any("Random" in name or "Shuffle" in name for name in names)
+        # A stream that is called random may only make up its data.
+        return any("Shuffl" in name or "Random" in name and not self.info["stream"] for name in names)
 
 
 def _call_summaries(run: Run) -> pl.DataFrame:

@@ -1,13 +1,12 @@
 """The structures of a loader's batches: their containers, fields and types."""
 
-import json
 from dataclasses import dataclass, field
 
 import polars as pl
 
 from ranktrace_analyzer.derived.epochs import Epoch, Loader, epoch_of_pass
 from ranktrace_analyzer.derived.layout import known_layout
-from ranktrace_analyzer.reading.processes import Event
+from ranktrace_analyzer.reading.processes import Event, parse_json
 from ranktrace_analyzer.run import Run, derived
 from ranktrace_analyzer.wording import count_of, join_words
 
@@ -34,7 +33,8 @@ def _events(run: Run) -> dict[tuple[int, int], Event]:
 
 
 def _shapes(structure: Event, text: str) -> Shapes:
-    return dict(zip((path for path, _, _ in structure["fields"]), json.loads(text)))
+    shapes = parse_json(f'{{"shapes": {text}}}', "the batches table")["shapes"]
+    return dict(zip((path for path, _, _ in structure["fields"]), shapes))
 
 
 def structure_at(run: Run, rank: int, pass_id: int, batch: int) -> tuple[Event, Shapes] | None:

@@ -52,14 +52,15 @@ def _difference(usual: Use, odd: Use) -> tuple[str, Severity] | None:
             return f"`{path}` is {becomes}, and elsewhere {was}", "warning"
     # Numbered entries may be one a sample, and so vary with the batch.
     named = [{path for path in fields if not any(map(str.isdecimal, path.split(".")))} for fields in (one, other)]
-    lacks, gains = (sorted(f"`{path}`" for path in paths) for paths in (named[0] - {*other}, named[1] - {*one}))
+    absent = named[0] - {*other, *odd.structure["containers"]}, named[1] - {*one, *usual.structure["containers"]}
+    lacks, gains = (sorted(f"`{path}`" for path in paths) for paths in absent)
     if lacks and gains:
         return f"there is {join_words(gains)} in place of {join_words(lacks)}", "warning"
     if lacks or gains:
         # Some batches of a multimodal loader rightly have no images. None should lack its labels.
         labels = {use.structure["class_label"] for use in (usual, odd)}
         labels |= {stream.get("labels") for use in (usual, odd) for stream in use.structure["streams"]}
-        severity: Severity = "warning" if labels & (named[0] ^ named[1]) else "note"
+        severity: Severity = "warning" if labels & (absent[0] | absent[1]) else "note"
         return f"there is {'no' if lacks else 'an extra'} {join_words(lacks or gains)}", severity
     return None
 

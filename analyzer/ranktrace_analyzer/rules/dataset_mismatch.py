@@ -60,6 +60,8 @@ def _content_under_other_indices(run: Run, epoch: Epoch, column: str) -> Finding
     # Without a shuffle, a dataset that is one list twice over may put each copy on another rank.
     if spread is None or spread.everything and not epoch.first.shuffles:
         return None
+    if column == "tag" and not (spread.certain and epoch.first.shuffles):  # class labels repeat by nature
+        return None
     witness = spread.copies.filter(
         pl.col("rank").is_in(spread.copies["rank"].unique().sort().head(SHOWN_RANKS).implode())
     )

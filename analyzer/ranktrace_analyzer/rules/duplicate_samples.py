@@ -18,11 +18,21 @@ from ranktrace_analyzer.wording import count_of
 _NAME_IDS = "name a field that holds sample ids with `record --id-field`"
 
 
+def _first_round_is_shared_out(frame: pl.DataFrame, length: int, replicas: int, padding: int) -> bool:
+    """An endless sampler goes round its dataset many times in one pass, and deals it anew each time."""
+    if len(frame) <= length + padding:
+        return False
+    first = frame.group_by("rank").head(length // replicas)["sample"]
+    return len(first) > replicas and first.n_unique() == len(first)
+
+
 def _repeats_by_index(run: Run, epoch: Epoch, tally: Tally) -> Outcome | None:
     claims, ranks, name = claims_of(run, epoch), one_rank_a_replica(run, epoch), epoch.loader.name
     if tally.across <= claims.padding_budget:
         return None
     frame = deliveries(run, epoch, "sample").filter(pl.col("rank").is_in(ranks))
+    if claims.custom and _first_round_is_shared_out(frame, epoch.length or 0, len(ranks), claims.padding_budget):
+        return None
     mirrored = mirrored_readers(frame.rename({"rank": "reader"}), "sample")
     cause = index_cause(run, epoch, ranks, mirrored)
     # A sampler that sends one sample to several ranks, to be augmented apart, is repeated augmentation.
@@ -50,6 +60,10 @@ def _repeats_by_index(run: Run, epoch: Epoch, tally: Tally) -> Outcome | None:
     )
 
 
+def _is_shared_out(epoch: Epoch) -> bool:
+    return len(epoch.ranks) > 1 or epoch.first.info["workers"] > 1
+
+
 def _judge(run: Run, epoch: Epoch) -> Outcome | None:
     if found := one_content(run, epoch):
         return found
@@ -58,12 +72,8 @@ def _judge(run: Run, epoch: Epoch) -> Outcome | None:
         outcome = _repeats_by_index(run, epoch, tally)
     elif found := repeats_by_content(run, epoch):
         outcome = found
-    elif len(epoch.ranks) > 1 or epoch.first.info["workers"] > 1:
-        unread = not deliveries(run, epoch, "content")["content"].max()
-        hidden = unread or draws_random_numbers(run, epoch) and not run.info["id_field"]
-        return (
-            Skipped(f"{epoch.loader.name} samples have no index and no fixed content: {_NAME_IDS}") if hidden else None
-        )
+    elif _is_shared_out(epoch) and not deliveries(run, epoch, "content")["content"].max():
+        return Skipped(f"{epoch.loader.name} samples have no index, and content that cannot be read: {_NAME_IDS}")
     else:
         return None
     layout = layout_of(run, epoch)
@@ -124,3 +134,9 @@ def duplicate_samples(run: Run) -> Iterator[Outcome]:
             yield finding
         elif clean := [epoch for epoch, outcome in outcomes if outcome is None]:
             yield _verified(run, clean)
+            tally = tally_of(run, clean[0])
+            by_content = _is_shared_out(clean[0]) and (tally is None or tally.relation == "own")
+            if by_content and draws_random_numbers(run, clean[0]) and not run.info["id_field"]:
+                yield Skipped(
+                    f"fetching {loader.name} samples is random, and augmentation would hide repeats: {_NAME_IDS}"
+                )

@@ -68,7 +68,11 @@ def _yielded_nothing(run: Run, epoch: Epoch, each: Pass) -> bool:
         or each.setting("listed") == 0
     ):
         return False
-    if epoch.phase == "evaluate" or claims_of(run, epoch).resumed:  # unpadded evaluation may leave a rank out
+    # Unpadded evaluation may leave a rank out.
+    evaluates = any(loader.phase == "evaluate" and loader.first.roots == each.roots for loader in used_loaders(run))
+    if epoch.phase != "train" and evaluates and each.info["site"] in {own.site for own in used_loaders(run)}:
+        return False
+    if epoch.phase == "evaluate" or claims_of(run, epoch).resumed:
         return False
     return not (each.info["stream"] and any(peer.joined for peer in epoch.passes.values()))
 

@@ -9,7 +9,7 @@ from ranktrace_analyzer.evidence import Table
 from ranktrace_analyzer.findings import Finding, Outcome, Skipped, Verified
 from ranktrace_analyzer.rules import rule
 from ranktrace_analyzer.run import Run, derived
-from ranktrace_analyzer.shards.claims import draws_random_numbers
+from ranktrace_analyzer.shards.claims import claims_of, draws_random_numbers
 from ranktrace_analyzer.shards.tally import ROOT_INDEX, tally_of
 from ranktrace_analyzer.shards.witnesses import SHOWN_SAMPLES
 from ranktrace_analyzer.wording import count_of
@@ -49,6 +49,14 @@ def _duplicate_share(run: Run, epoch: Epoch, key: str) -> float:
     return frame[key].is_duplicated().sum() / max(len(frame), 1)
 
 
+def _tags_keep_apart(run: Run, evaluation: Epoch, training: list[Epoch]) -> bool:
+    """Scalars and names that no two samples share are ids. They may be bare indices, so they can only clear a run."""
+    evaluated = deliveries(run, evaluation, "tag")["tag"]
+    if not evaluated.min() or 2 * evaluated.n_unique() <= len(evaluated) or _duplicate_share(run, training[0], "tag"):
+        return False
+    return not any(deliveries(run, each, "tag")["tag"].is_in(evaluated.implode()).any() for each in training)
+
+
 def _overlap(run: Run, evaluation: Epoch, training: list[Epoch]) -> _Overlap:
     first = training[0]
     tally = tally_of(run, first)
@@ -71,9 +79,12 @@ def _overlap(run: Run, evaluation: Epoch, training: list[Epoch]) -> _Overlap:
     found = pl.concat(hits)
     leaked = evaluated.join(found.unique("key", keep="first"), "key", suffix="_trained", maintain_order="left")
     same_view = (first.first.roots, first.first.info["view"]) == (evaluation.first.roots, evaluation.first.info["view"])
-    is_training_set = len(found) >= _NEARLY_ALL * trained > 0 or same_view and 2 * len(leaked) > len(evaluated)
+    is_split = any(claims_of(run, each).subsamples or claims_of(run, each).custom for each in (first, evaluation))
+    is_same = same_view and (not is_split or 2 * len(leaked) > len(evaluated))
+    is_training_set = is_same or len(found) >= _NEARLY_ALL * trained > 0
     by_chance = len(evaluated) * _duplicate_share(run, first, column) if len(leaked) and not by_index else 0
     is_blind = not len(evaluated) or not (by_index or stable or column == "tag")
+    is_blind = is_blind and not _tags_keep_apart(run, evaluation, training)
     return _Overlap(evaluation, len(evaluated), leaked, is_training_set, by_chance, is_blind)
 
 

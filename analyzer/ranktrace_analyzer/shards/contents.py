@@ -12,7 +12,7 @@ import numpy as np
 import polars as pl
 
 _FEWEST_CONTENTS = 4
-_SUSPICIOUS_SHARE = 0.15
+_SUSPICIOUS_SHARE, _PLAIN_SHARE = 0.15, 0.2
 _MIRROR_SAMPLES = 256
 
 
@@ -49,8 +49,34 @@ def _chance_apart(copies: np.ndarray, readers: int) -> np.ndarray:
     return np.cumprod(1 - np.arange(readers) / readers)[copies - 1]
 
 
-def find_spread(frame: pl.DataFrame, column: str, readers: int) -> Spread | None:
-    """`frame` has a `reader` column, and holds each sample once for each time that it may rightly be read."""
+def _timed(frame: pl.DataFrame) -> pl.DataFrame:
+    return frame.with_columns(at=pl.int_range(pl.len(), dtype=pl.Int32).over("reader"))
+
+
+def _starts_over(frame: pl.DataFrame, column: str) -> bool:
+    """Whether repeats begin only once nearly everything has come: a stream that loops, and deals its shards anew."""
+    firsts = frame.group_by(column).agg(pl.col("at").min())["at"]
+    end = firsts.quantile(0.9, "lower")
+    early = (frame["at"] <= end).sum() - (firsts <= end).sum()
+    return early <= 0.1 * min(len(frame) - len(firsts), len(firsts))
+
+
+def find_spread(frame: pl.DataFrame, column: str, readers: int, seeds_differ: bool = False) -> Spread | None:
+    """`frame` has a `reader` column, and holds each reader's samples in the order read."""
+    found = _find_spread(frame, column, readers)
+    if found is None or found.mirrored:
+        return found
+    timed = _timed(frame)
+    if _starts_over(timed, column):
+        return None
+    # Duplicates that are neighbours in the data always fall on different readers, at about the same moment.
+    own = timed.join(found.copies.select(column).unique(), column, "semi")
+    gaps = own.group_by(column).agg(pl.col("at").max() - pl.col("at").min())["at"]
+    is_plain = seeds_differ or found.certain and found.extra >= _PLAIN_SHARE * len(frame) and not found.everything
+    return found if is_plain or 2 * (gaps <= 1).sum() <= len(gaps) else None
+
+
+def _find_spread(frame: pl.DataFrame, column: str, readers: int) -> Spread | None:
     again = repeated_values(frame[column])
     if readers < 2 or len(again) < _FEWEST_CONTENTS:
         return None

@@ -7,7 +7,7 @@ import polars as pl
 
 from ranktrace_analyzer.derived.deliveries import deliveries
 from ranktrace_analyzer.derived.epochs import Epoch
-from ranktrace_analyzer.derived.layout import one_rank_a_replica
+from ranktrace_analyzer.derived.layout import CLAIMED_WORLD, one_rank_a_replica
 from ranktrace_analyzer.evidence import Table
 from ranktrace_analyzer.findings import Finding
 from ranktrace_analyzer.run import Run
@@ -50,6 +50,9 @@ def index_cause(run: Run, epoch: Epoch, ranks: list[int], mirrored: list[list[in
         return Cause(
             "the ranks' subsets overlap", "shuffle with one seed on every rank before taking each rank's share"
         )
+    if epoch.first.setting(*CLAIMED_WORLD) == 1:
+        help = "make the sampler after `init_process_group`, with the number of data-parallel ranks"
+        return Cause("the sampler was made for one replica", help)
     help = "pass `sampler=DistributedSampler(dataset)`, or use the loader that `accelerator.prepare` returns"
     return Cause("the loader has no distributed sampler", help)
 
@@ -127,7 +130,7 @@ def repeats_by_content(run: Run, epoch: Epoch) -> Finding | None:
     frame = _readers(run, epoch)
     if epoch.phase != "train":  # every rank may evaluate everything, but not twice
         frame = frame.filter(rank=epoch.first.rank)
-    spread = find_spread(frame, "content", frame["reader"].n_unique())
+    spread = find_spread(frame, "content", frame["reader"].n_unique(), _seeds_differ(epoch, epoch.ranks))
     if spread is None or claims_of(run, epoch).repeats:
         return None
     groups = spread.copies.group_by("content").agg(pl.col("rank", "reader").n_unique())

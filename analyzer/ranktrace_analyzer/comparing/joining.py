@@ -13,7 +13,7 @@ _LISTED = 4096
 def dense(a: np.ndarray, b: np.ndarray) -> tuple[np.ndarray, np.ndarray, int]:
     """Both as small numbers that keep their order and equality, and a bound on those."""
     most = int(max(a.max(initial=0), b.max(initial=0)))
-    if min(a.min(initial=0), b.min(initial=0)) >= 0 and most < 2 * (len(a) + len(b)):
+    if min(a.min(initial=0), b.min(initial=0)) >= 0 and most <= 2 * (len(a) + len(b)):
         return a.astype(np.int32, copy=False), b.astype(np.int32, copy=False), most + 1
     both = np.concatenate([a, b])
     order = np.argsort(both)

@@ -3,7 +3,6 @@
 import base64
 import hashlib
 import re
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +14,7 @@ from ranktrace_analyzer import wording
 from ranktrace_analyzer.checking import Report
 from ranktrace_analyzer.rendering import html_evidence
 from ranktrace_analyzer.rendering.html_overview import overview, run_facts
-from ranktrace_analyzer.rendering.markdown import render_markdown
+from ranktrace_analyzer.rendering.markdown import fitting, render_markdown
 from ranktrace_analyzer.rendering.text import finding_notes, skipped_by_reason, summary_line
 from ranktrace_analyzer.run import Run
 
@@ -57,20 +56,11 @@ def _inlined(name: str) -> dict[str, str]:
     return {"text": Markup(text), "hash": base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}
 
 
-def _fitting(cards: Iterable[Markup]) -> list[Markup]:
-    found, room = [], _ROOM_FOR_FINDINGS
-    for card in cards:
-        if (room := room - len(card.encode())) < 0:
-            break
-        found.append(card)
-    return found
-
-
 def render_html(report: Report, run: Run, holds_text: bool) -> str:
     """`holds_text` says whether the report and the run come from anything but a redacted view."""
     environment = _environment()
     card = environment.get_template("finding.html")
-    cards = _fitting(
+    every_card = (
         Markup(card.render(finding=finding, number=number, attempts=report.attempts))
         for number, finding in enumerate(report.findings, 1)
     )
@@ -78,7 +68,7 @@ def render_html(report: Report, run: Run, holds_text: bool) -> str:
     return environment.get_template("report.html").render(
         report=report,
         summary=summary_line(report),
-        cards=cards,
+        cards=fitting(every_card, _ROOM_FOR_FINDINGS),
         facts=run_facts(run),
         versions=[f"{name} {version}" for name, version in run.info.get("versions", {}).items()],
         pictures=pictures,

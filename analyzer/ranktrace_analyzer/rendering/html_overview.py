@@ -79,7 +79,8 @@ def _amounts(batches: pl.DataFrame, scan: Scan | None) -> tuple[str, pl.DataFram
     if scan is None:
         return "samples", batches.with_columns(amount=pl.col("samples").cast(pl.Int64))
     noun, column = ("target tokens", "targets") if scan.sums["labelled rows"] else ("tokens", "length")
-    sums = scan.rows.group_by(BATCH).agg(amount=pl.col(column).clip(0).cast(pl.Int64).sum())
+    parts = [part.group_by(BATCH).agg(amount=pl.col(column).clip(0).cast(pl.Int64).sum()) for part in scan.parts]
+    sums = pl.concat(parts).group_by(BATCH).sum()
     if column == "targets" and scan.loader.phase == "train":
         noun = "trained tokens"
     return noun, batches.join(sums, BATCH)

@@ -1,6 +1,8 @@
 """Reports as Markdown, to paste into an issue. Recorded text cannot become markup, a link or a mention."""
 
 import re
+from collections.abc import Callable, Iterable, Sequence
+from typing import TypeVar
 
 import click
 
@@ -10,8 +12,11 @@ from ranktrace_analyzer.findings import Finding
 from ranktrace_analyzer.rendering.text import render_finding, skipped_by_reason, summary_line
 from ranktrace_analyzer.wording import count_of, printable
 
+Block = TypeVar("Block", bound=str)
+Entry = TypeVar("Entry")
+
 # GitHub takes 65,536 characters. Each part has its own room, so that many findings cannot push out the doubts.
-_ROOM_FOR_WITNESSES, _ROOM_FOR_LIST, _LONGEST_LINE = 30_000, 8_000, 600
+_ROOM_FOR_WITNESSES, _ROOM_FOR_LIST, _LONGEST_LINE = 28_000, 8_000, 600
 
 _PIECES = re.compile(r"\(?`[^`]+`[,.;:)]*(?!\S)|\S+")
 _QUOTED = re.compile(r"(\(?)`([^`]+)`([,.;:)]*)")
@@ -48,34 +53,37 @@ def _in_full(finding: Finding, attempts: int) -> str:
     return _headline(finding) + (f"\n\n{fence}text\n{body}\n{fence}" if body else "")
 
 
-def _fitting(blocks: list[str], room: int) -> list[str]:
-    for count, block in enumerate(blocks):
-        if (room := room - len(block) - 3) < 0:
-            return blocks[:count]
-    return blocks
+def fitting(blocks: Iterable[Block], room: int) -> list[Block]:
+    """The first blocks that fit in so many bytes. Those after them are never made."""
+    found = []
+    for block in blocks:
+        if (room := room - len(block.encode()) - 3) < 0:
+            break
+        found.append(block)
+    return found
 
 
-def _bullets(entries: list[str]) -> str:
-    shown = _fitting(entries, _ROOM_FOR_LIST)
+def _bullets(entries: Sequence[Entry], render: Callable[[Entry], str]) -> str:
+    shown = fitting(map(render, entries), _ROOM_FOR_LIST)
     more = [f"and {len(entries) - len(shown):,} more"] if len(shown) < len(entries) else []
     return "\n".join(f"- {entry}" for entry in [*shown, *more])
 
 
 def render_markdown(report: Report) -> str:
     blocks = [f"### ranktrace: {report.verdict} ({summary_line(report)})"]
-    full = _fitting([_in_full(finding, report.attempts) for finding in report.findings], _ROOM_FOR_WITNESSES)
+    full = fitting((_in_full(finding, report.attempts) for finding in report.findings), _ROOM_FOR_WITNESSES)
     blocks += full
     if rest := report.findings[len(full) :]:
-        blocks += [f"{count_of(len(rest), 'finding')} in brief:", _bullets([_headline(finding) for finding in rest])]
+        blocks += [f"{count_of(len(rest), 'finding')} in brief:", _bullets(rest, _headline)]
     if report.doubts:
-        blocks += ["**Incomplete**", _bullets([inline(doubt) for doubt in report.doubts])]
+        blocks += ["**Incomplete**", _bullets(report.doubts, inline)]
     sections = {
-        "Verified": [inline(f"`{each.rule}`: {statement}") for each in report.rules for statement in each.verified],
-        "Not checked": [inline(f"{', '.join(rules)}: {why}") for why, rules in skipped_by_reason(report).items()],
+        "Verified": [f"`{each.rule}`: {statement}" for each in report.rules for statement in each.verified],
+        "Not checked": [f"{', '.join(rules)}: {why}" for why, rules in skipped_by_reason(report).items()],
     }
     for title, entries in sections.items():
         if entries:
             opened = " open" * (title == "Verified" and not report.faults)
-            blocks.append(f"<details{opened}><summary>{title}</summary>\n\n{_bullets(entries)}\n\n</details>")
+            blocks.append(f"<details{opened}><summary>{title}</summary>\n\n{_bullets(entries, inline)}\n\n</details>")
     remarks = inline(" ".join(report.remarks))
     return "\n\n".join([*blocks, f"<sub>Checked by ranktrace {__version__}. {remarks}".rstrip() + "</sub>"])

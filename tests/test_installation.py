@@ -1,4 +1,4 @@
-"""The built wheel works outside the checkout: with no torch, and beside a user's own `recorder.py` and `analyzer.py`."""
+"""The built wheel works outside the checkout: with no torch, and beside a user's `recorder.py` and `analyzer.py`."""
 
 import os
 import subprocess

@@ -24,15 +24,17 @@ def _evidence(fields: dict[str, Any]) -> Evidence:
 def _finding(fields: dict[str, Any]) -> Finding:
     if fields["severity"] not in ("error", "warning", "note"):
         raise ValueError("unknown severity")
-    return Finding(**fields | {"evidence": [_evidence(each) for each in fields["evidence"]], "carried": True})
+    finding = Finding(**fields)
+    finding.evidence, finding.carried = [_evidence(each) for each in fields["evidence"]], True
+    return finding
 
 
 def _result(fields: dict[str, Any]) -> RuleResult:
     if fields["status"] == "passed":
         why = "passed on the full run, which this bundle is too small to show"
         return RuleResult(fields["rule"], unchecked=[why])
-    status = "failed" if fields["status"] == "failed" else "skipped"
-    return RuleResult(fields["rule"], status, unchecked=list(map(str, fields["unchecked"])))  # type: ignore[arg-type]
+    unchecked = list(map(str, fields["unchecked"]))
+    return RuleResult(fields["rule"], "failed" if fields["status"] == "failed" else "skipped", unchecked=unchecked)
 
 
 def carried_report(cut: dict[str, Any], chosen: Collection[str], required: Collection[str]) -> Report:

@@ -9,7 +9,7 @@ from ranktrace.arrow_files import BARE
 from ranktrace_analyzer.reading.arrow_stream import empty_table
 from ranktrace_analyzer.run import Run
 
-_ADDED = {"attempt": pl.Int32, "rank": pl.Int32}
+_ADDED = {"attempt": pl.Int32(), "rank": pl.Int32()}
 
 
 def _events(run: Run) -> Iterator[tuple[int, pl.DataFrame]]:
@@ -17,7 +17,7 @@ def _events(run: Run) -> Iterator[tuple[int, pl.DataFrame]]:
 
 
 def scan_table(attempts: Sequence[Run], table: str) -> pl.LazyFrame:
-    schema = pl.Schema({**_ADDED, **pl.DataFrame(empty_table(table)).schema})
+    schema = pl.Schema([*_ADDED.items(), *pl.DataFrame(empty_table(table)).schema.items()])
 
     def read(
         columns: list[str] | None, predicate: pl.Expr | None, rows: int | None, batch_size: int | None

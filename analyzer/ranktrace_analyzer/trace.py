@@ -64,7 +64,7 @@ class Trace:
         started = min(attempt.started for attempt in recordings[self.number - 1])
         self._newer_launch = run is None and any(self._is_later(note, recordings, started) for note in notes)
         earlier = Trace(after).attempts if after else self._runs(sum(recordings[: self.number - 1], []))
-        self.attempts = self._runs(recordings[self.number - 1])
+        self.attempts: list[Run] = self._runs(recordings[self.number - 1])
         for index, attempt in enumerate(self.attempts):
             attempt.is_excerpt = self.carried is not None
             attempt.earlier = [*earlier, *self.attempts[:index]]

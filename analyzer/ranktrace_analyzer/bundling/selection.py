@@ -46,5 +46,5 @@ def samples_in_findings(runs: Sequence[Run], findings: Sequence[Finding], most: 
                 )
         if frames:
             by_rank = pl.concat(frames).partition_by("rank", as_dict=True)
-            selection.places |= {(run, rank): own for (rank,), own in by_rank.items()}  # type: ignore[misc]
+            selection.places |= {(run, rank): own for (rank,), own in by_rank.items()}
     return selection

@@ -194,5 +194,5 @@ def empty_pack(run: Run) -> Iterator[Outcome]:
     yield from findings
     if not findings and len(batches):
         yield Verified(
-            f"all {count_of(len(batches), 'batch')} hold something, at least {count_of(batches['rows'].min(), 'row')}"
+            f"all {count_of(len(batches), 'batch')} hold something, at least {count_of(int(batches['rows'].to_numpy().min()), 'row')}"
         )

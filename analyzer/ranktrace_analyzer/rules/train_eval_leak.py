@@ -46,7 +46,7 @@ def _duplicate_share(run: Run, epoch: Epoch, key: str) -> float:
     """The chance that a new sample of this data equals one in the epoch, judged by its own duplicates."""
     frame = deliveries(run, epoch, "sample", key)
     frame = frame.unique("sample") if frame["sample"].min() != -1 else frame.filter(rank=epoch.first.rank)
-    return frame[key].is_duplicated().sum() / max(len(frame), 1)
+    return int(frame[key].is_duplicated().sum()) / max(len(frame), 1)
 
 
 def _tags_keep_apart(run: Run, evaluation: Epoch, training: list[Epoch]) -> bool:

@@ -57,7 +57,7 @@ def _starts_over(frame: pl.DataFrame, column: str) -> bool:
     """Whether repeats begin only once nearly everything has come: a stream that loops, and deals its shards anew."""
     firsts = frame.group_by(column).agg(pl.col("at").min())["at"]
     end = firsts.quantile(0.9, "lower")
-    early = (frame["at"] <= end).sum() - (firsts <= end).sum()
+    early = int((frame["at"] <= end).sum()) - int((firsts <= end).sum())
     return early <= 0.1 * min(len(frame) - len(firsts), len(firsts))
 
 

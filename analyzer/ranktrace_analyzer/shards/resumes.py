@@ -80,6 +80,11 @@ def _candidates(run: Run, epoch: Epoch, restores: list[Event], is_first: bool) -
     )
 
 
+def _takes_over(epoch: Epoch, previous: Epoch) -> bool:
+    is_new_object = previous.first.info["loader"] != epoch.first.info["loader"]
+    return is_new_object and previous.loader is epoch.loader and not previous.first.finished
+
+
 def find_resumes(run: Run) -> Iterator[tuple[Epoch, list[Checkpoint]]]:
     """Each training epoch that follows a restore. With several checkpoints, any of them may be the one."""
     training = [epoch for epoch in epochs(run) if epoch.phase == "train"]
@@ -92,7 +97,6 @@ def find_resumes(run: Run) -> Iterator[tuple[Epoch, list[Checkpoint]]]:
         ]
         if restores or previous is None and run.named_earlier:
             yield epoch, _candidates(run, epoch, restores, previous is None)
-        elif previous and (previous.first.rank, previous.first.id) in saved_loaders and not previous.first.finished:
-            # A loader's state was saved, and a new loader takes over without it.
-            if previous.first.info["loader"] != first.info["loader"] and previous.loader is epoch.loader:
-                yield epoch, [each for each in checkpoints(run) if each.epoch is previous][-1:]
+        elif previous and (previous.first.rank, previous.first.id) in saved_loaders and _takes_over(epoch, previous):
+            # A loader's state was saved, and its successor goes on without it.
+            yield epoch, [each for each in checkpoints(run) if each.epoch is previous][-1:]

@@ -83,8 +83,9 @@ def _token_counts(run: Run, rank: int, batches: pl.DataFrame) -> dict[tuple[int,
     own = [pl.DataFrame(chunk).join(batches, ["pass_id", "batch"], "semi") for chunk in chunks]
     groups = pl.concat(own).group_by("pass_id", "batch") if own else ()
     return {
-        key: (rows["length"].sum(), rows["labels"].sum() if rows["labels"].count() else None) for key, rows in groups
-    }  # type: ignore[misc]
+        key: (int(rows["length"].sum()), int(rows["labels"].sum()) if rows["labels"].count() else None)
+        for key, rows in groups
+    }
 
 
 def step_sections(run: Run, step: int, rank: int | None) -> Iterator[Section]:
@@ -102,9 +103,9 @@ def step_sections(run: Run, step: int, rank: int | None) -> Iterator[Section]:
     in_epoch: dict[Epoch, pl.DataFrame] = {}
     columns = ("batch", "slot", "sample", *["id"] * bool(run.info["id_field"]))
     for (own_rank,), batches in chosen.group_by("rank", maintain_order=True):
-        counts = _token_counts(run, own_rank, batches)  # type: ignore[arg-type]
+        counts = _token_counts(run, own_rank, batches)
         for _, pass_id, batch, _ in batches.iter_rows():
-            epoch = epoch_of_pass(run)[own_rank, pass_id]  # type: ignore[index]
+            epoch = epoch_of_pass(run)[own_rank, pass_id]
             if epoch not in in_epoch:
                 in_epoch[epoch] = deliveries(run, epoch, *columns).join(
                     chosen, ["rank", "batch"], "semi", maintain_order="left"

@@ -79,6 +79,12 @@ def test_a_hook_that_cannot_be_installed_is_never_a_pass(lab, name):
     assert "hooks could not be installed" in assert_nothing_is_assumed(lab.trace())
 
 
+def test_values_on_a_stuck_device_hold_nothing_else_back(lab):
+    assert not lab.fork("troubled:stuck_device").finish().warnings
+    assert len(lab.batches()) == 99
+    assert "device: unfinished" in assert_nothing_is_assumed(lab.trace())
+
+
 def test_an_exception_from_a_signal_handler_is_not_taken_for_a_bug(lab):
     job = lab.fork("troubled:handler_raises").finish()
     assert job.values("preempted") and not job.warnings

@@ -27,6 +27,9 @@ def test_indices_of_hugging_face_datasets_are_the_users_own_rows(lab):
     job = lab.fork("stacks:dataset_rows").finish()
     assert lab.batches() == job.values("batch")
     assert not job.warnings
+    run = lab.trace().run
+    assert len({str(event["roots"]) for event in run.events("pass")}) == 1
+    assert [event["removed"] for event in run.events("filter")] == job.values("removed")
 
 
 def test_trainer_with_accumulation_and_workers_and_its_resumes(lab):
@@ -64,6 +67,6 @@ def test_lightning_resumed_in_the_middle_of_an_epoch(lab, stateful):
         {sample for batch in own for sample in batch} for own in (first.values("batch")[:4], resumed.values("batch"))
     )
     report = lab.trace(after=lab.folder / "first").check()
-    print(report, before & after)
+    assert len(before & after) == (0 if stateful else 16)
     assert [finding.samples for finding in report.faults] == ([sorted(before & after)] if before & after else [])
     assert "resume-replay" in faults(report) | passed(report)

@@ -31,8 +31,12 @@ def install(module: ModuleType) -> None:
         watch(module.Dataset, name, _columns_changed)
     for name in ("map", "add_column"):
         watch(module.Dataset, name, _rows_rewritten)
+    watch(module.Dataset, "_new_dataset_with_indices", _selecting)
     watch(module.Dataset, "_select_contiguous", _sliced)
     watch(module.Dataset, "filter", _filtered)
+    # Each dataset, and each copy of one, gets a table object of its own.
+    watch(module.Dataset, "__init__", _dataset_made)
+    watch(module.Table, "__deepcopy__", _table_copied)
 
 
 def _origin_of(table: Any) -> View:
@@ -44,6 +48,17 @@ def _view_of(dataset: Any) -> View:
     if dataset._indices is None:
         return origin
     return origin.select(dataset._indices.column(0).to_numpy().astype(np.int64))
+
+
+def _dataset_made(recording: Recording, dataset: Any, /, arrow_table: Any, *args: Any, **kwargs: Any) -> Watch:
+    if (yield).error is None and (origin := _origins.get(arrow_table)):
+        _origins.set(dataset._data, origin)
+
+
+def _table_copied(recording: Recording, table: Any, memo: Any) -> Watch:
+    copy, error = yield
+    if error is None and (origin := _origins.get(table)):
+        _origins.set(copy, origin)
 
 
 def _columns_changed(recording: Recording, dataset: Any, /, *args: Any, **kwargs: Any) -> Watch:
@@ -63,7 +78,12 @@ def _rows_rewritten(recording: Recording, dataset: Any, /, *args: Any, **kwargs:
         )
 
 
+def _selecting(recording: Recording, dataset: Any, /, *args: Any, **kwargs: Any) -> None:
+    _origin_of(dataset._data)  # now, so that the selection shares it
+
+
 def _sliced(recording: Recording, dataset: Any, start: int, length: int, *args: Any, **kwargs: Any) -> Watch:
+    _selecting(recording, dataset)
     result, error = yield
     if error is None and result._data is not dataset._data and result._indices is None:
         _origins.set(result._data, _view_of(dataset).select(np.arange(start, start + len(result))))
@@ -74,6 +94,7 @@ def _filtered(recording: Recording, dataset: Any, /, *args: Any, **kwargs: Any) 
     library = module_of(frame).partition(".")[0] if frame and is_library(frame.f_code.co_filename) else None
     site = user_site()
     del frame
+    _selecting(recording, dataset)
     result, error = yield
     if error is None and len(result) < len(dataset):
         before, after = _view_of(dataset), _view_of(result)

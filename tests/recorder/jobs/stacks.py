@@ -1,5 +1,7 @@
 """Jobs on the training libraries, with tiny models and no download."""
 
+import copy
+
 import datasets
 import lightning
 import torch
@@ -28,8 +30,16 @@ def dataset_rows():
     table = datasets.Dataset.from_dict({"own": range(40), "x": [[index, 0.5] for index in range(40)]})
     split = table.shuffle(seed=1).select(range(3, 37)).train_test_split(0.3, seed=2)
     mapped = split["train"].map(lambda row: {"y": row["own"] % 3}).filter(lambda row: row["own"] % 4)
+    say(removed=sorted(own for own in split["train"]["own"] if not own % 4))
     sliced = table.select(range(10, 30)).shard(2, 1, contiguous=True).sort("own", reverse=True)
-    for dataset in (split["train"], split["test"], mapped, mapped.flatten_indices(), sliced, table.skip(33)):
+    for dataset in (
+        split["train"],
+        split["test"],
+        mapped,
+        mapped.flatten_indices(),
+        sliced,
+        copy.deepcopy(table.skip(33)),
+    ):
         for batch in DataLoader(dataset.with_format("torch"), 4, shuffle=True):
             say(batch=batch["own"].tolist())
 

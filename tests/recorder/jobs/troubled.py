@@ -116,6 +116,19 @@ def buggy_recorder(function):
         learner.report()
 
 
+def stuck_device():
+    """Stands for a GPU that never finishes one batch's copies, which are more than the queue may hold."""
+    from ranktrace import passes, snapshot
+
+    class Unfinished(snapshot.Snapshot):
+        def ready(self):
+            return False
+
+    take = passes.take
+    for step, _ in enumerate(DataLoader(Numbered(400), 4)):
+        passes.take = (lambda value: Unfinished((4,), "int64", writer.QUEUE_BYTES)) if step == 2 else take
+
+
 def without(name):
     """Stands for a torch that lacks a name, or has it elsewhere, at the time that the hooks go in."""
     import ranktrace

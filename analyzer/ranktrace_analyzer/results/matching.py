@@ -152,9 +152,10 @@ def match_column(run: Run, rows: Evaluated, column: Column, rank: int, given_ids
         if match.decided and (best is None or best.pattern != "dataset" or match.pattern == "dataset"):
             return match
         best = best or match
-    if best and best.pattern == "dataset":
-        return best
     for _, digests, channel in _pairs(run, rows, column):
+        # Only a model's raw outputs can overrule classes that fit the dataset's order.
+        if best and best.pattern == "dataset" and channel.kind not in ("output", "scored"):
+            continue
         found = _decoded(rows, column, digests, channel, given_ids)
         # No merge repeats a row that was computed once: that is resampling, or a column of other integers.
         if found and (given_ids or (np.bincount(found.keys, minlength=rows.distinct) <= rows.copies).all()):

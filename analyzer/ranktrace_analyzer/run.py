@@ -72,6 +72,7 @@ class Run:
     def forget(self) -> None:
         """Free all that was read or derived. It is computed afresh when it is next asked for."""
         self._cache.clear()
+        pa.default_memory_pool().release_unused()
 
     @functools.cached_property
     def missing_ranks(self) -> list[int]:

@@ -8,9 +8,10 @@ import polars as pl
 
 from ranktrace_analyzer.comparing.comparison import Comparison, Difference
 from ranktrace_analyzer.comparing.contents import compare_contents
-from ranktrace_analyzer.comparing.feeds import PART_SHIFT, Feed, feeds_of
+from ranktrace_analyzer.comparing.feed import Feed
 from ranktrace_analyzer.comparing.finals import Final, finals_of
 from ranktrace_analyzer.comparing.joining import Join
+from ranktrace_analyzer.comparing.reading import feeds_of
 from ranktrace_analyzer.comparing.results import compare_results, pair_results
 from ranktrace_analyzer.comparing.samples import compare_samples
 from ranktrace_analyzer.comparing.settings import Facts, changes, settings_of, structure_of
@@ -26,7 +27,7 @@ from ranktrace_analyzer.wording import count_of
 
 @dataclass(eq=False)
 class _Profile:
-    """All that is compared of a run. Its tables are freed before the other run's are read."""
+    """All that is compared of a run."""
 
     run: Run
     settings: Facts
@@ -46,14 +47,13 @@ class _Profile:
 
 
 def _profile(run: Run, by_digest: bool) -> _Profile:
+    """Without its feeds. Tracing results takes the most memory, so that is done for both runs first."""
     structures = {loader.name: structure_of(run, loader) for loader in loaders(run)}
     failure = next(((each.event["type"], each.event.get("step")) for each in fatal_failures(run)), None)
-    facts = settings_of(run, by_digest), structures, failure
-    if run.gaps:
-        return _Profile(run, *facts, [], {})
-    if finals := finals_of(run):
+    profile = _Profile(run, settings_of(run, by_digest), structures, failure, [] if run.gaps else finals_of(run), {})
+    if profile.finals:
         run.forget()
-    return _Profile(run, *facts, finals, feeds_of(run, by_digest))
+    return profile
 
 
 def _compare_endings(both: list[_Profile], found: Comparison) -> None:
@@ -77,7 +77,7 @@ def _compare_structures(name: str, both: list[_Profile], found: Comparison) -> N
 
 
 def _join(feeds: list[Feed], by_digest: bool) -> Join | None:
-    samples = [None if feed.ids is None else feed.ids & 2**PART_SHIFT - 1 for feed in feeds]
+    samples = [feed.samples for feed in feeds]
     if len(ids := [feed.ids for feed in feeds if feed.ids is not None]) == 2:
         return Join.of(ids, samples)
     has_contents = by_digest and all(feed.content.all() for feed in feeds)
@@ -120,6 +120,7 @@ def _compare(both: list[_Profile], by_digest: bool, found: Comparison) -> None:
     if a.run.gaps or b.run.gaps:
         found.not_compared.append("samples and results: in a trace with gaps, what is absent may have happened")
     else:
+        a.feeds, b.feeds = feeds_of(a.run, by_digest), feeds_of(b.run, by_digest)
         pairs = [] if a.run.missing_ranks or b.run.missing_ranks else pair_results(a.finals, b.finals)
         if a.stopped or b.stopped:  # their last results are not the same ones
             pairs = [pair for pair in zip(a.finals, b.finals) if pairs and pair[0].site == pair[1].site]
@@ -164,7 +165,7 @@ def diff(
         if len(trace.attempts) > 1:
             found.not_compared.append(f"{side} has {len(trace.attempts)} attempts: all but the last that got batches")
         both.append(_profile(run, by_digest))
-    on_step("joining")
+    on_step("joining samples")
     _compare(both, by_digest, found)
     found.same, found.not_compared = list(dict.fromkeys(found.same)), list(dict.fromkeys(found.not_compared))
     found.differences.sort(key=lambda each: (each.aspect != "structure", each.step is None, each.step or 0))

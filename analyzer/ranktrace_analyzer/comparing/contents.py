@@ -3,7 +3,7 @@
 import numpy as np
 
 from ranktrace_analyzer.comparing.comparison import Aspect, Comparison
-from ranktrace_analyzer.comparing.feeds import Feed
+from ranktrace_analyzer.comparing.feed import Feed
 from ranktrace_analyzer.comparing.joining import Join, first_mismatch, name_samples
 from ranktrace_analyzer.comparing.timeline import SIDES, Timeline
 from ranktrace_analyzer.evidence import Evidence

@@ -8,7 +8,7 @@ import numpy as np
 import polars as pl
 
 from ranktrace_analyzer.comparing.comparison import Aspect, Comparison, Difference
-from ranktrace_analyzer.comparing.feeds import Feed
+from ranktrace_analyzer.comparing.feed import Feed
 from ranktrace_analyzer.comparing.joining import dense
 from ranktrace_analyzer.wording import count_of
 

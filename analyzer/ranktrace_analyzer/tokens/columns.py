@@ -37,11 +37,11 @@ def _joined(pieces: list[tuple[int, pa.Table]]) -> pl.DataFrame:
     return pl.DataFrame(table).with_columns(pl.Series("rank", ranks))
 
 
-def blocks(run: Run, *columns: str) -> Iterator[pl.DataFrame]:
+def blocks(run: Run, *columns: str, table: str = "sequences") -> Iterator[pl.DataFrame]:
     """Chunks with a `rank` column. Small ones are joined, so that a thousand tiny ranks cost as little as one."""
     pieces: list[tuple[int, pa.Table]] = []
     size = 0
-    for rank, chunk in run.chunks("sequences", *columns):
+    for rank, chunk in run.chunks(table, *columns):
         pieces.append((rank, chunk))
         size += chunk.get_total_buffer_size()
         if size >= BLOCK_BYTES:

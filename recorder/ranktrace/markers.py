@@ -150,7 +150,7 @@ def _tool_headers(form: _Form, terminator: str, to_tool: list[str], from_tool: l
     user, is_added, headers = form.user, form.is_added, []
     marks = [at for at, piece in enumerate(to_tool) if piece == terminator]
     tool = _after(to_tool[marks[-1] :], form.ending) if marks else to_tool[max(_last_added(to_tool, is_added), 0) :]
-    if any(map(is_added, tool)) and tool[0] not in user[1:]:
+    if any(map(is_added, tool)) and (tool[0] == user[0] or tool[0] not in user):
         last = _last_added(tool, is_added)
         if _shared(tool, user) == user:  # a tool's result inside a user turn
             headers.append(("tool", tool if last < len(user) else tool[: last + 1]))

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import select
 import signal
 import subprocess
 import sys
@@ -16,8 +17,8 @@ from ranktrace.settings import Settings
 from ranktrace_analyzer.errors import RanktraceError
 
 _FORWARDED = ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGALRM", "SIGXCPU")
-_WITNESS_SECONDS = 0.3
-_WRITE_SECONDS = 3.0
+_SPREAD_SECONDS = 0.1  # a scheduler signals the processes of a job one at a time
+_PATIENCE_SECONDS = 3.0
 
 
 def _write_launch(settings: Settings, started: float, status: int | None) -> None:
@@ -33,7 +34,7 @@ class _Relay:
     """Passes on the signals that were sent to this process alone.
 
     One sent to the whole group, as by Ctrl-C or a scheduler, has reached the job already, and a second would cut its
-    clean-up short. An idle shell in the group tells the two apart: it dies only of the second kind. It also kills the
+    clean-up short. An idle shell in the group tells the two apart: it dies only of the group's. It also kills the
     job when its input closes, which is how SIGKILL is passed on.
     """
 
@@ -54,18 +55,26 @@ class _Relay:
             self._witness.communicate()
 
     def _new_witness(self) -> subprocess.Popen[bytes] | None:
-        script = f"ulimit -c 0; read line; kill -9 {self._job.pid}"
+        script = f"ulimit -c 0; while read line; do echo; done; kill -9 {self._job.pid}"
         with contextlib.suppress(OSError):
-            quiet = subprocess.DEVNULL
-            return subprocess.Popen(["/bin/sh", "-c", script], stdin=subprocess.PIPE, stdout=quiet, stderr=quiet)
+            pipe = subprocess.PIPE
+            return subprocess.Popen(["/bin/sh", "-c", script], 0, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL)
         return None
 
     def _reached_the_job(self, number: int) -> bool:
-        with contextlib.suppress(subprocess.TimeoutExpired, OSError):
-            if self._witness:
-                status = self._witness.wait(_WITNESS_SECONDS)
-                self._witness = self._new_witness()
-                return status == -number and os.getpgid(self._job.pid) == os.getpgrp()
+        witness = self._witness
+        if witness is None or witness.stdin is None or witness.stdout is None:
+            return False
+        time.sleep(_SPREAD_SECONDS)
+        # However busy the machine is, a process with a fatal signal pending cannot answer.
+        with contextlib.suppress(OSError):
+            witness.stdin.write(b"\n")
+            if not select.select([witness.stdout], [], [], _PATIENCE_SECONDS)[0] or witness.stdout.read(1):
+                return False
+        witness.communicate()
+        self._witness = self._new_witness()
+        with contextlib.suppress(OSError):
+            return witness.returncode == -number and os.getpgid(self._job.pid) == os.getpgrp()
         return False
 
     def _run(self) -> None:
@@ -105,7 +114,7 @@ def launch(command: Sequence[str], settings: Settings) -> int:
     # In a thread, so that a stalled filesystem cannot keep the job's status from its caller.
     writing = threading.Thread(target=_write_status, args=(settings, started, status), daemon=True)
     writing.start()
-    writing.join(_WRITE_SECONDS)
+    writing.join(_PATIENCE_SECONDS)
     return status
 
 

@@ -57,8 +57,11 @@ def _is_from_signal_handler(error: Exception) -> bool:
 
 
 def report_fault(where: str, error: Exception) -> None:
-    if _is_from_signal_handler(error):
-        raise error  # it is the job's own
+    is_the_jobs_own = False
+    with contextlib.suppress(Exception):
+        is_the_jobs_own = _is_from_signal_handler(error)
+    if is_the_jobs_own:
+        raise error
     with contextlib.suppress(Exception):
         if thread.fetched is not None and recording is not None and recording.is_worker:
             thread.fetched.fault = (where, type(error).__name__)  # its rank warns, and marks the gap

@@ -6,7 +6,13 @@ import signal
 import pytest
 
 from ranktrace_analyzer import RanktraceError
-from tests.recorder.harness import JOBS, RUN_JOB, assert_clean, assert_inconclusive, faults, passed, wait_for
+from tests.recorder.harness import JOBS, RUN_JOB, Lab, assert_clean, assert_inconclusive, faults, passed, wait_for
+
+
+@pytest.fixture(scope="module")
+def unrecorded(tmp_path_factory, torch_server):
+    lab = Lab(tmp_path_factory.mktemp("unrecorded"), lambda: torch_server)
+    return {name: lab.ranks(1, f"troubled:{name}", None, trace=None)[0] for name in ("disk_trouble", "buggy_recorder")}
 
 
 def assert_unharmed(job, plain):
@@ -33,9 +39,8 @@ def assert_nothing_is_assumed(trace):
         ("delete_folder", None),
     ],
 )
-def test_trouble_with_the_disk_costs_only_the_rest_of_the_trace(lab, trouble, doubt):
-    plain = lab.fork("troubled:disk_trouble", None, trace=None)
-    assert_unharmed(lab.fork("troubled:disk_trouble", trouble), plain)
+def test_trouble_with_the_disk_costs_only_the_rest_of_the_trace(lab, unrecorded, trouble, doubt):
+    assert_unharmed(lab.fork("troubled:disk_trouble", trouble), unrecorded["disk_trouble"])
     for kept in lab.folder.glob("trace/*/*.kept"):
         kept.replace(kept.with_suffix(".arrow"))
     if doubt:
@@ -62,12 +67,9 @@ def test_trouble_with_the_disk_costs_only_the_rest_of_the_trace(lab, trouble, do
         "writer:build_from_rows",
     ],
 )
-def test_a_bug_in_the_recorder_leaves_a_gap(lab, function):
-    (plain,), (job,) = (
-        lab.ranks(1, "troubled:buggy_recorder", None, trace=None),
-        lab.ranks(1, "troubled:buggy_recorder", function),
-    )
-    assert_unharmed(job, plain)
+def test_a_bug_in_the_recorder_leaves_a_gap(lab, unrecorded, function):
+    (job,) = lab.ranks(1, "troubled:buggy_recorder", function)
+    assert_unharmed(job, unrecorded["buggy_recorder"])
     assert "gap" in assert_nothing_is_assumed(lab.trace())
 
 

@@ -1,5 +1,6 @@
 """Jobs that meet trouble: from the disk, from a bug in the recorder, or from the way in which they end."""
 
+import atexit
 import errno
 import os
 import resource
@@ -25,7 +26,7 @@ def _write_out():
 
 def fill_disk(folder):
     """No file may grow past the size of the events and a little more."""
-    limit = (folder / "events.arrow").stat().st_size + 3000
+    limit = (folder / "events.arrow").stat().st_size + 10_000
     resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limit))
 
 
@@ -68,13 +69,13 @@ def slow_down(folder):
     writer.Writer._append = slow_append
     writer.WAKE_BYTES = writer.QUEUE_BYTES = 20_000
     writer.PATIENCE_SECONDS = 0.1
-    writer.CLOSE_SECONDS = 60
+    atexit.register(setattr, writer, "PATIENCE_SECONDS", 60)
 
 
 def disk_trouble(trouble):
     writer.PATIENCE_SECONDS = writer.CLOSE_SECONDS = 60
     learner = Learner()
-    for step, (x, y) in enumerate(DataLoader(Noisy(1200), 4, shuffle=True)):
+    for step, (x, y) in enumerate(DataLoader(Noisy(4800), 16, shuffle=True)):
         learner.step(x, y)
         if step in (2, 250):
             _write_out()
@@ -102,9 +103,11 @@ def _break(function):
 
 
 def buggy_recorder(function):
-    if function:
-        _break(function)
+    writer.PATIENCE_SECONDS = writer.CLOSE_SECONDS = 60
     with process_group():
+        _write_out()
+        if function:
+            _break(function)
         learner = Learner()
         for workers in (0, 2):
             learner.fit(DataLoader(Noisy(24), 4, shuffle=True, num_workers=workers, collate_fn=collate))

@@ -69,6 +69,10 @@ class Join:
         """For each side, by key."""
         return tuple(np.bincount(keys, minlength=len(self.samples)).astype(np.int32) for keys in self.keys)
 
+    def size(self, side: int) -> int:
+        """How many distinct samples a side holds."""
+        return int(np.count_nonzero(self.counts[side]))
+
     def only_in(self, side: int) -> np.ndarray:
         return np.flatnonzero((self.counts[side] > 0) & (self.counts[1 - side] == 0))
 

@@ -39,7 +39,7 @@ def _rows_around(join: Join, row: int) -> list[Evidence]:
 def _held(join: Join) -> Iterator[Difference]:
     for side, (name, other) in enumerate((SIDES, SIDES[::-1])):
         if len(keys := join.only_in(side)):
-            samples, total = join.samples[keys], count_of(np.count_nonzero(join.counts[side]), "sample")
+            samples, total = join.samples[keys], count_of(join.size(side), "sample")
             message = f"{other}'s result lacks {len(keys):,} of the {total} in {name}'s"
             notes = [f"{name_samples(samples)} {agree(len(keys), 'is', 'are')} lost in {other}"]
             yield Difference("result-samples", message, notes=notes).about(samples)

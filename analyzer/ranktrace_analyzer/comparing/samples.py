@@ -80,7 +80,7 @@ def _first_tick(line: Timeline, join: Join, side: int, keys: np.ndarray) -> int:
 def _unequal_counts(line: Timeline, join: Join) -> Iterator[Difference]:
     for side, (name, other) in enumerate((SIDES, SIDES[::-1])):
         if len(keys := join.only_in(side)):
-            samples, total = join.samples[keys], np.count_nonzero(join.counts[side])
+            samples, total = join.samples[keys], join.size(side)
             message = (
                 f"{other} never reads {len(keys):,} of the {count_of(total, f'{line.name} sample')} that {name} reads"
             )
@@ -105,7 +105,7 @@ def compare_samples(line: Timeline, join: Join | None, has_result: bool, found: 
         repeats = "; ".join(each.message for each in counts)
         found.same.append(f"{name}: both read the same samples ({repeats}, which matters only in a result)")
     elif join and not counts:
-        distinct = count_of(np.count_nonzero(join.counts[0]), "sample")
+        distinct = count_of(join.size(0), "sample")
         found.same.append(f"{name}: both read the same {distinct}, equally often ({size})")
     else:
         kept = counts
@@ -115,6 +115,6 @@ def compare_samples(line: Timeline, join: Join | None, has_result: bool, found: 
     elif join and not counts and a.replicas == b.replicas and (reordering := _reordering(line, join)):
         found.differences.append(reordering)
     elif a.trains:
-        ticks = count_of(np.count_nonzero(np.bincount(line.ticks[0])), line.unit)
+        ticks = count_of(len(np.unique(line.ticks[0])), line.unit)
         found.same.append(f"{name}: each of {ticks} has {'the same' if join else 'as many'} samples in both")
     found.differences += kept

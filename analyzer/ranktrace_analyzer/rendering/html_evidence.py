@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ranktrace_analyzer.evidence import Coverage, Grid, Order, Strip, Token
-from ranktrace_analyzer.tokens.roles import ROLE_NAMES, UNKNOWN, role_named
+from ranktrace_analyzer.tokens.roles import ROLE_NAMES, role_named
 
 MOST_TOKENS, MOST_COLUMNS, MOST_ROWS = 600, 96, 32
 SHADES = 6
@@ -15,8 +15,8 @@ _ORDER_COLUMNS = 24
 
 def role_class(name: str) -> str:
     """The CSS class of a role. Never the recorded name itself."""
-    name = str(name)
-    return ROLE_NAMES[UNKNOWN if name.endswith("?") else role_named(name)] or "plain"
+    name = str(name).removesuffix("?")
+    return (name if name in ROLE_NAMES else ROLE_NAMES[role_named(name)]) or "plain"
 
 
 class Stretch(NamedTuple):

@@ -131,7 +131,8 @@ def _lengths(scan: Scan) -> Lengths | None:
     edges = np.linspace(0, longest, min(_LENGTH_BINS, longest) + 1).astype(np.int64) + 1
     edges[0] = 0
     counts = np.histogram(lengths, edges)[0]
-    return Lengths(scan.noun, list(zip(edges[:-1].tolist(), (edges[1:] - 1).tolist(), counts.tolist())))
+    noun = "row" if scan.labelling.convention == "seq2seq" else scan.noun  # a sample is an input and a target
+    return Lengths(noun, list(zip(edges[:-1].tolist(), (edges[1:] - 1).tolist(), counts.tolist())))
 
 
 def overview(run: Run) -> tuple[list[Pictures], int]:

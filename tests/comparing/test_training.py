@@ -93,6 +93,13 @@ def test_a_resumed_run_is_compared_from_where_it_begins(base, tmp_path, seeds, s
     assert comparison.not_compared == ["train: the steps before 5, at which B begins"]
 
 
+@pytest.mark.parametrize(("seeds", "step"), [((0, 1), None), ((0, 0), 7)])
+def test_a_resumed_run_that_counts_from_1_is_placed_by_its_samples(base, tmp_path, seeds, step):
+    comparison = diff(base, train(tmp_path / "run", 2, seeds=seeds, first_step=5, restores=tmp_path / "state.pt"))
+    assert (comparison.first_step, comparison.exit_code) == (step, int(step is not None))
+    assert "its first was taken for step 5" in comparison.not_compared[0]
+
+
 def test_runs_with_no_step_in_common_are_inconclusive(tmp_path):
     assert diff(train(tmp_path / "a", last_step=4), train(tmp_path / "b", first_step=5)).exit_code == 3
 

@@ -33,12 +33,15 @@ class Stream(IterableDataset):
         return iter(self.rows)
 
 
-def _train(rank, ranks, edit, collate, seeds, stream, first_step, last_step, fails):
+def _train(rank, ranks, edit, collate, seeds, stream, first_step, last_step, fails, restores):
     rows = [row(index) for index in range(SAMPLES)]
     edit(rows)
     sampler = DistributedSampler(rows, ranks, rank)
     model, step = torch.nn.Embedding(500, 2), 0
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    if restores:
+        torch.save({"optimizer": optimizer.state_dict(), "step": first_step}, restores)
+        torch.load(restores)
     for seed in seeds:
         sampler.set_epoch(seed)
         source = {"dataset": Stream([rows[at] for at in sampler])} if stream else {"dataset": rows, "sampler": sampler}
@@ -47,20 +50,33 @@ def _train(rank, ranks, edit, collate, seeds, stream, first_step, last_step, fai
                 raise ArithmeticError
             if step >= first_step:
                 model(batch["input_ids"]).sum().backward()
-            optimizer.step()
+            if step >= first_step or not restores:
+                optimizer.step()
             if step == last_step:
                 return
 
 
 def train(
-    folder, ranks=1, edit=list, collate=pad, seeds=(0, 1), stream=False, first_step=1, last_step=None, fails=False
+    folder,
+    ranks=1,
+    edit=list,
+    collate=pad,
+    seeds=(0, 1),
+    stream=False,
+    first_step=1,
+    last_step=None,
+    fails=False,
+    restores=None,
 ):
-    """`edit` changes the rows in place. Before `first_step`, batches are read and thrown away, as on resuming."""
+    """`edit` changes the rows in place. Before `first_step`, batches are read and thrown away, as on resuming.
+
+    With a file that it `restores` from, the optimizer counts from there; without, it counts those steps too.
+    """
     for rank in range(ranks):
         with mock.patch.dict(os.environ, RANK=str(rank), WORLD_SIZE=str(ranks)):
             try:
                 with ranktrace.start(folder, run_id=folder.name):
-                    _train(rank, ranks, edit, collate, seeds, stream, first_step, last_step, fails)
+                    _train(rank, ranks, edit, collate, seeds, stream, first_step, last_step, fails, restores)
             except ArithmeticError:
                 continue
     return folder

@@ -2,61 +2,39 @@
 
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
 
 import polars as pl
 
 from ranktrace_analyzer.comparing.comparison import Comparison, Difference
 from ranktrace_analyzer.comparing.contents import compare_contents
 from ranktrace_analyzer.comparing.feed import Feed
-from ranktrace_analyzer.comparing.finals import Final, finals_of
 from ranktrace_analyzer.comparing.joining import Join
+from ranktrace_analyzer.comparing.profile import Profile, profile_of
 from ranktrace_analyzer.comparing.reading import feeds_of
 from ranktrace_analyzer.comparing.results import compare_results, pair_results
+from ranktrace_analyzer.comparing.resuming import steps_missed
 from ranktrace_analyzer.comparing.samples import compare_samples
-from ranktrace_analyzer.comparing.settings import Facts, changes, settings_of, structure_of
+from ranktrace_analyzer.comparing.settings import changes
 from ranktrace_analyzer.comparing.timeline import SIDES, timeline_of
-from ranktrace_analyzer.derived.epochs import loaders
-from ranktrace_analyzer.derived.failures import fatal_failures
 from ranktrace_analyzer.errors import EmptyTraceError
 from ranktrace_analyzer.evidence import Table
-from ranktrace_analyzer.run import Run
 from ranktrace_analyzer.trace import Trace
 from ranktrace_analyzer.wording import count_of
 
 
-@dataclass(eq=False)
-class _Profile:
-    """All that is compared of a run."""
-
-    run: Run
-    settings: Facts
-    structures: dict[str, Facts | None]
-    failure: tuple[str, int | None] | None  # its type, and its step
-    finals: list[Final]
-    feeds: dict[str, Feed]
-
-    @property
-    def stopped(self) -> bool:
-        return bool(self.failure) or not all(process.ended for process in self.run.processes.values())
-
-    @property
-    def first_step(self) -> int | None:
-        steps = (feed.batches["step"].to_numpy() for feed in self.feeds.values() if feed.trains)
-        return min((int(own.min()) for own in steps if len(own)), default=None)
+def _align_resumed(both: list[Profile], by_digest: bool, found: Comparison) -> None:
+    for side, (own, other) in zip(SIDES, (both, both[::-1])):
+        if not own.is_restored or other.is_restored or "train" not in own.feeds.keys() & other.feeds.keys():
+            continue
+        if missed := steps_missed(own.feeds["train"], other.feeds["train"], by_digest):
+            own.shift(missed)
+            found.not_compared.append(
+                f"whether {side} resumed at the right place: it counts its steps from 1, and its first was taken "
+                f"for step {missed + 1}, which has the same samples; `check --after` tells"
+            )
 
 
-def _profile(run: Run, by_digest: bool) -> _Profile:
-    """Without its feeds. Tracing results takes the most memory, so that is done for both runs first."""
-    structures = {loader.name: structure_of(run, loader) for loader in loaders(run)}
-    failure = next(((each.event["type"], each.event.get("step")) for each in fatal_failures(run)), None)
-    profile = _Profile(run, settings_of(run, by_digest), structures, failure, [] if run.gaps else finals_of(run), {})
-    if profile.finals:
-        run.forget()
-    return profile
-
-
-def _compare_endings(both: list[_Profile], found: Comparison) -> None:
+def _compare_endings(both: list[Profile], found: Comparison) -> None:
     a, b = (each.failure for each in both)
     if a != b and (a and b or not any(each.stopped for each in both if not each.failure)):
         told = [f"fails with {own[0]} in step {own[1]}" if own else "ends with no exception" for own in (a, b)]
@@ -66,7 +44,7 @@ def _compare_endings(both: list[_Profile], found: Comparison) -> None:
         found.same.append(f"both fail with {a[0]} in step {a[1]}")
 
 
-def _compare_structures(name: str, both: list[_Profile], found: Comparison) -> None:
+def _compare_structures(name: str, both: list[Profile], found: Comparison) -> None:
     a, b = (each.structures.get(name) for each in both)
     if a and b and (changed := changes(a, b)):
         rows = {"": list(SIDES)} | {each.name: [each.a or "absent", each.b or "absent"] for each in changed[:32]}
@@ -84,7 +62,7 @@ def _join(feeds: list[Feed], by_digest: bool) -> Join | None:
     return Join.of([feed.content for feed in feeds], samples) if has_contents else None
 
 
-def _compare_loader(name: str, both: list[_Profile], by_digest: bool, has_result: bool, found: Comparison) -> bool:
+def _compare_loader(name: str, both: list[Profile], by_digest: bool, has_result: bool, found: Comparison) -> bool:
     """Whether any samples were joined."""
     resumed = len({each.first_step for each in both} - {None}) > 1
     feeds = [feed for each in both if (feed := each.feeds.get(name)) and len(feed.batches)]
@@ -111,7 +89,7 @@ def _compare_loader(name: str, both: list[_Profile], by_digest: bool, has_result
     return join is not None and bool(len(join.keys[0]))
 
 
-def _compare(both: list[_Profile], by_digest: bool, found: Comparison) -> None:
+def _compare(both: list[Profile], by_digest: bool, found: Comparison) -> None:
     a, b = both
     found.settings = changes(a.settings, b.settings)
     for name in a.structures:
@@ -121,6 +99,7 @@ def _compare(both: list[_Profile], by_digest: bool, found: Comparison) -> None:
         found.not_compared.append("samples and results: in a trace with gaps, what is absent may have happened")
     else:
         a.feeds, b.feeds = feeds_of(a.run, by_digest), feeds_of(b.run, by_digest)
+        _align_resumed(both, by_digest, found)
         pairs = [] if a.run.missing_ranks or b.run.missing_ranks else pair_results(a.finals, b.finals)
         if a.stopped or b.stopped:  # their last results are not the same ones
             pairs = [pair for pair in zip(a.finals, b.finals) if pairs and pair[0].site == pair[1].site]
@@ -164,7 +143,7 @@ def diff(
         found.doubts += [f"{side}: {doubt}" for doubt in run.doubts]
         if len(trace.attempts) > 1:
             found.not_compared.append(f"{side} has {len(trace.attempts)} attempts: all but the last that got batches")
-        both.append(_profile(run, by_digest))
+        both.append(profile_of(run, by_digest))
     on_step("joining samples")
     _compare(both, by_digest, found)
     found.same, found.not_compared = list(dict.fromkeys(found.same)), list(dict.fromkeys(found.not_compared))

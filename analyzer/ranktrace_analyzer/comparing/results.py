@@ -115,6 +115,8 @@ def _compare_pair(a: Final, b: Final, by_digest: bool, found: Comparison) -> lis
         )
     elif by_digest and not compared:
         found.not_compared.append(f"the values of {what}: the runs' results have no column or sample in common")
+    if compared and (alone := [name for name in a.columns.keys() ^ b.columns.keys() if not name.endswith(CLASSES)]):
+        found.not_compared.append(f"columns of {what} that only one run has: {', '.join(sorted(alone)[:8])}")
     return differences + values
 
 

@@ -5,7 +5,7 @@ import random
 
 import torch
 import torch.distributed as dist
-from common import RANKS, Learner, Points, jitter, main, point, scenario, sharded
+from common import RANKS, Learner, Points, folder, jitter, main, point, scenario, sharded
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset, Sampler, Subset
 
 
@@ -189,6 +189,26 @@ def two_loaders_in_step(rank):
             loader.sampler.set_epoch(epoch)
         for (x, y), (more, also) in zip(labelled, extra):
             learner.step(torch.cat([x, more]), torch.cat([y, also]))
+
+
+@scenario
+def best_weights_then_more_training(rank):
+    learner, loader = Learner(), sharded(Points(range(48)))
+    for step, (x, y) in enumerate(loader):
+        learner.step(x, y)
+        if step == 1:
+            torch.save(learner.model.state_dict(), folder() / f"best-{rank}.pt")
+    learner.model.load_state_dict(torch.load(folder() / f"best-{rank}.pt"))
+    loader.sampler.set_epoch(1)
+    for x, y in loader:
+        learner.step(x, y)
+
+
+@scenario
+def one_input_and_no_loader(rank):
+    learner, (x, y) = Learner(), point(rank)
+    for _ in range(20):
+        learner.step(x[None], torch.tensor([y]))
 
 
 if __name__ == "__main__":

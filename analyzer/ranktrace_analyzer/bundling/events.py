@@ -28,7 +28,7 @@ KEPT_KEYS = {
     "result": "id how site place",
     "metric": "kind pass_id rows",
     "checkpoint": "step place loader",
-    "restore": "step place loader",
+    "restore": "step place loader only_weights",
     "failure": "how step place type signs index misuse samples worker",
     "stall": "seconds",
     "gap": "where cause",

@@ -23,7 +23,7 @@ _FRAME = {
     "source?": str,
     "locals?": {str: _LOCAL | {"attributes?": {str: _LOCAL}}},
 }
-_SAVED_STATE = {"step": int, "place": _PLACE, "file": int, "loader": bool}
+_SAVED_STATE = {"step": int, "place": _PLACE, "file": int, "loader": bool, "only_weights?": bool}
 
 SHAPES: dict[str, dict[str, Any]] = {
     "process": {

@@ -35,6 +35,7 @@ def _check(run: Run, scan: Scan) -> Iterator[Outcome]:
     limit = f"the limit of {count_of(scan.cut_length, 'token')}"
     advice = "raise the length limit, cut the prompt instead of the reply, or drop samples that do not fit"
     many = len(cut.rows) > 1 and len(cut.rows) > _MANY * scan.sums["labelled rows"]
+    loses_all = len(scan.showing(Sign.NO_TARGET).filter(scan.capped)) > 0
     if unreached:
         offenders = Offenders(run, scan, rows)
         yield offenders.finding(
@@ -50,10 +51,10 @@ def _check(run: Run, scan: Scan) -> Iterator[Outcome]:
             cut.excerpt("it ends here, with no stop token", cut_sign),
             severity="warning" if many else "note",
             notes=["the model never sees these replies end"],
-            follows=("identical-pair",),
+            follows=("identical-pair", *["masked-labels"] * loses_all),
             help=advice,
         )
-    if not unreached and not many and not len(scan.showing(Sign.NO_TARGET).filter(scan.capped)):
+    if not unreached and not many and not loses_all:
         but = f", but for {cut.count:,}" if cut else ""
         yield Verified(
             f"no reply is cut short in {how_many(run, scan)} of up to {count_of(scan.cap, 'token')}{but}"

@@ -105,7 +105,8 @@ def resume_replay(run: Run) -> Iterator[Outcome]:
 
     ## What it leaves alone
 
-    Steps that ran after the checkpoint and are redone; batches that are read and thrown away.
+    Steps that ran after the checkpoint and are redone; batches that are read and thrown away; weights alone, loaded
+    from a training that went on to its end.
     """
     resumes = list(find_resumes(run))
     for epoch, candidates in resumes:

@@ -66,7 +66,8 @@ def _commonest(values: pl.Series) -> tuple[int, int]:
 def one_content(run: Run, epoch: Epoch) -> Finding | None:
     frame = deliveries(run, epoch, "sample", "content", "tag")
     content, copies = _commonest(frame["content"])
-    if copies < max(_FEWEST_ALIKE, _NEARLY_ALL * len(frame)):
+    # With no loader, one input at every step is full-batch training.
+    if copies < max(_FEWEST_ALIKE, _NEARLY_ALL * len(frame)) or epoch.first.info["source"] == "model":
         return None
     alike = frame.filter(content=content)
     indexed = alike["sample"].min() != -1

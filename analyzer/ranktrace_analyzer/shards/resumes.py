@@ -96,7 +96,11 @@ def find_resumes(run: Run) -> Iterator[tuple[Epoch, list[Checkpoint]]]:
             each for each in run.processes[first.rank].events("restore") if since < each["time"] <= first.info["time"]
         ]
         if restores or previous is None and run.named_earlier:
-            yield epoch, _candidates(run, epoch, restores, previous is None)
+            found = _candidates(run, epoch, restores, previous is None)
+            # Weights alone, from a training that went on to its end, are a best model or a warm start.
+            is_warm_start = all(each.get("only_weights") for each in restores) and not run.named_earlier
+            if not (is_warm_start and found and all(each.epoch.finished for each in found)):
+                yield epoch, found
         elif previous and (previous.first.rank, previous.first.id) in saved_loaders and _takes_over(epoch, previous):
             # A loader's state was saved, and its successor goes on without it.
             yield epoch, [each for each in checkpoints(run) if each.epoch is previous][-1:]

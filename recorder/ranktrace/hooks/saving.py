@@ -18,6 +18,7 @@ from ranktrace.sites import caller, module_of
 
 _WEIGHTS_KEY = re.compile(r"(.*\.)?(weight|bias)|.*state_dict.*|param_groups|model|net|opt|optim(izer)?|.*rng.*")
 _STATE_KEY = re.compile(_WEIGHTS_KEY.pattern + r"|weights|(global_)?step|epoch")
+_PROGRESS_KEY = re.compile(r"param_groups|opt|optim\w*|\w*(rng|step|iter|epoch)\w*")
 # These serialise objects to send or hash them.
 _NOT_A_FILE = ("torch.storage", "torch.distributed.", "torch._", "torch.package", "datasets.", "joblib.")
 
@@ -36,17 +37,20 @@ def _path_of(file: Any) -> str | None:
     return os.fspath(name) if isinstance(name, (str, os.PathLike)) else None
 
 
-def note_state(recording: Recording, kind: str, path: str | None, loader: bool = False) -> None:
+def note_state(recording: Recording, kind: str, path: str | None, loader: bool = False, weights: bool = False) -> None:
     """Record a `checkpoint` or a `restore`. The end of its path is enough to pair the two."""
     file = digest_bytes(os.fsencode("/".join(os.path.abspath(path).split(os.sep)[-2:]))) if path else 0
     used = recording.consumed
     place = (used.pass_id, used.batch) if used else recording.place
-    recording.event(kind, step=recording.step, place=place, file=file, loader=loader)
+    recording.event(kind, step=recording.step, place=place, file=file, loader=loader, only_weights=weights)
+
+
+def _has_key(value: Any, pattern: re.Pattern[str]) -> bool:
+    return any(isinstance(key, str) and pattern.fullmatch(key) for key, _ in zip(mapping_of(value) or (), range(64)))
 
 
 def _is_state(value: Any, pattern: re.Pattern[str] = _STATE_KEY) -> bool:
-    keys = [key for key, _ in zip(mapping_of(value) or (), range(64)) if isinstance(key, str)]
-    return isinstance(value, torch.nn.Module) or any(map(pattern.fullmatch, keys))
+    return isinstance(value, torch.nn.Module) or _has_key(value, pattern)
 
 
 def _record_saved(recording: Recording, file: Any, value: Any) -> None:
@@ -68,7 +72,7 @@ def _torch_loaded(recording: Recording, f: Any = None, *args: Any, **kwargs: Any
     if not state.thread.in_fetch and not module_of(caller()).startswith(_NOT_A_FILE):
         value, error = yield
         if error is None and _is_state(value):
-            note_state(recording, "restore", _path_of(f))
+            note_state(recording, "restore", _path_of(f), weights=not _has_key(value, _PROGRESS_KEY))
 
 
 def _array_saved(recording: Recording, *args: Any, **kwargs: Any) -> None:

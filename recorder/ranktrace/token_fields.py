@@ -22,6 +22,7 @@ _NAMES = {
     "lengths": r"(input_|seq_|src_|text_|token_)?(lengths?|lens?)",
 }
 _ROLE_BY_NAME = re.compile("|".join(f"(?P<{role}>{pattern})" for role, pattern in _NAMES.items()))
+_WEIGHS_LOSS = re.compile(r"mask|weight|loss|train|supervis")
 _INTEGERS = ("int64", "int32", "int16", "uint16", "uint32")
 
 
@@ -54,7 +55,8 @@ def _role_by_value(path: str, values: np.ndarray, tokens: np.ndarray) -> str | N
         for role, padding in (("mask", ~ones), ("padding_mask", ones)):
             if at_edges and np.ptp(tokens[padding]) == 0:
                 return role
-        return "maybe_loss_mask" if "mask" in path or leaf_name(path).isdecimal() else "ignored"
+        may_weigh = _WEIGHS_LOSS.search(path) or leaf_name(path).isdecimal() or values.dtype.kind in "fb"
+        return "maybe_loss_mask" if may_weigh else "ignored"
     if values.dtype.kind != "i":
         return "ignored"
     kept = values > 0
@@ -92,7 +94,7 @@ def _stream(tokens: str, side: int, fields: dict[str, Snapshot]) -> Stream:
     # In a tuple, ones and zeros beside labels that mask themselves are more likely token types than a loss mask.
     if path := stream.fields.pop("maybe_loss_mask", ""):
         labels = stream.fields.get("labels")
-        if "mask" in path or labels and fields[labels].array().min() >= 0:
+        if _WEIGHS_LOSS.search(path) or labels and fields[labels].array().min() >= 0:
             stream.fields.setdefault("loss_mask", path)
     stream.fields.pop("ignored", None)
     return stream

@@ -298,6 +298,20 @@ def unknown_consumer(labels):
     fit(b.TinyLM(), loader(b.documents(), collate), step)
 
 
+@scenario(finds="masked-labels", samples=[3], each=["weight", "w"])
+def floats_weigh_the_loss_and_are_named(name):
+    def collate(rows):
+        batch = b.pad(rows)
+        weights = (batch["labels"] != IGNORE).float()
+        return {"toks": batch["input_ids"][:, :-1], "tgt": batch["input_ids"][:, 1:], name: weights[:, 1:]}
+
+    def step(model, batch):
+        return b.weighted(b.loss_as_given(model(batch["toks"]), batch["tgt"], reduction="none"), batch[name])
+
+    rows = [b.untrained(row) if at == 3 else row for at, row in enumerate(completions())]
+    fit(b.TinyLM(), loader(rows, collate), step)
+
+
 # padding-trained
 
 

@@ -15,7 +15,7 @@ from ranktrace_analyzer import RanktraceError, Trace
 JOBS = Path(__file__).parent / "jobs"
 RANKTRACE = [sys.executable, "-c", "from ranktrace_analyzer.cli import main; main()"]
 RUN_JOB = [sys.executable, str(JOBS / "run.py")]
-PATIENCE_SECONDS = 240
+PATIENCE_SECONDS = 120
 
 
 def wait_for(condition):

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from parts import Learner, Numbered, numbers, process_group, say, sharded, wait_for
+from parts import Learner, Numbered, leave_group, numbers, process_group, say, sharded, wait_for
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 
@@ -49,8 +49,7 @@ def accelerated():
 
     accelerator = Accelerator(cpu=True)
     train(accelerator.prepare(DataLoader(Numbered(24), 4, shuffle=True)))
-    dist.barrier()
-    dist.destroy_process_group()
+    leave_group()
 
 
 def pairs_share_batches():

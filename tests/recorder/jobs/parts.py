@@ -14,6 +14,8 @@ import torch.distributed as dist
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
+HELD_GROUPS = []  # see run.py
+
 
 def say(**facts):
     os.write(1, json.dumps(facts).encode() + b"\n")
@@ -91,5 +93,10 @@ def process_group(backend="gloo"):
     rank, world = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     dist.init_process_group(backend, os.environ.get("RENDEZVOUS"), timedelta(seconds=120), world, rank)
     yield rank
+    leave_group()
+
+
+def leave_group():
+    HELD_GROUPS.append(dist.group.WORLD)
     dist.barrier()
     dist.destroy_process_group()

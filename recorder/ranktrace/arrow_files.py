@@ -91,7 +91,7 @@ class Encoder:
 class _Sink(io.RawIOBase):
     def __init__(self) -> None:
         self.parts: list[Any] = []
-        self.write = self.parts.append  # type: ignore[method-assign, assignment]
+        self.write = self.parts.append  # type: ignore[method-assign, assignment, unused-ignore]
 
     def writable(self) -> bool:
         return True

@@ -12,7 +12,7 @@ import numpy as np
 import xxhash
 
 LANES = 4093  # a prime, so that no common tensor width lines up with it
-_PADDING = {4: np.float32(-100).view(np.int32), 8: np.int64(-100)}
+_PADDING: dict[int, Any] = {4: np.float32(-100).view(np.int32), 8: np.int64(-100)}
 
 
 def mix(values: np.ndarray) -> np.ndarray:

@@ -99,6 +99,12 @@ def _digest_sample(fields: dict[str, Any]) -> tuple[int, int, tuple[str, str, by
     return content_digest, digest_bytes(marshal.dumps(tag, 2)) if tag else 0, main
 
 
+def _id_text(value: Any) -> str | None:
+    if value is None or getattr(value, "is_cuda", False):  # reading it would wait for the device
+        return None
+    return str(value.tolist() if hasattr(value, "tolist") else value)
+
+
 class WatchedCollator:
     """Stands in for a fetcher's collate function, and notes the samples that it is given."""
 
@@ -130,8 +136,7 @@ class WatchedCollator:
         fetched.contents, fetched.tags, mains = map(list, zip(*map(_digest_sample, flat)))
         fetched.paired = all(any(side in path for path in flat[0]) for side in ("chosen", "rejected"))
         if self._id_field in flat[0]:
-            values = [fields.get(self._id_field) for fields in flat]
-            fetched.ids = [str(value.tolist() if hasattr(value, "tolist") else value) for value in values]
+            fetched.ids = [_id_text(fields.get(self._id_field)) for fields in flat]
         return None if fetched.paired or self._misses >= _MOST_MISSES or not any(mains) else mains
 
     def _find_samples(self, mains: list[Any], batch: Any, fetched: Fetched) -> None:

@@ -153,7 +153,7 @@ class Pass:
         if view.indices is None:
             return None
         # Numbered by content, so that ranks can be compared without each storing its copy.
-        number = digest_bytes(view.indices, 0 if view.parts is None else digest_bytes(view.parts)) >> 33
+        number = digest_bytes(view.indices.data, 0 if view.parts is None else digest_bytes(view.parts.data)) >> 33
         if ("view", number) not in self.recording.seen:
             self.recording.seen["view", number] = True
             if len(view.indices) <= (LARGEST_STORED_VIEW if self.recording.is_first_rank else LARGEST_REPEATED_VIEW):

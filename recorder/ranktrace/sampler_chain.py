@@ -28,7 +28,7 @@ def _layer(holder: Any) -> dict[str, Any]:
     }
     if isinstance(generator := attributes.get("generator"), np.random.Generator):
         settings["seed"] = digest_bytes(repr(generator.bit_generator.state).encode()) >> 1
-    indices = holder if type(holder) in (list, tuple, range, np.ndarray) else attributes.get("indices")
+    indices: Any = holder if type(holder) in (list, tuple, range, np.ndarray) else attributes.get("indices")
     if type(indices) in (list, tuple, range, np.ndarray):
         settings["listed"] = len(indices)
     kinds = [kind for kind in type(holder).__mro__ if kind is not object]
@@ -60,7 +60,7 @@ def describe_chain(loader: Any) -> list[dict[str, Any]]:
     chain: list[dict[str, Any]] = []
     while holder is not None and len(chain) < MOST_LAYERS:
         chain.append(_layer(holder))
-        sized_on = attributes_of(holder).get("dataset", attributes_of(holder).get("data_source"))
+        sized_on: Any = attributes_of(holder).get("dataset", attributes_of(holder).get("data_source"))
         if chain[-1]["package"] == "torch" and not is_stream(holder) and hasattr(type(sized_on), "__len__"):
             chain[-1]["settings"]["sized_on"] = len(sized_on)
         holder = _inner(holder)

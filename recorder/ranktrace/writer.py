@@ -192,8 +192,8 @@ class Writer:
             else:
                 self._encoder(table).add(output)
         events = rows.pop("events", [])
-        for table, group in rows.items():
-            self._encoder(table).add(build_from_rows(table, group))
+        for table, own in rows.items():
+            self._encoder(table).add(build_from_rows(table, own))
         encoded = {table: encoder.take() for table, encoder in self._encoders.items() if table != "events"}
         events.append(event_row("flush", {table: self._encoders[table].size for table in encoded})[1])
         self._encoder("events").add(build_from_rows("events", events))

@@ -42,7 +42,8 @@ def _split_launch(processes: list[Process]) -> list[Attempt]:
     grouped = {process.info["rank"] for process in processes if process.info["in_group"]}
     attempts: list[Attempt] = []
     current: dict[tuple[str, int, int], Attempt] = {}
-    helpers, strays = [], []
+    helpers: list[Process] = []
+    strays: list[Process] = []
     for process in sorted(processes, key=lambda process: process.info["started"]):
         info = process.info
         # A program that a rank starts inherits its RANK. A rank that dies before it joins the group does not overlap.

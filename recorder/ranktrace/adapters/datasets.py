@@ -98,13 +98,13 @@ def _filtered(recording: Recording, dataset: Any, /, *args: Any, **kwargs: Any) 
     result, error = yield
     if error is None and len(result) < len(dataset):
         before, after = _view_of(dataset), _view_of(result)
-        indices = [view.resolve(np.arange(view.length or 0))[1] for view in (before, after)]
+        had, kept = (view.resolve(np.arange(view.length or 0))[1] for view in (before, after))
         recording.event(
             "filter",
             root=before.roots[0].describe(),
             before=len(dataset),
             after=len(result),
-            removed=np.setdiff1d(*indices)[:MOST_NAMED].tolist(),
+            removed=np.setdiff1d(had, kept)[:MOST_NAMED].tolist(),
             library=library,
             site=site,
             description=kwargs.get("desc"),

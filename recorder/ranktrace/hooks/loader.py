@@ -96,7 +96,7 @@ def _settle(iterator: Any, iteration: _Iteration) -> tuple[Any, Any]:
         fetched, state.thread.fetched = state.thread.fetched, None
         return iteration.drawn.pop(threading.get_ident(), None), fetched
     # Workers run ahead and out of order. The delivered task is the one that the iterator no longer tracks.
-    found = (None, None)
+    found: tuple[Any, Any] = (None, None)
     for task in [task for task in iteration.drawn if task not in iterator._task_info and task != iterator._send_idx]:
         indices, fetched = iteration.drawn.pop(task), take_from_worker(iterator._workers, task)
         if found[1] is None:

@@ -51,7 +51,7 @@ def entries_of(value: Any, samples: int | None = None) -> tuple[str, Any] | None
     if (mapping := mapping_of(value)) is not None:
         return "dict", dict.items(mapping)
     if isinstance(value, tuple) and hasattr(type(value), "_fields"):
-        return "namedtuple", zip(value._fields, value)
+        return "namedtuple", zip(type(value)._fields, value)  # type: ignore[attr-defined]
     if isinstance(value, (list, tuple)):
         if type(value) not in (list, tuple):  # a subclass may have methods of its own
             value = list.copy(value) if isinstance(value, list) else tuple.__getitem__(value, slice(None))

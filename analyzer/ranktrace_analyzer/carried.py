@@ -5,12 +5,12 @@ from typing import Any
 
 from ranktrace_analyzer.checking import Report, RuleResult, add_rule_doubts
 from ranktrace_analyzer.errors import RanktraceError
-from ranktrace_analyzer.evidence import Coverage, Evidence, Grid, Lines, Order, Strip, Table, Token
+from ranktrace_analyzer.evidence import Coverage, Evidence, Lines, Order, Strip, Table, Token
 from ranktrace_analyzer.findings import Finding
 
 MANIFEST = "bundle.json"
 
-_KINDS = {kind.__name__.lower(): kind for kind in (Table, Lines, Strip, Order, Coverage, Grid)}
+_KINDS = {kind.__name__.lower(): kind for kind in (Table, Lines, Strip, Order, Coverage)}
 
 
 def _evidence(fields: dict[str, Any]) -> Evidence:

@@ -59,14 +59,4 @@ class Coverage:
     more: list[int]
 
 
-@dataclass
-class Grid:
-    """A number for each rank and step; None where a rank had no batch."""
-
-    title: str
-    ranks: list[int]
-    steps: list[int]
-    values: list[list[int | None]]
-
-
-Evidence = Table | Lines | Strip | Order | Coverage | Grid
+Evidence = Table | Lines | Strip | Order | Coverage

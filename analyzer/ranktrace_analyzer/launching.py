@@ -41,6 +41,7 @@ class _Relay:
     def __init__(self, job: subprocess.Popen[bytes]) -> None:
         self._job = job
         self._signals: SimpleQueue[int | None] = SimpleQueue()
+        self._sent_to_group: set[int] = set()
         for name in _FORWARDED:
             signal.signal(getattr(signal, name), lambda number, frame: self._signals.put(number))
         self._witness = self._new_witness()
@@ -62,20 +63,28 @@ class _Relay:
         return None
 
     def _reached_the_job(self, number: int) -> bool:
+        if number not in self._sent_to_group:
+            self._ask_witness()
+        sent_to_group = number in self._sent_to_group
+        # Signals that come together are handled in the order of their numbers, so the witness's may still be queued.
+        self._sent_to_group = set() if self._signals.empty() else self._sent_to_group - {number}
+        with contextlib.suppress(OSError):
+            return sent_to_group and os.getpgid(self._job.pid) == os.getpgrp()
+        return False
+
+    def _ask_witness(self) -> None:
         witness = self._witness
         if witness is None or witness.stdin is None or witness.stdout is None:
-            return False
+            return
         time.sleep(_SPREAD_SECONDS)
         # However busy the machine is, a process with a fatal signal pending cannot answer.
         with contextlib.suppress(OSError):
             witness.stdin.write(b"\n")
             if not select.select([witness.stdout], [], [], _PATIENCE_SECONDS)[0] or witness.stdout.read(1):
-                return False
+                return
         witness.communicate()
         self._witness = self._new_witness()
-        with contextlib.suppress(OSError):
-            return witness.returncode == -number and os.getpgid(self._job.pid) == os.getpgrp()
-        return False
+        self._sent_to_group.add(-witness.returncode)
 
     def _run(self) -> None:
         while (number := self._signals.get()) is not None:

@@ -1,7 +1,8 @@
 """One attempt of a job, with all its ranks: what a rule is given."""
 
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import numpy as np
@@ -15,6 +16,28 @@ from ranktrace_analyzer.reading.processes import Event
 from ranktrace_analyzer.wording import name_ranks
 
 Derived = TypeVar("Derived")
+
+_READ_AHEAD_BYTES = 8 * 2**20
+_LARGE_TABLE_ROWS = 2**20
+
+
+def _read_ahead(pieces: Iterator[Derived]) -> Iterator[Derived]:
+    """Decompresses the next piece on another core while this one is worked on."""
+    with ThreadPoolExecutor(1) as reader:
+        coming = reader.submit(next, pieces, None)
+        while (piece := coming.result()) is not None:
+            coming = reader.submit(next, pieces, None)
+            yield piece
+
+
+def _sharing_memory(column: pl.Series, held: Iterable[pl.Series]) -> pl.Series:
+    """Many columns of a large table are all zeros, which take no memory until written, or equal to another."""
+    if len(column) < _LARGE_TABLE_ROWS or not column.dtype.is_integer() or column.null_count():
+        return column
+    if column.min() == column.max() == 0:
+        return pl.Series(column.name, np.zeros(len(column), column[:0].to_numpy().dtype))
+    twins = (other for other in held if other.dtype == column.dtype and other.equals(column))
+    return next(twins, column).alias(column.name)
 
 
 class Run:
@@ -44,9 +67,10 @@ class Run:
 
     def chunks(self, table: str, *columns: str) -> Iterator[tuple[int, pa.Table]]:
         """A rank and a piece of its table, in the order written. For tables that are too large to hold."""
-        for rank, process in self.processes.items():
-            for chunk in process.chunks(table, columns or BARE[table].names):
-                yield rank, chunk
+        names, processes = columns or BARE[table].names, self.processes.items()
+        pieces = ((rank, chunk) for rank, process in processes for chunk in process.chunks(table, names))
+        is_large = sum(process.table_sizes.get(table, 0) for _, process in processes) > _READ_AHEAD_BYTES
+        return _read_ahead(pieces) if is_large else pieces
 
     def read(self, table: str, *columns: str) -> pl.DataFrame:
         """Some columns of a table, or all, for every rank and with a `rank` column. Nothing is kept."""
@@ -66,7 +90,9 @@ class Run:
         held: dict[str, pl.Series] = self._cache.setdefault(("table", table), {})
         names = columns or BARE[table].names
         if unread := [name for name in names if name not in held]:
-            held |= self.read(table, *unread).to_dict()
+            for column in self.read(table, *unread):
+                held[column.name] = _sharing_memory(column, held.values())
+            pa.default_memory_pool().release_unused()
         return pl.DataFrame([held[name] for name in ("rank", *names)])
 
     def forget(self) -> None:

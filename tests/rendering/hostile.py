@@ -1,7 +1,7 @@
 """A report in which every recorded string is the same text, and the largest report that a page must hold."""
 
 from ranktrace_analyzer.checking import Report, RuleResult
-from ranktrace_analyzer.evidence import Coverage, Grid, Lines, Order, Strip, Table, Token
+from ranktrace_analyzer.evidence import Coverage, Lines, Order, Strip, Table, Token
 from ranktrace_analyzer.findings import Finding
 
 MARKUP = (
@@ -18,7 +18,6 @@ def evidence_of(text):
         Strip(text, [Token(text, text, True, True), Token(text, "user", repeat=9)], text),
         Order([0, 1, 2], [0, 0, -1, 7], 5, text, [1], text),
         Coverage(text, [1, 0, 0], [0, 1, 0], [0, 0, 0]),
-        Grid(text, [0, 1], [1, 2], [[0, 5], [None, 9]]),
     ]
 
 
@@ -31,7 +30,7 @@ def report_of(text):
 def huge_report(findings=700):
     evidence = [
         Strip("a row", [Token(f"word{at} ", "user", at % 2 == 0, at == 2500) for at in range(5000)]),
-        Grid("a grid", list(range(1024)), list(range(200)), [list(range(200))] * 1024),
+        Table({f"rank {rank}": list(map(str, range(200))) for rank in range(1024)}),
     ]
     found = [
         Finding(f"fault {number} " + "of many " * 40, ranks=list(range(1024)), evidence=evidence, rule="some-rule")

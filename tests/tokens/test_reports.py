@@ -11,7 +11,7 @@ from ranktrace.settings import Settings
 from ranktrace_analyzer import Trace
 from ranktrace_analyzer.derived.epochs import loaders
 from ranktrace_analyzer.tokens.strips import strips_of
-from ranktrace_analyzer.tokens.summary import token_summary, trained_per_batch
+from ranktrace_analyzer.tokens.summary import token_summary
 from tests.tokens import builders as b
 from tests.tokens import templates
 from tests.tokens.builders import ALL, say
@@ -54,7 +54,6 @@ def test_summary_and_strips(tmp_path):
     assert (summary.convention, summary.tokens, summary.trained) == ("aligned", sum(lengths), trained)
     assert (summary.padding, summary.rows_at_cap, summary.pack_fill) == (lengths[1] - lengths[0], 0, None)
     assert summary.roles["assistant"] == (trained, trained) and summary.roles["user"][1] == 0
-    assert trained_per_batch(trace.run).rows() == [(0, 0, 0, sum(lengths), trained)]
 
     (strip,) = strips_of(trace.run, 0, 0, 0, 0)
     assert "".join(token.text for token in strip.tokens) == templates.encode("llama3", chats[0]).text

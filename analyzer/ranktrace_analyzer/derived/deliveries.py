@@ -5,6 +5,7 @@ import polars as pl
 
 from ranktrace_analyzer.derived.epochs import Epoch
 from ranktrace_analyzer.derived.passes import Pass, passes
+from ranktrace_analyzer.derived.steps import step_of
 from ranktrace_analyzer.run import Run, derived
 
 UNKNOWN_ROW, REMOVED = -1, -2
@@ -73,17 +74,6 @@ def deliveries(run: Run, epoch: Epoch, *columns: str) -> pl.DataFrame:
         if feeder := next(filter(None, feeders), None):
             return _dispatched(run, epoch, feeder, wanted)
     return of_passes(run, list(epoch.passes.values()), *wanted)
-
-
-def step_of(run: Run, rank: int, pass_id: int, batch: int) -> int | None:
-    """The optimizer step in which a batch was used, or else in which it was delivered."""
-    for table in ("calls", "batches"):
-        rows = run.table(table, "pass_id", "batch", "step")
-        if table == "calls":
-            rows = rows.filter(run.table("calls", "matched")["matched"])
-        if len(found := rows.filter(rank=rank, pass_id=pass_id, batch=batch)):
-            return found["step"][0]
-    return None
 
 
 def place_of(run: Run, epoch: Epoch, rank: int, batch: int) -> str:

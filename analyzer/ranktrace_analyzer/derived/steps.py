@@ -23,3 +23,8 @@ def batches_of(run: Run, loader: Loader) -> pl.DataFrame:
     members = [(rank, each.id, epoch.number) for epoch in loader.epochs for rank, each in epoch.passes.items()]
     epochs = pl.DataFrame(members, dict.fromkeys((*PASS, "epoch"), pl.Int32), orient="row")
     return _with_steps(run).join(epochs, PASS)
+
+
+def step_of(run: Run, rank: int, pass_id: int, batch: int) -> int | None:
+    found = _with_steps(run).filter(rank=rank, pass_id=pass_id, batch=batch)
+    return found["step"][0] if len(found) else None

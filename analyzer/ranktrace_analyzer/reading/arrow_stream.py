@@ -27,7 +27,7 @@ _TOKEN_BUFFER = 2 * BARE["sequences"].get_field_index("tokens") + 3
 
 class _Message(NamedTuple):
     parts: tuple[bytes, ...]
-    buffer_sizes: np.ndarray
+    buffer_sizes: list[int]
 
 
 def _field(data: bytes, table: int, number: int) -> int | None:
@@ -44,18 +44,18 @@ def _follow(data: bytes, at: int) -> int:
     return at + struct.unpack_from("<I", data, at)[0]
 
 
-def _buffer_sizes(metadata: bytes, root: int, body: bytes) -> np.ndarray:
+def _buffer_sizes(metadata: bytes, root: int, body: bytes) -> list[int]:
     batch = _follow(metadata, _field(metadata, root, 2) or 0)
     vector = _follow(metadata, _field(metadata, batch, 2) or 0)
     count = struct.unpack_from("<I", metadata, vector)[0]
     starts, stored = np.frombuffer(metadata, "<i8", 2 * count, vector + 4).reshape(-1, 2).T
     if _field(metadata, batch, 3) is None:
-        return stored
+        return np.maximum(stored, 0).tolist()
     if (starts & 7).any():
         raise ValueError("a buffer is misaligned")
     # A compressed buffer begins with its full size.
     claimed = np.frombuffer(body, "<i8", len(body) // 8).take(starts >> 3, mode="clip") * (stored > 0)
-    return np.maximum(claimed, stored).clip(0, limits.LARGEST_RECORD_BATCH + 1)
+    return np.maximum(np.maximum(claimed, stored), 0).tolist()
 
 
 def _read_message(file: IO[bytes], room: int) -> _Message | None:
@@ -79,44 +79,58 @@ def _read_message(file: IO[bytes], room: int) -> _Message | None:
     if 8 + size + body_size > room:
         return None
     body = file.read(body_size)
-    sizes = _buffer_sizes(metadata, root, body) if body else np.zeros(0, np.int64)
+    sizes = _buffer_sizes(metadata, root, body) if body else []
     return _Message((prefix, metadata, body), sizes)
 
 
-def _decode(parts: list[bytes], table: str, columns: Sequence[str]) -> pa.Table:
+def _decode(stream: bytes, table: str, columns: Sequence[str]) -> pa.Table:
     wanted = sorted(BARE[table].get_field_index(name) for name in columns)
     options = pa.ipc.IpcReadOptions(included_fields=wanted, use_threads=False)
-    chunk = pa.ipc.open_stream(b"".join(parts), options=options).read_all()
+    chunk = pa.ipc.open_stream(stream, options=options).read_all()
     chunk.validate(full=True)
     if name := impossible_column(chunk, table):
         raise ValueError(f"its `{name}` column holds a value that no recorder writes")
     return chunk.select(list(columns))
 
 
+def _weighed_pieces(file: IO[bytes], budget: limits.Budget, path: str, table: str, size: int) -> Iterator[bytes]:
+    """The schema, and then whole record batches, several to a piece."""
+    head = _read_message(file, size - 8)
+    if head is None:
+        return
+    yield (piece := b"".join(head.parts))
+    offset, pending = 8 + len(piece), 0
+    parts: list[bytes] = []
+    while message := _read_message(file, size - offset):
+        offset += sum(map(len, message.parts))
+        sizes = message.buffer_sizes
+        total, tokens = sum(sizes), sum(sizes[_TOKEN_BUFFER : _TOKEN_BUFFER + 1]) if table == "sequences" else 0
+        budget.spend(path, offset, total - tokens, tokens)
+        parts += message.parts
+        pending += total + len(message.parts[1])
+        if pending >= CHUNK_BYTES:
+            yield b"".join(parts)
+            parts, pending = [], 0
+    if parts:
+        yield b"".join(parts)
+
+
 def _chunks(source: Source, path: str, table: str, columns: Sequence[str], size: int) -> Iterator[pa.Table]:
     with source.open(path) as file:
         if not _MAGIC.startswith(file.read(8)):
             raise ValueError("it is not an Arrow file")
-        head = _read_message(file, size - 8)
+        known = source.piece_sizes.get(path)
+        pieces = map(file.read, known) if known else _weighed_pieces(file, source.budget, path, table, size)
+        head = next(pieces, None)
         if head is None:
             return
-        if not pa.ipc.open_stream(b"".join(head.parts)).schema.equals(BARE[table]):
+        if not known and not pa.ipc.open_stream(head).schema.equals(BARE[table]):
             raise ValueError(f"its columns are not those of a ranktrace `{table}` table")
-        offset = 8 + sum(map(len, head.parts))
-        parts: list[bytes] = []
-        pending = 0
-        while message := _read_message(file, size - offset):
-            offset += sum(map(len, message.parts))
-            total = int(message.buffer_sizes.sum())
-            tokens = int(message.buffer_sizes[_TOKEN_BUFFER : _TOKEN_BUFFER + 1].sum()) if table == "sequences" else 0
-            source.budget.spend(path, offset, total - tokens, tokens)
-            parts += message.parts
-            pending += total
-            if pending >= CHUNK_BYTES:
-                yield _decode([*head.parts, *parts], table, columns)
-                parts, pending = [], 0
-        if parts:
-            yield _decode([*head.parts, *parts], table, columns)
+        sizes = [len(head)]
+        for piece in pieces:
+            sizes.append(len(piece))
+            yield _decode(head + piece, table, columns)
+        source.piece_sizes[path] = sizes
 
 
 def empty_table(table: str) -> pa.Table:

@@ -28,6 +28,7 @@ class Source:
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        self.piece_sizes: dict[str, list[int]] = {}  # how each file that was read to its end divides
         self._archive: zipfile.ZipFile | None = None
         self._members: dict[str, zipfile.ZipInfo] = {}
         if not path.exists():

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ranktrace_analyzer.evidence import Coverage, Grid, Order, Strip, Token
+from ranktrace_analyzer.evidence import Coverage, Order, Strip, Token
 from ranktrace_analyzer.tokens.roles import ROLE_NAMES, role_named
 
 MOST_TOKENS, MOST_COLUMNS, MOST_ROWS = 600, 96, 32
@@ -104,19 +104,3 @@ class Heat:
 
 def shade(value: float, most: float) -> int:
     return 0 if value <= 0 else max(1, min(SHADES, round(SHADES * value / most)))
-
-
-def heat_of(grid: Grid) -> Heat:
-    ranks, steps = grid.ranks[:MOST_ROWS], grid.steps[:MOST_COLUMNS]
-    values = {
-        (row, column): value
-        for row, own in enumerate(grid.values[: len(ranks)])
-        for column, value in enumerate(own[: len(steps)])
-        if value is not None
-    }
-    least, most = min(filter(None, values.values()), default=0), max(values.values(), default=0)
-    cells = [
-        (row, column, shade(value, most), f"rank {ranks[row]}, step {steps[column]}: {value:,}")
-        for (row, column), value in values.items()
-    ]
-    return Heat(grid.title, [f"rank {rank}" for rank in ranks], list(map(str, steps)), cells, least, most)

@@ -2,12 +2,11 @@
 
 import itertools
 
-from ranktrace_analyzer.evidence import Coverage, Evidence, Grid, Lines, Order, Strip, Table, Token
+from ranktrace_analyzer.evidence import Coverage, Evidence, Lines, Order, Strip, Table, Token
 from ranktrace_analyzer.wording import printable
 
 WIDTH = 116
 _ORDER_COLUMNS = 16
-_GRID_RANKS, _GRID_STEPS = 8, 14
 
 
 def _table(table: Table) -> list[str]:
@@ -71,13 +70,6 @@ def _coverage(coverage: Coverage) -> list[str]:
     return [printable(coverage.title), bar, legend + ("   * some of both" if "*" in bar else "")]
 
 
-def _grid(grid: Grid) -> list[str]:
-    rows = {"step": [str(step) for step in grid.steps[:_GRID_STEPS]]}
-    for rank, values in zip(grid.ranks[:_GRID_RANKS], grid.values):
-        rows[f"rank {rank}"] = ["-" if value is None else f"{value:,}" for value in values[:_GRID_STEPS]]
-    return [printable(grid.title), *_table(Table(rows))]
-
-
 def render_evidence(evidence: Evidence) -> list[str]:
     match evidence:
         case Table():
@@ -88,7 +80,5 @@ def render_evidence(evidence: Evidence) -> list[str]:
             return _strip(evidence)
         case Coverage():
             return _coverage(evidence)
-        case Grid():
-            return _grid(evidence)
         case Lines():
             return [printable(line) for line in evidence.lines]

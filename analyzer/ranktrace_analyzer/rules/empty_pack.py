@@ -193,6 +193,5 @@ def empty_pack(run: Run) -> Iterator[Outcome]:
     ]
     yield from findings
     if not findings and len(batches):
-        yield Verified(
-            f"all {count_of(len(batches), 'batch')} hold something, at least {count_of(int(batches['rows'].to_numpy().min()), 'row')}"
-        )
+        fewest = count_of(int(batches["rows"].to_numpy().min()), "row")
+        yield Verified(f"all {count_of(len(batches), 'batch')} hold something, at least {fewest}")

@@ -14,6 +14,7 @@ from ranktrace_analyzer.run import Run
 from ranktrace_analyzer.shards.claims import claimed_ranks, claims_of
 from ranktrace_analyzer.shards.contents import Spread, find_spread
 from ranktrace_analyzer.shards.witnesses import SHOWN_RANKS, SHOWN_SAMPLES, sample_names
+from ranktrace_analyzer.tokens.strips import strips_of
 from ranktrace_analyzer.wording import count_of, name_ranks
 
 _FEWEST_ALIKE, _NEARLY_ALL = 8, 0.9
@@ -64,7 +65,7 @@ def _commonest(values: pl.Series) -> tuple[int, int]:
 
 
 def one_content(run: Run, epoch: Epoch) -> Finding | None:
-    frame = deliveries(run, epoch, "sample", "content", "tag")
+    frame = deliveries(run, epoch, "batch", "slot", "sample", "content", "tag")
     content, copies = _commonest(frame["content"])
     # With no loader, one input at every step is full-batch training.
     if copies < max(_FEWEST_ALIKE, _NEARLY_ALL * len(frame)) or epoch.first.info["source"] == "model":
@@ -78,14 +79,16 @@ def one_content(run: Run, epoch: Epoch) -> Finding | None:
         return None
     if count < _FEWEST_ALIKE or not len(rows) and 2 * alike["tag"].n_unique() > count:
         return None
+    rank, batch, slot = alike.select("rank", "batch", "slot").row(0)
     total = frame["sample"].n_unique() if indexed else len(frame)
     return Finding(
         f"{count:,} of {count_of(total, 'sample')} have one and the same content",
         ranks=epoch.ranks,
         samples=alike["sample"],
         count=count,
-        help="look at one with `ranktrace show`: records may lack the keys that the dataset reads, or `__getitem__` "
-        "may ignore its index or reuse one buffer",
+        evidence=[*strips_of(run, rank, epoch.passes[rank].id, batch, slot)[:1]] if len(rows) else [],
+        help="records may lack the keys that the dataset reads, or `__getitem__` may ignore its index or reuse one "
+        "buffer",
         follows=("answer-truncated",),
     )
 

@@ -4,8 +4,9 @@ from collections.abc import Iterator
 
 import polars as pl
 
-from ranktrace_analyzer.derived.deliveries import REMOVED, deliveries, step_of
+from ranktrace_analyzer.derived.deliveries import REMOVED, deliveries
 from ranktrace_analyzer.derived.epochs import Epoch, epoch_of_pass, loaders
+from ranktrace_analyzer.derived.steps import BATCH, batches_of, step_of
 from ranktrace_analyzer.errors import RanktraceError
 from ranktrace_analyzer.evidence import Evidence, Lines, Table
 from ranktrace_analyzer.run import Run
@@ -60,24 +61,6 @@ def sample_sections(run: Run, sample: str, rank: int | None) -> Iterator[Section
         raise RanktraceError(f"sample {sample} was not delivered{'' if rank is None else f' to rank {rank}'}{hint}")
 
 
-def _batches_by_step(run: Run) -> pl.DataFrame:
-    """The training batches, each with the step that used it: a prefetched batch is delivered a step early."""
-    keys = ["rank", "pass_id", "batch"]
-    training = [place for place, epoch in epoch_of_pass(run).items() if epoch.phase == "train"]
-    used = (
-        run.table("calls", "pass_id", "batch", "step", "matched")
-        .filter("matched")
-        .group_by(keys)
-        .agg(used=pl.col("step").min())
-    )
-    return (
-        run.table("batches", "pass_id", "batch", "step")
-        .join(pl.DataFrame(training, dict.fromkeys(keys[:2], pl.Int32), orient="row"), keys[:2])
-        .join(used, keys, "left")
-        .select(*keys, step=pl.coalesce("used", "step"))
-    )
-
-
 def _token_counts(run: Run, rank: int, batches: pl.DataFrame) -> dict[tuple[int, int], tuple[int, int | None]]:
     chunks = run.processes[rank].chunks("sequences", ["pass_id", "batch", "length", "labels"])
     own = [pl.DataFrame(chunk).join(batches, ["pass_id", "batch"], "semi") for chunk in chunks]
@@ -90,14 +73,13 @@ def _token_counts(run: Run, rank: int, batches: pl.DataFrame) -> dict[tuple[int,
 
 def step_sections(run: Run, step: int, rank: int | None) -> Iterator[Section]:
     """With a rank, the text of its samples too."""
-    every = _batches_by_step(run)
+    training = [batches_of(run, loader) for loader in loaders(run) if loader.phase == "train"]
+    if not training:
+        raise RanktraceError("the run has no steps: nothing was trained")
+    every = pl.concat(training).select(*BATCH, "step")
     chosen = every.filter(pl.col("step") == step, *([] if rank is None else [pl.col("rank") == rank])).sort(pl.all())
     if not len(chosen):
-        known = (
-            f"steps run from {every['step'].min()!r} to {every['step'].max()!r}"
-            if len(every)
-            else "nothing was trained"
-        )
+        known = f"steps run from {every['step'].min()!r} to {every['step'].max()!r}"
         raise RanktraceError(f"no batch was used in step {step}{'' if rank is None else f' on rank {rank}'}; {known}")
     lines, texts = [], []
     in_epoch: dict[Epoch, pl.DataFrame] = {}

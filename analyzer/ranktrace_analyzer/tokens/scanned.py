@@ -79,6 +79,8 @@ class Scan:
         """Whether the rows are pieces of one size, cut from samples that were joined end to end."""
         if self.sliced or self.rows_at_cap < max(2, 0.6 * len(self._lengths)):
             return self.sliced
+        if self.labelling.convention == "seq2seq":
+            return False
         if self.sums["turns"]:
             return 4 * len(self.showing(Sign.STARTS_INSIDE_TURN)) > len(self.rows)
         # Samples that are whole, or cut only at their ends, hold one stop token at most, and hold it last.

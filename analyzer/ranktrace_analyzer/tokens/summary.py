@@ -2,11 +2,8 @@
 
 from dataclasses import dataclass
 
-import polars as pl
-
 from ranktrace_analyzer.derived.epochs import Loader
-from ranktrace_analyzer.run import Run, derived
-from ranktrace_analyzer.tokens.columns import blocks
+from ranktrace_analyzer.run import Run
 from ranktrace_analyzer.tokens.roles import ROLE_NAMES
 from ranktrace_analyzer.tokens.scan import scans
 
@@ -53,20 +50,3 @@ def token_summary(run: Run, loader: Loader) -> TokenSummary | None:
         rows_at_cap=0 if scan.chunked else scan.rows.select(scan.truncated.sum()).item(),
         pack_fill=sums["tokens"] / room if scan.noun == "pack" else None,
     )
-
-
-@derived
-def trained_per_batch(run: Run) -> pl.DataFrame:
-    """`rank`, `pass_id`, `batch`, its real `tokens`, and how many labels are `trained`: null if it has no labels."""
-    keys = ("rank", "pass_id", "batch")
-    labels = pl.col("trained")
-    totals = (pl.col("tokens").sum(), pl.when(labels.count() > 0).then(labels.sum()).alias("trained"))
-    parts = [
-        block.select(*keys, tokens=pl.col("length").cast(pl.Int64), trained=pl.col("labels").cast(pl.Int64))
-        .group_by(keys)
-        .agg(totals)
-        for block in blocks(run, "pass_id", "batch", "length", "labels")
-    ]
-    if not parts:
-        return pl.DataFrame(schema=dict.fromkeys(keys, pl.Int32) | {"tokens": pl.Int64, "trained": pl.Int64})
-    return pl.concat(parts).group_by(keys).agg(totals).sort(keys)

@@ -45,12 +45,22 @@ class _Relay:
         for name in _FORWARDED:
             signal.signal(getattr(signal, name), lambda number, frame: self._signals.put(number))
         self._witness = self._new_witness()
-        self._thread = threading.Thread(target=self._run, daemon=True)
-        self._thread.start()
+
+    def until_the_job_ends(self) -> int:
+        # The thread blocks these signals: one that it took would not wake the main thread, which runs the handlers.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, [getattr(signal, name) for name in _FORWARDED])
+        threading.Thread(target=self._wait_for_job, daemon=True).start()
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        while (number := self._signals.get()) is not None:
+            if not self._reached_the_job(number):
+                self._job.send_signal(number)
+        return self._job.wait()
+
+    def _wait_for_job(self) -> None:
+        self._job.wait()
+        self._signals.put(None)
 
     def close(self) -> None:
-        self._signals.put(None)
-        self._thread.join()
         if self._witness:
             self._witness.kill()
             self._witness.communicate()
@@ -86,18 +96,13 @@ class _Relay:
         self._witness = self._new_witness()
         self._sent_to_group.add(-witness.returncode)
 
-    def _run(self) -> None:
-        while (number := self._signals.get()) is not None:
-            if not self._reached_the_job(number):
-                self._job.send_signal(number)
-
 
 def _wait(job: subprocess.Popen[bytes]) -> int:
     if sys.platform == "win32":  # its console sends Ctrl-C to every process, and it has no other signal to pass on
         signal.signal(signal.SIGINT, signal.SIG_IGN)
         return job.wait()
-    with contextlib.closing(_Relay(job)):
-        return job.wait()
+    with contextlib.closing(_Relay(job)) as relay:
+        return relay.until_the_job_ends()
 
 
 def _write_status(settings: Settings, started: float, status: int) -> None:

@@ -29,7 +29,7 @@ while True:
 def start(lab, *arguments):
     job = lab.record(sys.executable, "-c", COUNTS_SIGNALS, *arguments).until_it_says("pid")
     children = f"/proc/{job.pid}/task"
-    if os.path.exists(children):  # its relay thread starts last
+    if os.path.exists(children):  # its second thread starts last
         wait_for(lambda: len(os.listdir(children)) > 1)
     return job
 
@@ -61,6 +61,17 @@ def test_each_signal_reaches_the_jobs_handler_once(lab, send, arguments):
         wait_for(lambda: len(job.values("got")) >= len(expected))  # noqa: B023
     os.kill(job.pid, signal.SIGUSR2)
     assert job.finish(9).values("got") == expected
+
+
+def test_a_signal_to_the_group_that_comes_with_another_is_not_repeated(lab):
+    job = start(lab)
+    os.kill(job.pid, signal.SIGSTOP)
+    os.killpg(job.pid, signal.SIGTERM)
+    os.kill(job.pid, signal.SIGUSR1)
+    os.kill(job.pid, signal.SIGCONT)
+    wait_for(lambda: signal.SIGUSR1 in job.values("got"))
+    os.kill(job.pid, signal.SIGUSR2)
+    assert sorted(job.finish(9).values("got")) == sorted([signal.SIGUSR1, signal.SIGTERM])
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

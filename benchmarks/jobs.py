@@ -101,7 +101,8 @@ def trl(steps=200):
     from trl import SFTConfig, SFTTrainer
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(CHAT_TOKENIZER)
-    short = [[turn | {"content": turn["content"][:30]} for turn in turns] for turns in conversations()]
+    system = {"role": "system", "content": "Be brief."}
+    short = [[system] + [turn | {"content": turn["content"][:24]} for turn in turns] for turns in conversations()]
     data = datasets.Dataset.from_dict({"messages": short})
     arguments = SFTConfig(assistant_only_loss=True, **_arguments(steps))
     loop = SFTTrainer(_tiny_llama(len(tokenizer)), arguments, train_dataset=data, processing_class=tokenizer)
@@ -109,7 +110,7 @@ def trl(steps=200):
         loop.train()
 
 
-def distilgpt2(steps=10):
+def distilgpt2(steps=5):
     """Evaluation, with logits of 4 x 128 x 50,257."""
     import transformers
 
@@ -121,7 +122,7 @@ def distilgpt2(steps=10):
             model(ids.to(DEVICE), labels=ids.to(DEVICE))
 
 
-def resnet18(steps=6):
+def resnet18(steps=3):
     import transformers
 
     config = transformers.ResNetConfig(layer_type="basic", depths=[2] * 4, hidden_sizes=[64, 128, 256, 512])

@@ -37,24 +37,28 @@ def _loader(batches):
     return DataLoader(_Ready(batches), 8, collate_fn=lambda batch: batch)
 
 
-def _median_microseconds(work, rounds=1500):
-    """Of this thread's own time, with a pause for a training step in between."""
+def _median_microseconds(work, pause, rounds=1500):
+    """Of this thread's own time."""
     spent = []
     for _ in range(rounds):
         began = time.thread_time_ns()
         work()
         spent.append(time.thread_time_ns() - began)
-        time.sleep(0.002)
+        if pause:
+            time.sleep(pause)
     return statistics.median(spent) / 1000
 
 
 def snapshot(folder):
     batches = _Ready(1).batches
-    copy = _median_microseconds(lambda: [tensor.clone() for tensor in next(batches).values()])
-    bare = _median_microseconds(iter(_loader(2000)).__next__)
-    with ranktrace.start(folder):
-        added = _median_microseconds(iter(_loader(2000)).__next__) - bare
-    print(f"{added / copy:.1f}x a plain copy of an 8 x 2,048 batch ({added:.0f} us against {copy:.0f} us)")
+    # A pause stands for a training step, and leaves the processor's caches cold.
+    pauses = {"back to back": 0, "2 ms apart": 0.002}
+    bare = {name: _median_microseconds(iter(_loader(2000)).__next__, pause) for name, pause in pauses.items()}
+    for name, pause in pauses.items():
+        copy = _median_microseconds(lambda: [tensor.clone() for tensor in next(batches).values()], pause)
+        with ranktrace.start(folder):
+            added = _median_microseconds(iter(_loader(2000)).__next__, pause) - bare[name]
+        print(f"{added / copy:.1f}x a plain copy of an 8 x 2,048 batch ({added:.0f} us against {copy:.0f} us), {name}")
 
 
 def _peak_megabytes():

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import os
 import shutil
 import statistics
 import sys
@@ -20,11 +21,14 @@ def _loop(*command):
 def overhead(command, work, pairs):
     """`command` prints a line `LOOP {"wall": ..., "cpu": ...}` on each rank."""
     trace = work / "overhead"
+    # glibc tunes these to what a process has freed, which by luck can make the recorded job a tenth faster.
+    os.environ |= {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**30)}
     loops = interleave(
         pairs or 9, bare=lambda: _loop(*command), recorded=lambda: _loop(*RANKTRACE, "record", "-o", trace, *command)
     )
     run(*RANKTRACE, "check", trace, statuses=(0, 1))  # a trace with gaps would make the ratios meaningless
     shutil.rmtree(trace)
+    del os.environ["MALLOC_MMAP_THRESHOLD_"], os.environ["MALLOC_TRIM_THRESHOLD_"]
     wall, cpu = ([[loop[key] for loop in loops[name]] for name in ("recorded", "bare")] for key in ("wall", "cpu"))
     steps = loops["bare"][0].get("steps")
     step = f"; {1000 * statistics.median(wall[1]) / steps:,.1f} ms a step" if steps else ""

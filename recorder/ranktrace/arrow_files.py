@@ -13,6 +13,9 @@ import pyarrow as pa
 from ranktrace.schema import TABLES
 
 
+_NUMPY_TYPES = {getattr(pa, name)().id: name for name in ("int8", "int16", "int32", "int64", "uint64", "float64")}
+
+
 class Lists(NamedTuple):
     """A list column: row i holds values[offsets[i]:offsets[i + 1]]."""
 
@@ -39,16 +42,16 @@ def _array(kind: pa.DataType, values: Any, rows: int) -> pa.Array:
         children = [_array(kind.value_type, values.values, len(values.values))]
         return pa.Array.from_buffers(kind, rows, [None, _buffer(values.offsets, np.int32)], children=children)
     if pa.types.is_string(kind):
-        encoded = [(text or "").encode(errors="replace") for text in values]
-        valid = _buffer(np.packbits([text is not None for text in values], bitorder="little"), np.uint8)
-        offsets = _buffer(offsets_of([len(text) for text in encoded]), np.int32)
+        distinct = {text: (text or "").encode(errors="replace") for text in set(values)}
+        encoded, present = list(map(distinct.__getitem__, values)), [text is not None for text in values]
+        valid = _buffer(np.packbits(present, bitorder="little"), np.uint8) if None in distinct else None
+        offsets = _buffer(offsets_of(list(map(len, encoded))), np.int32)
         return pa.Array.from_buffers(kind, rows, [valid, offsets, pa.py_buffer(b"".join(encoded))])
     if pa.types.is_boolean(kind):
         return pa.Array.from_buffers(kind, rows, [None, _buffer(np.packbits(values, bitorder="little"), np.uint8)])
-    dtype = np.float64 if pa.types.is_floating(kind) else str(kind)
-    return pa.Array.from_buffers(
-        kind, rows, [None, _buffer(np.full(rows, values) if np.isscalar(values) else values, dtype)]
-    )
+    dtype = _NUMPY_TYPES[kind.id]
+    numbers = np.full(rows, values, dtype) if isinstance(values, (int, float, np.generic)) else values
+    return pa.Array.from_buffers(kind, rows, [None, _buffer(numbers, dtype)])
 
 
 # The descriptions are for the docs; files are smaller without them.

@@ -55,11 +55,10 @@ def entries_of(value: Any, samples: int | None = None) -> tuple[str, Any] | None
     if isinstance(value, (list, tuple)):
         if type(value) not in (list, tuple):  # a subclass may have methods of its own
             value = list.copy(value) if isinstance(value, list) else tuple.__getitem__(value, slice(None))
-        is_data = all(
-            isinstance(item, _SCALARS) or type(item) is list and not _has_arrays(item)
-            for item in value[:_LONGEST_TUPLE]
+        is_data = len(value) > _LONGEST_TUPLE or all(
+            isinstance(item, _SCALARS) or type(item) is list and not _has_arrays(item) for item in value
         )
-        if is_data or len(value) > _LONGEST_TUPLE or _holds_samples(value, samples):
+        if is_data or _holds_samples(value, samples):
             return None
         return "list" if isinstance(value, list) else "tuple", enumerate(value)
     if isinstance(value, _SCALARS) or is_array(value):
@@ -74,8 +73,22 @@ def _has_arrays(items: list[Any]) -> bool:
     return bool(items) and not isinstance(items[0], (*_SCALARS, list))
 
 
+def _is_field(item: Any) -> bool:
+    """A quick test for the commonest fields. What fails it may be a field all the same."""
+    kind = type(item)
+    if kind is list:
+        return bool(item) and type(item[0]) is int and type(item[-1]) is int
+    return kind is int or kind is str or is_array(item)
+
+
 def flatten(value: Any, samples: int | None = None) -> tuple[dict[str, str], dict[str, Any]]:
     """The kind of each container and the value of each field, by dotted path. The outermost path is ""."""
+    if type(value) is dict and len(value) < MOST_FIELDS:  # the usual sample or batch: flat, and named by strings
+        for key, item in value.items():
+            if type(key) is not str or not _is_field(item):
+                break
+        else:
+            return {"": "dict"}, value.copy()
     containers: dict[str, str] = {}
     fields: dict[str, Any] = {}
     _walk(value, "", 0, samples, containers, fields)
@@ -95,7 +108,7 @@ def _walk(
             return
         name = key if isinstance(key, (str, int)) else type(key).__name__
         inner = f"{path}.{name}" if path else str(name)
-        if is_array(item):
+        if _is_field(item):
             fields[inner] = item
         else:
             _walk(item, inner, depth + 1, samples, containers, fields)

@@ -34,12 +34,24 @@ class Structure:
 
 def encode_deliveries(deliveries: list[Delivery]) -> Iterator[Output]:
     groups = defaultdict(list)
+    # Most batches have the same form as an earlier one, and nothing needs working out again.
+    known: dict[Any, tuple[Delivery, list[Delivery]]] = {}
     for delivery in deliveries:
         delivery.settle()
-        structure = yield from _structure_of(delivery)
-        delivery.count_rows(structure.streams)
-        aligned = tuple(value.has_content and value.shape[:1] == (delivery.rows,) for value in delivery.fields.values())
-        groups[delivery.owner, structure, aligned].append(delivery)
+        fields = delivery.fields
+        described = [(path, value.dtype, value.shape, type(value), value.has_array) for path, value in fields.items()]
+        form = (delivery.owner, delivery.samples, *delivery.containers.items(), *described)
+        if form in known:
+            alike, group = known[form]
+            delivery.rows, delivery.samples = alike.rows, alike.samples
+        else:
+            structure = yield from _structure_of(delivery)
+            delivery.count_rows(structure.streams)
+            aligned = tuple(value.has_content and value.shape[:1] == (delivery.rows,) for value in fields.values())
+            group = groups[delivery.owner, structure, aligned]
+            if not structure.undecided:
+                known[form] = (delivery, group)
+        group.append(delivery)
     for (owner, structure, aligned), group in groups.items():
         paths = [path for path, has_rows in zip(group[0].fields, aligned) if has_rows]
         yield from _encode_group(owner, structure, paths, group)
@@ -52,12 +64,12 @@ class Delivery:
         self.owner, self.batch, self.time, self.step = owner, batch, time, step
         self.containers, self.fields = captured.containers, captured.fields
         self.indices, self.fetched = captured.indices, captured.fetched
-        self.size = sum([value.size + 256 for value in self.fields.values()])
+        self.size, self.on_device = captured.size, captured.on_device
         self.positions: np.ndarray | None = None
         self.rows = self.samples = -1
 
     def ready(self) -> bool:
-        return all(value.ready() for value in self.fields.values())
+        return not self.on_device or all(value.ready() for value in self.fields.values())
 
     @staticmethod
     def positions_of(indices: Any) -> np.ndarray | None:
@@ -81,8 +93,13 @@ class Delivery:
             self.samples = self.fetched.count
         elif self.positions is not None:
             self.samples = len(self.positions)
-        self.shapes = _shapes_text(tuple(value.shape for value in self.fields.values()))
-        if self.samples > 1 and not (self.fetched and self.fetched.places):
+        self.shapes = _shapes_text(tuple([value.shape for value in self.fields.values()]))
+        if (
+            self.samples > 1
+            and self.fetched
+            and self.fetched.contents
+            and not (self.fetched.places or self.fetched.in_order)
+        ):
             flipped = [
                 path
                 for path, value in self.fields.items()
@@ -91,8 +108,7 @@ class Delivery:
                 and value.shape[1] == self.samples
                 and value.shape[0] not in (1, self.samples, 2 * self.samples)
             ]
-            if flipped and self.fetched and self.fetched.contents:
-                self.fields = self.fields | {path: _transposed(self.fields[path]) for path in flipped}
+            self.fields = self.fields | {path: _transposed(self.fields[path]) for path in flipped}
 
     def count_rows(self, streams: list[Stream]) -> None:
         if streams:
@@ -187,18 +203,17 @@ def _encode_group(owner: Pass, structure: Structure, paths: list[str], group: li
             covered |= {stream.tokens, *stream.fields.values()} if stream.side != DECODER else {stream.tokens}
 
     # Results are traced back to single fields, but never to those of training batches.
-    wanted = [path for path in paths if path not in covered or not owner.trains]
+    # Other fields as wide as the tokens, such as token types, depend on the padding, so they are no part of a sample.
+    padded_width = first.fields[structure.streams[0].tokens].shape if structure.streams else None
+    own = sorted(path for path in paths if path not in covered and first.fields[path].shape != padded_width)
+    wanted = own if owner.trains else paths
     digests = {path: _field_digests([delivery.fields[path] for delivery in group]) for path in wanted}
     if not owner.trains:
         for path, column in digests.items():
             for delivery, start, end in zip(group, row_offsets, row_offsets[1:]):
                 yield "values", ("field", owner.id, delivery.batch, -1, path, column[start:end])
 
-    own = sorted(set(paths) - covered)
-    padded_width = first.fields[structure.streams[0].tokens].shape if structure.streams else None
-    arrays = token_digests + [
-        digests[path] for path in own if len(first.fields[path].shape) > 1 and first.fields[path].shape != padded_width
-    ]
+    arrays = token_digests + [digests[path] for path in own if len(first.fields[path].shape) > 1]
     texts = [digests[path] for path in own if first.fields[path].dtype in ("str", "list")]
     scalars = [
         digests[path]
@@ -278,7 +293,9 @@ def _encode_samples(
     )
     for each in group:
         fetched = each.fetched
-        linked = each.samples == 1 or not (fetched and fetched.contents) or fetched.places is not None
+        linked = (
+            each.samples == 1 or not (fetched and fetched.contents) or fetched.places is not None or fetched.in_order
+        )
         worker = fetched.worker if fetched else -1
         yield (
             "batches",

@@ -1,6 +1,7 @@
 """What only a fetch can see: samples before they are collated. This also runs in loader workers."""
 
 import array
+import functools
 import gc
 import marshal
 import random
@@ -12,7 +13,7 @@ import numpy as np
 import torch
 
 from ranktrace import state
-from ranktrace.containers import attributes_of, flatten, leaf_name
+from ranktrace.containers import attributes_of, flatten, leaf_name, mapping_of
 from ranktrace.conversations import roles_in
 from ranktrace.digest import digest_bytes
 from ranktrace.locating import Place, locate
@@ -21,6 +22,7 @@ from ranktrace.token_fields import TOKEN_NAME
 
 _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState)
 _MOST_NESTING = 8
+_TRUSTED_AFTER, _CHECKED_EVERY = 32, 16
 _MOST_MISSES = 8  # after so many batches in a row whose samples were not found, the collator evidently rewrites them
 
 
@@ -37,6 +39,7 @@ class Fetched:
     paired: bool = False
     field: str | None = None  # the batch field in which the samples were found
     places: list[Place | None] | None = None
+    in_order: bool = False  # each sample has its own row, though it was not looked for
     exact: bool = False  # what the samples leave of that field is padding
     random: dict[str, tuple[int, bool]] | None = None
     failure: dict[str, Any] | None = None
@@ -74,6 +77,16 @@ def _plain_bytes(value: Any) -> bytes | None:
         return None
 
 
+@functools.lru_cache(256)
+def _names_tokens(path: str) -> bool:
+    return bool(TOKEN_NAME.fullmatch(leaf_name(path)))
+
+
+@functools.lru_cache(256)
+def _is_pair(*paths: str) -> bool:
+    return all(any(side in path for path in paths) for side in ("chosen", "rejected"))
+
+
 def _digest_sample(fields: dict[str, Any]) -> tuple[int, int, tuple[str, str, bytes] | None]:
     """A sample's content and tag digests, and the field most likely to reach the batch unchanged."""
     arrays, texts, scalars = [], [], []
@@ -87,7 +100,7 @@ def _digest_sample(fields: dict[str, Any]) -> tuple[int, int, tuple[str, str, by
                 scalars.append(found[1])
                 continue
             arrays.append(digest_bytes(found[1]))
-            if main is None or TOKEN_NAME.fullmatch(leaf_name(path)) and not TOKEN_NAME.fullmatch(leaf_name(main[0])):
+            if main is None or _names_tokens(path) and not _names_tokens(main[0]):
                 main = (path, *found)
         elif (text := _plain_bytes(value)) is not None:
             texts.append(text)
@@ -113,6 +126,8 @@ class WatchedCollator:
         self._stacks = collate is torch.utils.data.default_collate or not batched
         self._may_converse = True
         self._misses = 0
+        self._in_order = 0  # batches in a row whose samples each had their own row, under a mask
+        self._field = ""
 
     def __call__(self, samples: Any) -> Any:
         fetched = state.thread.fetched
@@ -134,15 +149,18 @@ class WatchedCollator:
             return None
         flat = [flatten(sample)[1] for sample in samples]
         fetched.contents, fetched.tags, mains = map(list, zip(*map(_digest_sample, flat)))
-        fetched.paired = all(any(side in path for path in flat[0]) for side in ("chosen", "rejected"))
+        fetched.paired = _is_pair(*flat[0])
         if self._id_field in flat[0]:
             fetched.ids = [_id_text(fields.get(self._id_field)) for fields in flat]
         return None if fetched.paired or self._misses >= _MOST_MISSES or not any(mains) else mains
 
     def _find_samples(self, mains: list[Any], batch: Any, fetched: Fetched) -> None:
+        if self._keeps_order(batch, len(mains)):
+            fetched.in_order = True
+            return
         path, dtype, _ = next(filter(None, mains))
         fields = flatten(batch, len(mains))[1]
-        self._misses += 1
+        self._misses, in_order, self._in_order = self._misses + 1, self._in_order, 0
         for name in sorted(fields, key=lambda name: leaf_name(name) != leaf_name(path))[:4]:
             value = fields[name]
             if not isinstance(value, (torch.Tensor, np.ndarray)) or value.ndim < 2:
@@ -156,8 +174,18 @@ class WatchedCollator:
                 and (located := locate([main and main[2] for main in mains], found[1], len(value), value.itemsize))
             ):
                 fetched.field, (fetched.places, fetched.exact) = name, located
-                self._misses = 0
+                self._misses, self._field = 0, name
+                own_rows = [place and place.row for place in fetched.places] == list(range(len(value)))
+                self._in_order = (in_order + 1) * (own_rows and len(mains) > 1 and "attention_mask" in fields)
                 return
+
+    def _keeps_order(self, batch: Any, samples: int) -> bool:
+        """A collator that has only ever padded is trusted while it gives a row a sample, and now and then checked."""
+        if self._in_order < _TRUSTED_AFTER or self._in_order % _CHECKED_EVERY == 0:
+            return False
+        rows = getattr(dict.get(mapping_of(batch) or {}, self._field), "shape", ())[:1]
+        self._in_order += 1
+        return rows == (samples,)
 
 
 def random_generators(dataset: Any) -> dict[str, Any]:

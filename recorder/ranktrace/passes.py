@@ -15,7 +15,7 @@ from ranktrace.batch_access import Outline, outline_of
 from ranktrace.containers import flatten
 from ranktrace.deliveries import Delivery
 from ranktrace.digest import digest_bytes
-from ranktrace.snapshot import Snapshot, take
+from ranktrace.snapshot import InFlight, Snapshot, take
 from ranktrace.views import View
 
 if TYPE_CHECKING:
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from ranktrace.recording import Recording
 
 REMEMBERED_TENSORS = 512
+FIELD_BYTES = 256  # a guess at the Python objects of one snapshot
 LARGEST_STORED_VIEW = 4_000_000
 LARGEST_REPEATED_VIEW = 100_000  # on ranks other than the first
 
@@ -169,12 +170,17 @@ def _tensor_refs(fields: dict[str, Any]) -> list[Any]:
 class Captured:
     """A snapshot of a batch, with what is known of its samples."""
 
-    __slots__ = ("containers", "fetched", "fields", "indices", "tensors")
+    __slots__ = ("containers", "fetched", "fields", "indices", "on_device", "size", "tensors")
 
     def __init__(self, batch: Any, indices: Any = None, fetched: Fetched | None = None) -> None:
         # A batch sampler may reuse its list.
         self.indices = list(indices) if type(indices) is list else indices
         self.fetched = fetched
         self.containers, values = flatten(batch, fetched.count if fetched and fetched.contents else None)
-        self.fields = {path: take(value) for path, value in values.items()}
+        self.fields: dict[str, Snapshot] = {}
+        self.size, self.on_device = 0, False
+        for path, value in values.items():
+            snapshot = self.fields[path] = take(value)
+            self.size += snapshot.size + FIELD_BYTES
+            self.on_device |= type(snapshot) is InFlight
         self.tensors = _tensor_refs(values)

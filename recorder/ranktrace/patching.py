@@ -103,7 +103,7 @@ def _resume(watcher: Watcher, watching: Watch | None, pair: tuple[Any, Any]) -> 
     compiler = set_eval_frame(None) if set_eval_frame else None
     try:
         if watching is not None:
-            watching.send(Outcome(*pair))
+            watching.send(tuple.__new__(Outcome, pair))
         elif (watching := watcher(state.recording, *pair[0], **pair[1])) is not None:
             next(watching)
             return watching

@@ -7,6 +7,7 @@ from types import FrameType
 
 _RECORDER = os.path.dirname(os.path.abspath(__file__)) + os.sep
 _STANDARD_LIBRARY = os.path.dirname(os.__file__)
+_file_name = functools.cache(os.path.basename)
 
 
 def is_recorder(path: str) -> bool:
@@ -22,7 +23,7 @@ def is_library(path: str) -> bool:
 def caller(skip: tuple[str, ...] = ()) -> FrameType | None:
     """The nearest frame outside the recorder and outside the modules whose names start with one of `skip`."""
     frame: FrameType | None = sys._getframe(1)
-    while frame and (is_recorder(frame.f_code.co_filename) or module_of(frame).startswith(skip)):
+    while frame and (frame.f_code.co_filename.startswith(_RECORDER) or skip and module_of(frame).startswith(skip)):
         frame = frame.f_back
     return frame
 
@@ -37,4 +38,4 @@ def user_site(nearest: FrameType | None = None) -> str:
     while frame and is_library(frame.f_code.co_filename):
         frame = frame.f_back
     frame = frame or nearest
-    return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}" if frame else ""
+    return f"{_file_name(frame.f_code.co_filename)}:{frame.f_lineno}" if frame else ""

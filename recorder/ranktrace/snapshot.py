@@ -191,6 +191,10 @@ def _take_list(items: list[Any] | tuple[Any, ...]) -> Snapshot:
 
 
 def take(value: Any) -> Snapshot:
+    # Nearly every field is a small, dense tensor of integers on the host, and the training thread is waiting.
+    is_dense = type(value) is torch.Tensor and value.is_cpu and value.layout is torch.strided and not value.is_nested
+    if is_dense and value.dtype is torch.int64 and value.ndim <= 2 and value.nbytes <= COPY_BYTES:
+        return HostCopy(tuple(value.shape), "int64", host_bytes(value), "int64")
     if isinstance(value, torch.Tensor):
         return _take_tensor(value)
     if isinstance(value, np.ndarray):

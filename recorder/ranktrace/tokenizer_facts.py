@@ -39,7 +39,7 @@ def record(recording: Recording) -> int | None:
 def _record(recording: Recording, tokenizer: Any) -> int:
     template = template_override or getattr(tokenizer, "chat_template", None)
     special = {name: getattr(tokenizer, f"{name}_token_id", None) for name in ("bos", "eos", "pad", "mask", "sep")}
-    key = ("tokenizer", id(tokenizer), str(template), len(tokenizer), *special.values())
+    key = ("tokenizer", id(tokenizer), str(template), len(tokenizer.added_tokens_decoder), *special.values())
     if key not in recording.seen:
         number = recording.seen[key] = recording.number("tokenizer")
         recording.event("tokenizer", id=number, **special, **_describe(tokenizer, template, recording.settings.roles))
@@ -74,7 +74,8 @@ def _finds_turns(markers: list[dict[str, Any]], ids: list[int]) -> bool:
 
 
 def _describe(tokenizer: Any, source: Any, named_roles: dict[str, str]) -> dict[str, Any]:
-    encode = _encoder(tokenizer)
+    # It may take a copy of the tokenizer, which a job with no roles does not need.
+    encode = _encoder(tokenizer) if source or named_roles else lambda text: []
     added = dict(tokenizer.added_tokens_decoder)
     template = Template()
     if source and not named_roles:

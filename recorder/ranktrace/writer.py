@@ -170,15 +170,17 @@ class Writer:
         """The new bytes of each file, with the events last: they end with the flush that vouches for the rest."""
         outputs: list[Output] = []
         jobs = defaultdict(list)
-        self._waiting = []
+        self._waiting, size = [], 0
         for item in items:
             if isinstance(item, tuple):
                 outputs.append(item)
             elif item.ready():
-                jobs[item.encoder].append(item)
+                # A few megabytes at a time, so that a backlog does not multiply into temporary arrays.
+                size += item.size
+                jobs[item.encoder, size // (2 * WAKE_BYTES)].append(item)
             else:
                 self._waiting.append(item)
-        for encoder, group in jobs.items():
+        for (encoder, _), group in jobs.items():
             try:
                 outputs.extend(encoder(group))
             except Exception as error:

@@ -95,7 +95,7 @@ def test_recorded_text_is_shown_and_never_obeyed(visit, tmp_path):
     (path := tmp_path / "page.html").write_bytes(render_html(report, run, True).encode())
     page = visit(path)
     assert page.title().startswith("ranktrace") and "1337" not in page.content()
-    assert [page.locator(name).count() for name in ("#planted", "img", "script", "article figure")] == [0, 0, 1, 6]
+    assert [page.locator(name).count() for name in ("#planted", "img", "script", "article figure")] == [0, 0, 1, 5]
     for place in (
         "h3",
         "td",

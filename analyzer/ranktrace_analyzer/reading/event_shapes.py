@@ -146,7 +146,7 @@ _ABSENT = object()
 
 def _compile(shape: Any) -> Test:
     if shape is int or isinstance(shape, range):
-        allowed = range(-(2**63), 2**64) if shape is int else shape
+        allowed = shape if isinstance(shape, range) else range(-(2**63), 2**64)
         return lambda value: type(value) is int and value in allowed
     if shape is None or isinstance(shape, type):
         kind = shape or type(None)

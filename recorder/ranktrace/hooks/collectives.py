@@ -21,6 +21,7 @@ FIRST_CALLS = 64
 LATER_INTERVAL = 61
 # The job waits for the disk at most this long at a time, and in all this long plus a share of its running time.
 WRITE_SECONDS, WRITE_SHARE = 0.5, 0.002
+FIRST_FORMS = 3
 
 _PLUMBING = (
     "torch.distributed.distributed_c10d",
@@ -87,11 +88,16 @@ def _is_deferred() -> bool:
     return bool(getattr(torch.distributed.distributed_c10d._world, "pg_coalesce_state", None))
 
 
-def _write_if_new(recording: Recording, signature: tuple[Any, ...]) -> None:
+def _write_if_new(recording: Recording, site: str, form: tuple[Any, ...]) -> None:
     """gloo aborts a rank whose tensor is smaller than its peers', and the entry that shows why would die with it."""
+    forms = recording.seen.setdefault(("forms", site), set())
+    if form in forms:
+        return
     waited = recording.seen.get("seconds waited", 0.0)
-    if signature not in recording.seen and waited < WRITE_SECONDS + WRITE_SHARE * (time.time() - recording.started):
-        recording.seen[signature] = True
+    # A line whose shapes keep changing is waited for only as the run's own length allows.
+    allowance = WRITE_SECONDS * (len(forms) < FIRST_FORMS) + WRITE_SHARE * (time.time() - recording.started)
+    if waited < allowance:
+        forms.add(form)
         began = time.monotonic()
         recording.write_now(WRITE_SECONDS)
         recording.seen["seconds waited"] = waited + time.monotonic() - began
@@ -111,7 +117,8 @@ def _collective(
     if thread.in_collective or thread.wrapper is not None or op == "all_reduce" and thread.in_model:
         return
     frame = caller(_PLUMBING)
-    if module_of(frame).startswith(_INTERNAL) and not module_of(frame).startswith(_USER_LEVEL) or is_tracing():
+    module = module_of(frame)
+    if module.startswith(_INTERNAL) and not module.startswith(_USER_LEVEL) or is_tracing():
         thread.in_collective = True
         yield
         thread.in_collective = False
@@ -122,13 +129,13 @@ def _collective(
     group, ranks = _group(recording, given.get("group"))
     number, site, place = recording.number("collective"), user_site(frame), recording.place
     sent, received = given.get(sends or ""), given.get(receives or "")
-    root = next((given[name] for name in ("src", "dst") if given.get(name) is not None), None)
+    root = given.get("src", given.get("dst"))
     if root is None and not op.startswith(("all_", "barrier")):
         root = ranks[given.get("group_src") or given.get("group_dst") or 0]
     shape = dtype = slots = None
     aliased = False
     if receives and isinstance(sent, torch.Tensor):
-        shape, dtype = json.dumps(list(sent.shape)), dtype_name(sent.dtype)
+        shape, dtype = str(list(sent.shape)), dtype_name(sent.dtype)
         if isinstance(received, list) and all(isinstance(slot, torch.Tensor) and is_plain(slot) for slot in received):
             aliased = _share_memory(received)
             if any(slot.shape != sent.shape for slot in received):
@@ -166,7 +173,7 @@ def _collective(
             record_values(recording, "received", place, number, "", slots)
 
     if isinstance(sent, torch.Tensor) and shape and sent.is_cpu:
-        _write_if_new(recording, (site, op, shape, dtype))
+        _write_if_new(recording, site, (op, shape, dtype))
     thread.in_collective = True
     work, error = yield
     thread.in_collective = False

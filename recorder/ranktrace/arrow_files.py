@@ -12,7 +12,6 @@ import pyarrow as pa
 
 from ranktrace.schema import TABLES
 
-
 _NUMPY_TYPES = {getattr(pa, name)().id: name for name in ("int8", "int16", "int32", "int64", "uint64", "float64")}
 
 

@@ -33,7 +33,7 @@ class Structure:
 
 
 def encode_deliveries(deliveries: list[Delivery]) -> Iterator[Output]:
-    groups = defaultdict(list)
+    groups: dict[tuple[Pass, Structure, tuple[bool, ...]], list[Delivery]] = defaultdict(list)
     # Most batches have the same form as an earlier one, and nothing needs working out again.
     known: dict[Any, tuple[Delivery, list[Delivery]]] = {}
     for delivery in deliveries:

@@ -15,7 +15,7 @@ from ranktrace.batch_access import Outline, outline_of
 from ranktrace.containers import flatten
 from ranktrace.deliveries import Delivery
 from ranktrace.digest import digest_bytes
-from ranktrace.snapshot import InFlight, Snapshot, take
+from ranktrace.snapshot import Snapshot, take
 from ranktrace.views import View
 
 if TYPE_CHECKING:
@@ -182,5 +182,5 @@ class Captured:
         for path, value in values.items():
             snapshot = self.fields[path] = take(value)
             self.size += snapshot.size + FIELD_BYTES
-            self.on_device |= type(snapshot) is InFlight
+            self.on_device |= not snapshot.ready()
         self.tensors = _tensor_refs(values)

@@ -75,7 +75,7 @@ def _finds_turns(markers: list[dict[str, Any]], ids: list[int]) -> bool:
 
 def _describe(tokenizer: Any, source: Any, named_roles: dict[str, str]) -> dict[str, Any]:
     # It may take a copy of the tokenizer, which a job with no roles does not need.
-    encode = _encoder(tokenizer) if source or named_roles else lambda text: []
+    encode: Any = _encoder(tokenizer) if source or named_roles else lambda text: []
     added = dict(tokenizer.added_tokens_decoder)
     template = Template()
     if source and not named_roles:

@@ -16,6 +16,7 @@ from ranktrace.arrow_files import Encoder, build_from_rows
 
 FLUSH_SECONDS = 0.8
 WAKE_BYTES = 4 * 2**20
+GROUP_BYTES = 8 * 2**20
 QUEUE_BYTES = 48 * 2**20
 DEVICE_BYTES = 512 * 2**20  # of copies that a device has yet to finish
 PATIENCE_SECONDS = 2.0  # how long a full queue may hold the job up, once, before recording stops
@@ -177,7 +178,7 @@ class Writer:
             elif item.ready():
                 # A few megabytes at a time, so that a backlog does not multiply into temporary arrays.
                 size += item.size
-                jobs[item.encoder, size // (2 * WAKE_BYTES)].append(item)
+                jobs[item.encoder, size // GROUP_BYTES].append(item)
             else:
                 self._waiting.append(item)
         for (encoder, _), group in jobs.items():

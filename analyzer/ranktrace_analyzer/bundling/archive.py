@@ -18,6 +18,7 @@ from ranktrace_analyzer.reading.processes import Process
 from ranktrace_analyzer.run import Run
 
 _LEVEL = 5
+_SLOW_TO_TRY = 10  # for a trace so many times the limit, the first ranks decide whether the rest would fit
 _BY_BATCH = ("batches", "samples", "sequences", "calls")
 
 
@@ -121,7 +122,8 @@ def write_archive(
                     )
                     sizes[table] = archive.add_table(f"{folder}/{table}.arrow", table, chunks)
             archive.add_events(folder, run.processes[rank], sizes)
-            archive.check_size(1.0 if cut else 0.2 + 2 * sum(stored[:done]) / sum(stored))
+            if limit and not cut and sum(stored) > _SLOW_TO_TRY * limit:
+                archive.check_size(0.04 + 1.05 * sum(stored[:done]) / sum(stored))
         for index, run in enumerate(redaction.runs, 1):
             for number, helper in enumerate(run.helpers):
                 archive.add_events(f"attempt-{index}/process-{number}", helper, {})

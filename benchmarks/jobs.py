@@ -138,7 +138,7 @@ def resnet18(steps=3):
 
 if __name__ == "__main__":
     torch.manual_seed(0)
-    globals()[sys.argv[1]]()
+    globals()[sys.argv[1]](*map(int, sys.argv[2:]))
     if dist.is_initialized():
         dist.barrier()
         dist.destroy_process_group()

@@ -11,7 +11,16 @@ from tests.truth import assert_bundle_agrees, named_samples
 from traces.cases import FOLDER
 
 TRACE, BUNDLE = FOLDER / "format-1" / "trace", FOLDER / "format-1" / "bundle.zip"
-ROWS = {"batches": 10, "samples": 20, "sequences": 20, "calls": 10, "collectives": 8, "values": 32, "records": 40, "views": 40}
+ROWS = {
+    "batches": 10,
+    "samples": 20,
+    "sequences": 20,
+    "calls": 10,
+    "collectives": 8,
+    "values": 32,
+    "records": 40,
+    "views": 40,
+}
 EVENTS = {"pass": 4, "pass-end": 4, "tokenizer": 2, "result": 1, "checkpoint": 1, "group": 2, "end": 2}
 
 

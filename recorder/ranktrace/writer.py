@@ -111,7 +111,8 @@ class Writer:
                 elif row := self._on_idle(time.monotonic() - busy_at):
                     self._queue.append(row)
                 self._flush()
-                self._wake.wait(interval)
+                # By the clock, so that ranks flush together. Each rank that pauses alone holds all the others up.
+                self._wake.wait(interval - time.time() % interval)
                 self._wake.clear()
                 interval = min(2 * interval, FLUSH_SECONDS)
             self._finish()

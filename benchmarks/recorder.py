@@ -3,6 +3,7 @@
 import functools
 import json
 import os
+import re
 import shutil
 import statistics
 import sys
@@ -11,24 +12,28 @@ from benchmarks.timing import RANKTRACE, interleave, ratio, run
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
 RANKS = {"short_steps": 2, "trainer": 2, "trl": 2, "distilgpt2": 1, "resnet18": 1}
+# glibc tunes these to what a process has freed, which by luck can make the recorded job a tenth faster.
+FIXED_ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**30)}
 
 
-def _loop(*command):
-    lines = [json.loads(line[5:]) for line in run(*command).output.splitlines() if line.startswith("LOOP ")]
+def loop_cost(*command):
+    lines = [json.loads(found) for found in re.findall(r"LOOP (\{.*\})", run(*command).output)]
     return {key: statistics.mean(line[key] for line in lines) for key in lines[0]}
 
 
 def overhead(command, work, pairs):
     """`command` prints a line `LOOP {"wall": ..., "cpu": ...}` on each rank."""
     trace = work / "overhead"
-    # glibc tunes these to what a process has freed, which by luck can make the recorded job a tenth faster.
-    os.environ |= {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**30)}
+    os.environ |= FIXED_ALLOCATOR
     loops = interleave(
-        pairs or 9, bare=lambda: _loop(*command), recorded=lambda: _loop(*RANKTRACE, "record", "-o", trace, *command)
+        pairs or 9,
+        bare=lambda: loop_cost(*command),
+        recorded=lambda: loop_cost(*RANKTRACE, "record", "-o", trace, *command),
     )
     run(*RANKTRACE, "check", trace, statuses=(0, 1))  # a trace with gaps would make the ratios meaningless
     shutil.rmtree(trace)
-    del os.environ["MALLOC_MMAP_THRESHOLD_"], os.environ["MALLOC_TRIM_THRESHOLD_"]
+    for name in FIXED_ALLOCATOR:
+        del os.environ[name]
     wall, cpu = ([[loop[key] for loop in loops[name]] for name in ("recorded", "bare")] for key in ("wall", "cpu"))
     steps = loops["bare"][0].get("steps")
     step = f"; {1000 * statistics.median(wall[1]) / steps:,.1f} ms a step" if steps else ""

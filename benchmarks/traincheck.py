@@ -14,7 +14,11 @@ from benchmarks.timing import RANKTRACE, interleave, ratio, run
 ROUNDS = 3
 PATIENCE_SECONDS, TIMED_OUT = 300, 124
 ROOT = Path(__file__).resolve().parents[1]
-COLLECT = "traincheck-collect -p job.py -s launch.sh --models-to-track model --model-tracker-style subclass"
+# One step in ten is the cheaper of its two modes. ranktrace records every step.
+COLLECT = (
+    "traincheck-collect -p job.py -s launch.sh --models-to-track model --model-tracker-style subclass "
+    "--sampling-interval 10 --warm-up-steps 10"
+)
 ANALYSES = (
     # Inference with this relation does not finish in minutes.
     "traincheck-infer -f traincheck -o invariants.json --disable-relation ConsistencyRelation",

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+HIDDEN = "\N{HORIZONTAL ELLIPSIS}"  # the text of tokens that are blanked or left out
+
 
 @dataclass
 class Table:

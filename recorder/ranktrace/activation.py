@@ -29,6 +29,7 @@ _INSTALLERS = {
     "torchdata.stateful_dataloader.stateful_dataloader": "adapters.torchdata:install",
     "torchmetrics.metric": "adapters.torchmetrics:install",
     "transformers.generation.utils": "adapters.transformers:install_generation",
+    "transformers.modeling_utils": "adapters.transformers:install_models",
     "transformers.tokenization_utils_base": "adapters.transformers:install_tokenizers",
     "transformers.trainer": "adapters.transformers:install_trainer",
 }

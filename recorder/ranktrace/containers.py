@@ -42,7 +42,8 @@ def _holds_samples(items: list[Any] | tuple[Any, ...], samples: int | None) -> b
     if len(items) != samples or len(set(map(type, items))) > 1:
         return False
     if is_array(items[0]):
-        return not all(item.ndim and item.shape[0] == samples for item in items)
+        alike = len({item.ndim for item in items}) == 1
+        return alike and not all(item.ndim and item.shape[0] == samples for item in items)
     return mapping_of(items[0]) is not None
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import json
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -84,28 +84,38 @@ class Delivery:
         return positions if positions is not None and positions.ndim == 1 else None
 
     def settle(self) -> None:
-        """Count the samples, and turn time-major tokens into rows."""
+        """Count the samples, and turn tokens of other layouts into rows."""
         self.positions = self.positions_of(self.indices)
         if self.fetched is not None and self.fetched.count is not None:
             self.samples = self.fetched.count
         elif self.positions is not None:
             self.samples = len(self.positions)
         self.shapes = _shapes_text(tuple([value.shape for value in self.fields.values()]))
-        if (
-            self.samples > 1
-            and self.fetched
-            and self.fetched.contents
-            and not (self.fetched.places or self.fetched.in_order)
-        ):
-            flipped = [
-                path
-                for path, value in self.fields.items()
-                if value.has_array
-                and len(value.shape) == 2
-                and value.shape[1] == self.samples
-                and value.shape[0] not in (1, self.samples, 2 * self.samples)
-            ]
-            self.fields = self.fields | {path: _transposed(self.fields[path]) for path in flipped}
+        self.fields = self.fields | self._squeezed()
+        self.fields = self.fields | {path: _rearranged(self.fields[path], np.transpose) for path in self._time_major()}
+
+    def _squeezed(self) -> dict[str, Snapshot]:
+        """A tokenizer that is asked for tensors gives each sample a batch dimension, which the step then drops."""
+        nested = {path: value for path, value in self.fields.items() if len(value.shape) == 3 and value.shape[1] == 1}
+        shapes = {value.shape for value in nested.values() if value.dtype in ("int64", "int32")}
+        return {
+            path: _rearranged(value, lambda array: array[:, 0])
+            for path, value in nested.items()
+            if value.has_array and value.shape in shapes
+        }
+
+    def _time_major(self) -> list[str]:
+        fetched, samples = self.fetched, self.samples
+        if samples < 2 or not fetched or not fetched.contents:
+            return []
+        if not fetched.time_major and (fetched.places or fetched.in_order):
+            return []
+        ambiguous = () if fetched.time_major else (1, samples, 2 * samples)
+        return [
+            path
+            for path, value in self.fields.items()
+            if value.has_array and value.shape[1:] == (samples,) and value.shape[0] not in ambiguous
+        ]
 
     def count_rows(self, streams: list[Stream]) -> None:
         if streams:
@@ -138,8 +148,8 @@ def _shapes_text(shapes: tuple[tuple[int, ...], ...]) -> str:
     return json.dumps(shapes, separators=(",", ":"))
 
 
-def _transposed(value: Snapshot) -> Snapshot:
-    array = value.array().T
+def _rearranged(value: Snapshot, how: Callable[[np.ndarray], np.ndarray]) -> Snapshot:
+    array = how(value.array())
     return HostCopy(array.shape, value.dtype, array.tobytes(), array.dtype)
 
 

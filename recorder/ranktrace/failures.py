@@ -27,6 +27,7 @@ _SIGNS = {
     "peer-lost": r"Connection (closed|reset) by peer|Broken pipe|[Rr]ead error|remote process exited|ncclRemoteError",
     "timeout": r"Timed out waiting|[Ww]atchdog caught|Timeout\b.*\bms\b",
     "from-worker": r"in DataLoader worker process",
+    "bad-index": r"index out of range in self|device-side assert",
     "no-loss": r"did not return a loss",
     "unpack": r"values to unpack",
     "keywords": r"unexpected keyword argument|must be a mapping|missing \d+ required",

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from ranktrace import state
-from ranktrace.containers import attributes_of, flatten, leaf_name, mapping_of
+from ranktrace.containers import MOST_FIELDS, attributes_of, flatten, leaf_name, mapping_of
 from ranktrace.conversations import roles_in
 from ranktrace.digest import digest_bytes
 from ranktrace.locating import Place, locate
@@ -38,6 +38,7 @@ class Fetched:
     roles: list[str | None] | None = None
     paired: bool = False
     field: str | None = None  # the batch field in which the samples were found
+    time_major: bool = False  # they were found in its columns
     places: list[Place | None] | None = None
     in_order: bool = False  # each sample has its own row, though it was not looked for
     exact: bool = False  # what the samples leave of that field is padding
@@ -85,6 +86,13 @@ def _names_tokens(path: str) -> bool:
 @functools.lru_cache(256)
 def _is_pair(*paths: str) -> bool:
     return all(any(side in path for path in paths) for side in ("chosen", "rejected"))
+
+
+def _fields_of(sample: Any) -> dict[str, Any]:
+    # In a batch, a tuple of lists is one field with a list a sample. In a sample, each list is a field.
+    if type(sample) is tuple and len(sample) < MOST_FIELDS and list in map(type, sample):
+        sample = dict(enumerate(sample))
+    return flatten(sample)[1]
 
 
 def _digest_sample(fields: dict[str, Any]) -> tuple[int, int, tuple[str, str, bytes] | None]:
@@ -147,7 +155,7 @@ class WatchedCollator:
             fetched.roles = roles if self._may_converse else None
         if self._stacks or not samples:
             return None
-        flat = [flatten(sample)[1] for sample in samples]
+        flat = [_fields_of(sample) for sample in samples]
         fetched.contents, fetched.tags, mains = map(list, zip(*map(_digest_sample, flat)))
         fetched.paired = _is_pair(*flat[0])
         if self._id_field in flat[0]:
@@ -159,7 +167,7 @@ class WatchedCollator:
             fetched.in_order = True
             return
         path, dtype, _ = next(filter(None, mains))
-        fields = flatten(batch, len(mains))[1]
+        fields, needles = flatten(batch, len(mains))[1], [main and main[2] for main in mains]
         self._misses, in_order, self._in_order = self._misses + 1, self._in_order, 0
         for name in sorted(fields, key=lambda name: leaf_name(name) != leaf_name(path))[:4]:
             value = fields[name]
@@ -167,17 +175,16 @@ class WatchedCollator:
                 continue
             if dtype_name(value.dtype) != dtype or isinstance(value, torch.Tensor) and not is_plain(value):
                 continue
-            found = array_bytes(value) if value.nbytes <= 2**22 else None
-            if (
-                found
-                and found[1]
-                and (located := locate([main and main[2] for main in mains], found[1], len(value), value.itemsize))
-            ):
-                fetched.field, (fetched.places, fetched.exact) = name, located
-                self._misses, self._field = 0, name
-                own_rows = [place and place.row for place in fetched.places] == list(range(len(value)))
-                self._in_order = (in_order + 1) * (own_rows and len(mains) > 1 and "attention_mask" in fields)
-                return
+            for time_major in (False, True) if value.shape[1:] == (len(mains),) else (False,):
+                rows = value.T if time_major else value
+                found = array_bytes(rows) if rows.nbytes <= 2**22 else None
+                if found and found[1] and (located := locate(needles, found[1], len(rows), rows.itemsize)):
+                    fetched.field, fetched.time_major, (fetched.places, fetched.exact) = name, time_major, located
+                    self._misses, self._field = 0, name
+                    own_rows = [place and place.row for place in fetched.places] == list(range(len(rows)))
+                    padded_only = own_rows and not time_major and len(mains) > 1 and "attention_mask" in fields
+                    self._in_order = (in_order + 1) * padded_only
+                    return
 
     def _keeps_order(self, batch: Any, samples: int) -> bool:
         """A collator that has only ever padded is trusted while it gives a row a sample, and now and then checked."""

@@ -173,8 +173,8 @@ def _add_copied_roles(template: Template, render: Render, split: Callable[[str],
     gaps = _gaps(render, ["user", "assistant", name, "assistant"], split)
     copied = _after(gaps[2], ending) if gaps else []
     # A bare `name:` is too like ordinary text.
-    is_marked = name in copied and _is_terse(copied) and bool("".join(copied[: copied.index(name)]).strip())
-    form = "".join(copied) if is_marked else ""
+    lead, found, _ = "".join(copied).partition(name)
+    form = "".join(copied) if found and lead.strip() and _is_terse(copied) else ""
     if template.opener:
         form = template.opener + name + template.closer
     if form and template.headers:

@@ -26,6 +26,7 @@ def is_probed(batch: BatchRef | None) -> bool:
 
 def _relation(given: np.ndarray, field: np.ndarray) -> str | None:
     given = given.ravel()
+    field = field[:, 0] if field.ndim == 3 and field.shape[1] == 1 else field
     if field.ndim == 2 and field.shape[1] > 1:
         if np.array_equal(given, field[:, 1:].ravel()):
             return "shifted"

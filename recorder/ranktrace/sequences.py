@@ -175,6 +175,11 @@ def encode_sequences(deliveries: list[Delivery], stream: Stream, ignore: int, ke
         "tokens": Lists(offsets, tokens) if keep_tokens else None,
         "label_kind": NO_LABELS,
     }
+    # Padding is left out, but the model embeds it too.
+    if real is not None:
+        columns["padding_max"] = _narrow(_reduce(np.maximum, padded * ~real, pieces.offsets))
+    if stream.side != DECODER and padded.min(initial=0) < 0:
+        columns["negative_ids"] = _count(padded < 0, pieces.offsets)
     columns |= _label_columns(pieces, stream, padded, real, offsets, ignore)
 
     # A boundary at the start of a row is implied. One at the start of a joined sample is not.

@@ -191,6 +191,26 @@ def two_loaders_in_step(rank):
             learner.step(torch.cat([x, more]), torch.cat([y, also]))
 
 
+def fit_cycled(set_epoch):
+    learner = Learner()
+    long, short = sharded(Points(range(144))), sharded(Points(range(200, 248)))
+    for epoch in range(2):
+        long.sampler.set_epoch(epoch)
+        short.sampler.set_epoch(epoch * set_epoch)
+        for (x, y), (more, also) in zip(long, (batch for _ in range(3) for batch in short)):
+            learner.step(torch.cat([x, more]), torch.cat([y, also]))
+
+
+@scenario
+def short_loader_cycled(rank):
+    fit_cycled(set_epoch=True)
+
+
+@scenario
+def short_loader_cycled_and_frozen(rank):
+    fit_cycled(set_epoch=False)
+
+
 @scenario
 def best_weights_then_more_training(rank):
     learner, loader = Learner(), sharded(Points(range(48)))

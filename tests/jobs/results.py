@@ -148,5 +148,32 @@ def length_sorted_restored(rank):
     save(rank, predict_clips(restore=True))
 
 
+@torch.no_grad()
+def predict_time_major(restore):
+    generator = torch.Generator().manual_seed(0)
+    texts = [torch.randint(1, 50, (2 + n * 5 % 7,), generator=generator) for n in range(30)]
+
+    def collate(rows):
+        tokens, order = longest_first(rows)
+        return tokens.T.contiguous(), order
+
+    torch.manual_seed(0)
+    model, parts = torch.nn.Embedding(50, FEATURES), []
+    model.register_forward_hook(lambda module, inputs, output: output.sum(0))
+    for tokens, order in sharded(texts, shuffle=False, collate_fn=collate):
+        parts.append(model.eval()(tokens)[order.argsort() if restore else slice(None)])
+    return interleave(gather(torch.cat(parts)))
+
+
+@scenario
+def time_major_sorted(rank):
+    save(rank, predict_time_major(restore=False))
+
+
+@scenario
+def time_major_restored(rank):
+    save(rank, predict_time_major(restore=True))
+
+
 if __name__ == "__main__":
     main()

@@ -149,6 +149,12 @@ def filler_rows(kind):
     fit(llama(), loader(b.documents(10), collate))
 
 
+@scenario(finds="masked-labels", samples=[3], passes="label-shift")
+def samples_have_a_batch_dimension_of_their_own():
+    rows = [b.pad([b.untrained(row) if i == 3 else row], width=16) for i, row in enumerate(b.documents())]
+    fit(llama(), loader(rows), lambda model, batch: model(**{key: value[:, 0] for key, value in batch.items()}).loss)
+
+
 # answer-truncated
 
 
@@ -231,6 +237,19 @@ def never_shifted():
         return b.loss_as_given(model(batch["input_ids"]), batch["labels"])
 
     fit(b.TinyLM(), loader(b.documents(), b.pad), step)
+
+
+@scenario(finds="label-shift")
+def only_the_loss_mask_is_shifted():
+    def collate(rows):
+        batch = b.padder("chatml")(rows)
+        return batch | {"labels": batch["input_ids"].clone(), "loss_mask": (b.shifted(batch["labels"]) >= 0).float()}
+
+    def step(model, batch):
+        losses = b.loss_as_given(model(batch["input_ids"]), batch["labels"], reduction="none")
+        return b.weighted(losses, batch["loss_mask"])
+
+    fit(b.TinyLM(len(templates.tokenizer_for("chatml"))), loader(b.sft_rows("chatml"), collate), step)
 
 
 def with_shift_labels(rows, shift):
@@ -344,6 +363,25 @@ def completion_mask_covers_the_padding():
 @scenario(finds="padding-trained")
 def seq2seq_labels_keep_their_padding():
     fit(b.t5(), loader(ALL, b.translate))
+
+
+def without_decoder_mask(indices):
+    return {key: value for key, value in b.translate(indices).items() if key != "decoder_attention_mask"}
+
+
+@scenario(finds="padding-trained")
+def seq2seq_labels_keep_their_padding_and_have_no_mask():
+    fit(b.t5(), loader(ALL, without_decoder_mask))
+
+
+@scenario(each=["loss", "step"])
+def seq2seq_padding_is_ignored_by_the(place):
+    def step(model, batch):
+        if place == "loss":
+            return b.loss_as_given(model(**batch).logits, batch["labels"], ignore_index=0)
+        return model(**batch | {"labels": batch["labels"].masked_fill(batch["labels"] == 0, IGNORE)}).loss
+
+    fit(b.t5(), loader(ALL, without_decoder_mask), step)
 
 
 @scenario(passes="padding-trained stop-token-masked doubled-special-token", each=["right", "left"])

@@ -111,6 +111,19 @@ def one_token_segments():
 # masked-labels
 
 
+@scenario(finds="masked-labels", samples=[5])
+def tuples_of_lists_are_joined():
+    rows = [b.untrained(row) if i == 5 else row for i, row in enumerate(b.documents())]
+    pairs = [(row["input_ids"], row["labels"]) for row in rows]
+    fit_packs(pairs, lambda own: b.flatten([{"input_ids": ids, "labels": labels} for ids, labels in own]))
+
+
+@scenario(finds="masked-labels")
+def joined_samples_are_made_by_the_collator():
+    rows = [b.untrained(row) if i == 5 else row for i, row in enumerate(b.documents())]
+    fit_packs(list(ALL), lambda own: b.flatten([rows[i] for i in own]))
+
+
 @scenario(finds="masked-labels", samples=[5], each=["position_ids", "cu_seqlens", "segment_ids"])
 def segment_without_target_among(mark):
     rows = [b.untrained(b.completion(i)) if i == 5 else b.completion(i) for i in range(12)]
@@ -130,6 +143,16 @@ def pack_without_target():
 @scenario(finds="pack-boundary")
 def cu_seqlens_off_by_one():
     fit_flat(lambda ends: [0, *(end - 1 for end in ends[1:-1]), ends[-1]])
+
+
+@scenario(finds="pack-boundary")
+def cu_seqlens_cut_replies_from_their_terminators():
+    def collate(rows):
+        batch = b.flatten(rows, marks=("position_ids", "cu_seqlens"))
+        batch["cu_seqlens"][1:-1] -= 3
+        return batch
+
+    fit(b.llama("chatml"), loader(b.sft_rows("chatml"), collate), lambda model, batch: model(**batch).loss)
 
 
 @scenario(finds="pack-boundary")

@@ -42,6 +42,25 @@ def fit_spans(family, choose, exchanges=1):
     b.fit_chat(family, [b.spans(family, b.chat(i, exchanges), choose) for i in ALL])
 
 
+@scenario(finds="mask-misaligned", samples=ALL, each=["chatml", "llama3"])
+def all_but_the_reply_is_trained(family):
+    def invert(row):
+        return row | {"labels": [t if label < 0 else IGNORE for t, label in zip(*row.values())]}
+
+    b.fit_chat(family, list(map(invert, b.sft_rows(family))))
+
+
+@scenario(finds="padding-trained", allows="mask-misaligned")
+def inputs_padded_left_and_their_mask_right():
+    def collate(rows):
+        batch = b.padder("chatml", side="left")(rows)
+        is_masked = b.pad(rows)["labels"] < 0
+        return batch | {"labels": batch["input_ids"].masked_fill(is_masked, IGNORE)}
+
+    rows = [b.sft("chatml", b.chat(i, 1 + i % 3)) for i in ALL]
+    b.fit(b.llama("chatml"), b.loader(rows, collate, shuffle=False))
+
+
 @scenario(finds="mask-misaligned", samples=[0, 2, 5], each=["chatml", "llama2"])
 def only_the_first_prompt_is_masked(family):
     def choose(turns):

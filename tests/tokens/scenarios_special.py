@@ -6,6 +6,7 @@ from functools import partial
 import torch
 import transformers
 
+from ranktrace import state
 from tests.tokens import builders as b
 from tests.tokens import templates
 from tests.tokens.builders import ALL, fit, llama, loader
@@ -58,14 +59,19 @@ def eos_is_never_appended():
     b.fit_gpt2([b.whole(b.gpt2_ids(b.text(i))[:-1]) for i in ALL])
 
 
-@scenario(finds="stop-token-masked")
-def seq2seq_targets_lack_eos():
+@scenario(finds="stop-token-masked", each=["at_once", "late"])
+def seq2seq_targets_lack_eos(first_call):
     def collate(indices):
         batch = b.translate(indices, close=False)
         batch["labels"] = batch["labels"].masked_fill(batch.pop("decoder_attention_mask") == 0, IGNORE)
         return batch
 
-    fit(b.t5(), loader(ALL, collate))
+    def step(model, batch):
+        if first_call == "late":  # the batch is written before the model has been called
+            state.recording.write_now(5)
+        return model(**batch).loss
+
+    fit(b.t5(), loader(ALL, collate), step)
 
 
 @scenario(passes="stop-token-masked mask-misaligned")
@@ -149,6 +155,20 @@ def embedding_not_resized_for_added_tokens():
     fit(model, loader(b.sft_rows("llama3"), b.padder("llama3")))
 
 
+@scenario(finds="token-out-of-range", allows="crash", samples=[0, 1, 2], raises=IndexError, each=[b.VOCAB, IGNORE])
+def only_the_padding_has_the_id(pad_id):
+    fit(llama(), loader([b.completion(i) for i in ALL], partial(b.pad, pad_id=pad_id), shuffle=False))
+
+
+@scenario(finds="token-out-of-range", allows="crash", raises=IndexError)
+def labels_are_masked_in_the_inputs_own_tensor():
+    def collate(rows):
+        batch = b.pad(rows)
+        return batch | {"input_ids": batch["labels"]}
+
+    fit(llama(), loader([b.completion(i) for i in ALL], collate))
+
+
 @scenario(finds="token-out-of-range", allows="crash", samples=[6], raises=IndexError)
 def one_id_equals_the_embedding_size():
     rows = [b.completion(i) for i in ALL]
@@ -184,6 +204,15 @@ def added_tokens_above_vocab_size():
     model = llama("llama3", vocab_size=tokenizer.vocab_size, bos_token_id=None, eos_token_id=None)
     model.resize_token_embeddings(len(tokenizer), pad_to_multiple_of=64, mean_resizing=False)
     fit(model, loader(b.sft_rows("llama3"), b.padder("llama3")))
+
+
+@scenario(finds="crash", passes="token-out-of-range", raises=MemoryError)
+def placeholders_and_another_failure():
+    def step(model, batch):
+        model(batch["input_ids"].clamp(min=0))
+        raise MemoryError
+
+    fit(b.TinyLM(), loader([b.whole([b.BOS, -200, *b.document(i)[1:]]) for i in ALL], b.pad), step)
 
 
 @scenario(passes="token-out-of-range")

@@ -16,10 +16,8 @@ from tests.tokens.recorded import bundled, record
 
 
 def kept_rows(trace):
-    table = bundled(trace).run.table("sequences", "tokens", "last_label", "label_max")
-    return [
-        [token for token in (*tokens, last, top) if token not in (BLANK, -1)] for _, tokens, last, top in table.rows()
-    ]
+    table = bundled(trace).run.table("sequences", "tokens", "padding_max", "last_label", "label_max")
+    return [[token for token in (*tokens, *ids) if token not in (BLANK, -1, None)] for _, tokens, *ids in table.rows()]
 
 
 @pytest.mark.parametrize("family", templates.FAMILIES)

@@ -44,5 +44,13 @@ def test_headers_and_terminator(name, user, assistant, terminator):
     assert template.terminator == terminator
 
 
+def test_a_role_that_is_copied_into_a_longer_word_is_foreign():
+    def render(turns):
+        return "".join(f"<|{turn['role']}_says|>{turn['content']}<|done|>" for turn in turns)
+
+    template = learn(render, ["<|user_says|>", "<|assistant_says|>", "<|done|>"], None)
+    assert dict(template.foreign)["human"] == "<|human_says|>"
+
+
 def test_a_templates_prose_is_no_part_of_a_header():
     assert dict(learnt("cohere2").headers)["system"] == "<|START_OF_TURN_TOKEN|><|SYSTEM_TOKEN|>"

@@ -66,8 +66,8 @@ def main():
         optimizer.zero_grad()
         # torch prints three values from each end, so most packs look wholly masked.
         print(f"loss {loss.item():.3f} labels {batch['labels']}")
-    dist.destroy_process_group()
 
 
 if __name__ == "__main__":
     main()
+    dist.destroy_process_group()  # after the model is freed: gloo can deadlock if DDP outlives its group

@@ -61,8 +61,8 @@ def main():
             optimizer.step()
             optimizer.zero_grad()
         print(f"epoch {epoch} loss {loss.item():.3f}")
-    dist.destroy_process_group()
 
 
 if __name__ == "__main__":
     main()
+    dist.destroy_process_group()  # after the model is freed: gloo can deadlock if DDP outlives its group

@@ -100,8 +100,8 @@ def main():
     with torch.no_grad():
         for batch in DataLoader(held_out, 4, sampler=DistributedSampler(held_out, shuffle=False), collate_fn=collate):
             print(f"held-out loss {model(**batch):.3f}")
-    dist.destroy_process_group()
 
 
 if __name__ == "__main__":
     main()
+    dist.destroy_process_group()  # after the model is freed: gloo can deadlock if DDP outlives its group

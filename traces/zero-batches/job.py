@@ -99,8 +99,8 @@ def main():
         optimizer.zero_grad()
         trained += len(logits)
     print(f"rank {dist.get_rank()} trained on {trained} samples")
-    dist.destroy_process_group()
 
 
 if __name__ == "__main__":
     main()
+    dist.destroy_process_group()  # after the model is freed: gloo can deadlock if DDP outlives its group

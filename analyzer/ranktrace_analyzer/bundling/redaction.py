@@ -21,7 +21,7 @@ from ranktrace_analyzer.run import Run
 # The columns that redaction changes. Reading others needs none.
 _PRIVATE = {
     "samples": {"label", "id"},
-    "sequences": {"tokens", "last_label", "label_max"},
+    "sequences": {"tokens", "padding_max", "last_label", "label_max"},
     "values": {"name", "digests"},
     "records": {"name", "id"},
 }

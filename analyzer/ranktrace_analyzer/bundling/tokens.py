@@ -34,12 +34,12 @@ def _buffers(values: np.ndarray, like: pl.Series) -> list[pa.Buffer | None]:
 
 def blank_sequences(run: Run, rank: int, chunk: pa.Table, keep_text: np.ndarray | None = None) -> pa.Table:
     """A chunk of the sequences table with only its landmarks left, except in the rows of `keep_text`."""
-    frame = pl.DataFrame(chunk.select(["pass_id", "tokens", "last_label", "label_max"]))
+    frame = pl.DataFrame(chunk.select(["pass_id", "tokens", "padding_max", "last_label", "label_max"]))
     rows = lists_of(frame["tokens"])
     offsets, tokens = rows
     whole = np.zeros(len(frame), bool) if keep_text is None else np.asarray(keep_text, bool)
     blanked = np.full(len(tokens), BLANK, np.int32)
-    last, largest = (frame[name].fill_null(-1).to_numpy() for name in ("last_label", "label_max"))
+    pad, last, largest = (frame[name].fill_null(-1).to_numpy() for name in ("padding_max", "last_label", "label_max"))
     new_last, new_largest = np.where(last == -1, -1, BLANK), _clamped(largest, _limits(run, ("loss", "classes")))
 
     # One token a row is enough to show that the row is out of range.
@@ -65,6 +65,7 @@ def blank_sequences(run: Run, rank: int, chunk: pa.Table, keep_text: np.ndarray 
     values = pa.Array.from_buffers(pa.int32(), len(blanked), [None, pa.py_buffer(blanked)])
     for name, numbers, children in (
         ("tokens", offsets, [values]),
+        ("padding_max", np.where(whole, pad, _clamped(pad, limits)), None),
         ("last_label", np.where(whole, last, new_last), None),
         ("label_max", np.where(whole, largest, new_largest), None),
     ):

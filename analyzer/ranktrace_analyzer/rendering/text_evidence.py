@@ -2,7 +2,7 @@
 
 import itertools
 
-from ranktrace_analyzer.evidence import Coverage, Evidence, Lines, Order, Strip, Table, Token
+from ranktrace_analyzer.evidence import HIDDEN, Coverage, Evidence, Lines, Order, Strip, Table, Token
 from ranktrace_analyzer.wording import printable
 
 WIDTH = 116
@@ -45,7 +45,11 @@ def _strip(strip: Strip) -> list[str]:
     room = WIDTH - margin - 8
     last_marked = None
     for role, tokens in itertools.groupby(strip.tokens, lambda token: token.role):
-        pieces = [(token_text(token), token) for token in tokens]
+        pieces: list[tuple[str, Token]] = []
+        for token in tokens:
+            if pieces and token.text == pieces[-1][1].text == HIDDEN:
+                pieces.append((" ", Token(" ")))
+            pieces.append((token_text(token), token))
         text = "".join(piece for piece, _ in pieces)
         trained = "".join(("=" if token.trained else " ") * len(piece) for piece, token in pieces)
         marked = "".join(("^" if token.marked else " ") * len(piece) for piece, token in pieces)

@@ -51,7 +51,7 @@ def _check(run: Run, scan: Scan) -> Iterator[Outcome]:
             cut.excerpt("it ends here, with no stop token", cut_sign),
             severity="warning" if many else "note",
             notes=["the model never sees these replies end"],
-            follows=("identical-pair", *["masked-labels"] * loses_all),
+            follows=("identical-pair", "pack-boundary", *["masked-labels"] * loses_all),
             help=advice,
         )
     if not unreached and not many and not loses_all:

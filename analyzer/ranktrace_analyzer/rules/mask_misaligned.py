@@ -48,6 +48,7 @@ def _late(run: Run, scan: Scan) -> Iterator[Finding]:
             ),
             severity="warning",
             help="measure the prompt as the row has it: with the same special tokens, and no trailing space",
+            follows=("mask-misaligned",),
         )
 
 
@@ -66,6 +67,7 @@ def mask_misaligned(run: Run) -> Iterator[Outcome]:
     - Only the first prompt of a chat with several turns is masked.
     - The prompt was measured with other special tokens than the row has, or counted from the left padding.
     - Tool results are treated as replies.
+    - The mask is inverted.
 
     ## How to fix it
 

@@ -27,7 +27,8 @@ def _without_target(scan: Scan) -> pl.DataFrame:
     if len(rows) and scan.sums["unplaced"]:
         # A filler row is a masked copy of another row of its batch.
         trained = scan.rows.filter(pl.col("targets") > 0, slot=-1)
-        rows = rows.join(trained, [*_PLACE, "slot", "digest"], "anti", maintain_order="left")
+        copies = rows.filter(targets=0).join(trained, [*_PLACE, "slot", "digest"], "semi")
+        rows = rows.join(copies, KEY, "anti", maintain_order="left")
     return rows
 
 
@@ -66,15 +67,18 @@ def _findings(run: Run, scan: Scan, rows: pl.DataFrame) -> Iterator[Finding]:
         offenders, rows = Offenders(run, scan, rows.filter(fits)), rows.filter(~fits)
         if not offenders:
             continue
-        in_part = offenders.rows["targets"].max() > 0  # type: ignore[operator]
+        in_part = bool((offenders.rows["targets"] > 0).any())
         verbs = ("holds a sample with", "hold a sample with") if in_part else ("has", "have")
         notes, empty = [_EMPTY.format(count_of(empty, "batch"))] * (empty > 0), 0
+        follows = ["role-unknown"] if number == 0 else ["pack-boundary"] * in_part
+        # Their labels are there, but in the padding.
+        follows += ["padding-trained"] * offenders.all_show(Sign.PADDING_TRAINED) * scan.slips_into_padding
         yield offenders.finding(
             f"{offenders.subject(*verbs)} no target: {why}",
             offenders.excerpt("no label here is trained", Sign.REPLY_MISSED, *_SIGNS),
             notes=notes,
             help=advice,
-            follows=("role-unknown",) if number == 0 else ("pack-boundary",) if in_part else (),
+            follows=tuple(follows),
         )
 
 

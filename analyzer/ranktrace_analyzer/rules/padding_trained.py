@@ -34,6 +34,7 @@ def padding_trained(run: Run) -> Iterator[Outcome]:
 
     - Labels are a copy of the padded input ids.
     - Labels are padded with the pad id or with 0, and the loss ignores only -100.
+    - Inputs are padded on the left, and their mask on the right.
 
     ## How to fix it
 
@@ -65,7 +66,9 @@ def padding_trained(run: Run) -> Iterator[Outcome]:
                 ),
                 severity="warning" if scan.labelling.only_mask or not count else "error",
                 notes=[share] * (count > 1),
-                help="set labels to -100 wherever the attention mask is 0, or have the loss ignore the padding's label",
+                help="pad the labels and their mask on the same side as the inputs"
+                if scan.slips_into_padding
+                else "set labels to -100 wherever the attention mask is 0, or have the loss ignore the padding's label",
             )
         elif scan.sums["known padding"] or scan.chunked or scan.stops_known:
             padding = count_of(scan.sums["padding"], "padding position")

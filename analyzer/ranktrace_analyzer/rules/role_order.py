@@ -33,13 +33,18 @@ def _in_tokens(run: Run, scan: Scan) -> Iterator[Outcome]:
     silent = Offenders(run, scan, scan.showing(Sign.NO_REPLY).filter(~scan.capped, ~shows(*signs, Sign.OVERFLOW)))
     if silent and scan.labelling.causal and not scan.prompts_only:
         # With no target either, masked-labels reports the same samples and says why.
-        is_masked = silent.rows.select(shows(Sign.NO_TARGET, Sign.NO_TARGET_AT_EDGE).all()).item()
+        is_masked = silent.all_show(Sign.NO_TARGET, Sign.NO_TARGET_AT_EDGE)
         yield silent.finding(
             f"{silent.subject('has', 'have')} a conversation with no reply",
             silent.excerpt("it ends here", Sign.NO_REPLY),
             severity="warning",
             help="drop conversations with no assistant turn, or add the reply",
-            follows=("role-overwritten", "role-unknown", *["masked-labels", "identical-pair"] * is_masked),
+            follows=(
+                "role-overwritten",
+                "role-unknown",
+                "pack-boundary",
+                *["masked-labels", "identical-pair"] * is_masked,
+            ),
         )
     elif not repeating and len(scan.showing(Sign.UNKNOWN_ROLE)) < len(scan.rows):
         turns_read = count_of(scan.sums["turns"], "turn")

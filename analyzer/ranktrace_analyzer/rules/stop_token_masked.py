@@ -22,7 +22,10 @@ def _masked(run: Run, scan: Scan) -> Iterator[Finding]:
         rows = offenders.witness_rows
         start, _ = offenders.marked(Sign.STOP_MASKED) or (0, 0)
         token = int(rows.landmarks.tokens[start])
-        by_value = token in (rows.vocabulary.pad, scan.labelling.ignore)
+        # Masking by value spares no stop token.
+        is_every = scan.sums[Sign.STOP_MASKED.name] > scan.sums["trained stops"]
+        by_value = is_every and token in (rows.vocabulary.pad, scan.labelling.ignore)
+        slipped = not is_every and (scan.slips_into_padding or offenders.all_show(Sign.PROMPT_TRAINED, Sign.LATE_START))
         what = "a trained reply" if scan.sums["turns"] else "the trained text"
         yield offenders.finding(
             f"in {offenders.subject()}, the {rows.vocabulary.text_of(token)} that ends {what} is not trained",
@@ -31,6 +34,9 @@ def _masked(run: Run, scan: Scan) -> Iterator[Finding]:
             help="mask padding by the attention mask, or pad with another token"
             if by_value
             else "extend each trained span over the token that closes it",
+            # A loss mask that was made for shifted labels ends one token early on labels that are not.
+            follows=("mask-misaligned", "padding-trained") * slipped
+            + ("label-shift",) * (scan.labelling.convention == "aligned"),
         )
 
 
@@ -48,6 +54,7 @@ def _absent(run: Run, scan: Scan) -> Iterator[Finding]:
             offenders.excerpt("no stop token follows", lacking),
             severity="warning",
             help=f"append {stop} to each sample, and train it",
+            follows=("pack-boundary",),
         )
 
 

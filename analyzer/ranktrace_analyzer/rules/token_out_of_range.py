@@ -34,23 +34,41 @@ def _ended_run(run: Run, first: pl.DataFrame) -> bool:
     return any(each.called <= batch + _LAG for each, batch in later)
 
 
-def _ids(run: Run, scan: Scan) -> Iterator[Outcome]:
-    size, tokenizer = scan.consumer.embeddings, scan.vocabulary.size
-    if not size:
-        yield skipped(scan, "did not reach a model with an `nn.Embedding`")
-    elif offenders := Offenders(run, scan, scan.showing(Sign.PAST_EMBEDDING)):
-        failed = _ended_run(run, offenders.rows)
-        grown = tokenizer is not None and tokenizer > size
+def _past_embedding(run: Run, scan: Scan, size: int) -> Iterator[Finding]:
+    in_text = Offenders(run, scan, scan.showing(Sign.PAST_EMBEDDING))
+    if not (offenders := in_text or Offenders(run, scan, scan.showing(Sign.PAD_PAST_EMBEDDING))):
+        return
+    failed, tokenizer = _ended_run(run, offenders.rows), scan.vocabulary.size
+    grown = tokenizer is not None and tokenizer > size
+    subject = offenders.subject("holds", "hold") if in_text else offenders.subject("is padded with", "are padded with")
+    yield offenders.finding(
+        f"{subject} a token id past the model's embedding of {size:,} rows",
+        *[offenders.excerpt(f"{size:,} or more", place=lambda rows: _first_past(size, rows))] if in_text else [],
+        # A model that does not fail on them replaces such ids, or embeds them elsewhere.
+        severity="error" if failed else "warning" if grown and scan.consumer.causal else "note",
+        notes=[f"the tokenizer has {count_of(tokenizer or 0, 'token')}"] * grown,
+        help="call model.resize_token_embeddings(len(tokenizer)) after adding tokens"
+        if grown
+        else "use the tokenizer that belongs to the model, or enlarge its embedding",
+    )
+
+
+def _negative(run: Run, scan: Scan) -> Iterator[Finding]:
+    """Negative ids are placeholders, unless a lookup failed on them."""
+    offenders = Offenders(run, scan, scan.showing(Sign.NEGATIVE_ID))
+    lookup_failed = any("bad-index" in failure.event["signs"] for failure in fatal_failures(run))
+    if offenders and lookup_failed and _ended_run(run, offenders.rows):
         yield offenders.finding(
-            f"{offenders.subject('holds', 'hold')} a token id past the model's embedding of {size:,} rows",
-            offenders.excerpt(f"{size:,} or more", place=lambda rows: _first_past(size, rows)),
-            # A model that does not fail on them replaces such ids, or embeds them elsewhere.
-            severity="error" if failed else "warning" if grown and scan.consumer.causal else "note",
-            notes=[f"the tokenizer has {count_of(tokenizer or 0, 'token')}"] * grown,
-            help="call model.resize_token_embeddings(len(tokenizer)) after adding tokens"
-            if grown
-            else "use the tokenizer that belongs to the model, or enlarge its embedding",
+            f"{offenders.subject('holds', 'hold')} a negative token id, which no embedding has a row for",
+            help="pad input ids with the pad token, and mask a copy of them for the labels",
         )
+
+
+def _ids(run: Run, scan: Scan) -> Iterator[Outcome]:
+    if not (size := scan.consumer.embeddings):
+        yield skipped(scan, "did not reach a model with an `nn.Embedding`")
+    elif findings := list(_past_embedding(run, scan, size)) or list(_negative(run, scan)):
+        yield from findings
     else:
         yield Verified(f"every token id of {how_many(run, scan)} is below {size:,}{of_loader(run, scan)}")
 
@@ -106,13 +124,14 @@ def token_out_of_range(run: Run) -> Iterator[Outcome]:
 
     ## What it checks
 
-    Token ids against the model's largest embedding, and labels against the number of classes and the ignore value
-    that the loss was given. On a GPU these end in a device-side assert that names no sample. If the run did not
-    fail, the model may handle such ids itself, and the finding is milder.
+    Token ids, padding included, against the model's largest embedding, and labels against the number of classes and
+    the ignore value that the loss was given. On a GPU these end in a device-side assert that names no sample. If the
+    run did not fail, the model may handle such ids itself, and the finding is milder.
 
     ## Usual causes
 
-    - Tokens were added to the tokenizer, and the embedding was not resized.
+    - Tokens were added to the tokenizer, often a pad token, and the embedding was not resized.
+    - Input ids are padded with -100, or are the very tensor in which the labels are masked.
     - The tokenizer is another model's.
     - Classes are numbered from 1, or labels are masked with -1 while the loss ignores -100.
 

@@ -68,7 +68,8 @@ def _prompts(rows: Rows, turns: Turns) -> Found:
         return
     # A masked header tells a masked turn from an image's placeholders at the start of a trained one.
     own = np.flatnonzero(((role == USER) | (role == ASSISTANT)) & (turns.trained < turns.end - turns.body))
-    own = own[~rows.is_trained(turns.name_end[own] - 1) & ~rows.is_trained(turns.body[own])]
+    is_masked = ~rows.is_trained(turns.name_end[own] - 1) & ~rows.is_trained(turns.body[own])
+    own = own[is_masked | (role[own] == ASSISTANT) & (turns.trained[own] == 0) & turns.closed[own]]
     own = own[(turns.words(own) < turns.end[own]) & ~rows.is_trained(turns.words(own))]
     partly = turns.segments_with(own)[turns.segment[taught]]
     opening = ~rows.is_trained(rows.segment_start[turns.segment[taught]] + 1)
@@ -93,7 +94,7 @@ def _texts(rows: Rows, turns: Turns) -> Found:
     yield at_tokens(Sign.STOP_MASKED, own[~rows.is_trained(own) & rows.is_trained(own - 1) & ~marks.are(own - 1, STOP)])
     beyond = (rows.ends_in_label | (rows.column("padding_labels") > 0))[rows.segment_row[plain]] & rows.is_last[plain]
     is_open = (count_between(stops, np.maximum(end - 2, start), end) == 0) & rows.is_trained(end - 1) & ~beyond
-    is_open &= end - start > 1
+    is_open &= (end - start > 1) & (marks.at(end - 1) != rows.vocabulary.pad)
     yield at_tokens(Sign.OPEN_TEXT, end[is_open] - 1)
     alone = count_between(stops, start + 1, end) == 0
     yield at_tokens(Sign.OPEN_COMPLETION, end[is_open & alone & ~rows.is_trained(start + 1)] - 1)

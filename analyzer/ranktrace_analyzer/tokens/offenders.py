@@ -15,7 +15,7 @@ from ranktrace_analyzer.run import Run
 from ranktrace_analyzer.tokens.rows import Rows
 from ranktrace_analyzer.tokens.samples import IDENTITY, PART, census, with_samples
 from ranktrace_analyzer.tokens.scan import find_signs, scans
-from ranktrace_analyzer.tokens.scanned import KEY, Scan
+from ranktrace_analyzer.tokens.scanned import KEY, Scan, shows
 from ranktrace_analyzer.tokens.signs import Sign
 from ranktrace_analyzer.tokens.strips import excerpt, fetch_rows
 from ranktrace_analyzer.tokens.turns import Turns
@@ -89,6 +89,9 @@ class Offenders:
 
     def __bool__(self) -> bool:
         return len(self.rows) > 0
+
+    def all_show(self, *signs: Sign) -> bool:
+        return bool(self.rows.select(shows(*signs).all()).item())
 
     @functools.cached_property
     def _identities(self) -> np.ndarray:

@@ -31,15 +31,20 @@ def _row_signs(rows: Rows, scan: Scan) -> Iterator[tuple[Sign, np.ndarray]]:
     """The signs that lie in a row's counts or in its largest id, and not at a place."""
     consumer, vocabulary = scan.consumer, rows.vocabulary
     yield Sign.OVERFLOW, rows.column("overflow") > 0
-    tail = np.flatnonzero(rows.unmasked & (rows.column("constant_tail") > 3))
+    # A decoder's labels have no mask, and a pad token that stops nothing has no other reason to be among them.
+    shortest = np.where(rows.decoder & (vocabulary.pad not in vocabulary.stops), 1, 4)
+    tail = np.flatnonzero(rows.unmasked & (rows.column("constant_tail") >= shortest))
     last, trained_tail = rows.offsets[1:][tail] - 1, np.zeros(len(rows.start), bool)
     if vocabulary.pad is not None:
-        trained_tail[tail] = (rows.landmarks.at(last) == vocabulary.pad) & rows.is_trained(last) & ~rows.decoder[tail]
+        trained_tail[tail] = (rows.landmarks.at(last) == vocabulary.pad) & rows.is_trained(last)
     yield Sign.PADDING_TRAINED, rows.labelled & ((rows.column("padding_labels") > 0) | trained_tail)
     if consumer.losses:
         outputs, label_max = max(loss["classes"] for loss in consumer.losses), rows.column("label_max")
         yield Sign.PAST_OUTPUTS, (label_max >= outputs) & ((rows.labelling.ignore or 0) < outputs)
         yield Sign.NEGATIVE_LABEL, ~np.isin(rows.column("negative_label"), [0, *consumer.ignored])
+    yield Sign.NEGATIVE_ID, rows.column("negative_ids") > 0
+    if consumer.embeddings:
+        yield Sign.PAD_PAST_EMBEDDING, (rows.column("padding_max") >= consumer.embeddings) & ~rows.decoder
     tokens, filled = rows.landmarks.tokens, np.flatnonzero(np.diff(rows.offsets))
     top = int(tokens.max(initial=0))
     scan.sums["foreign"] += vocabulary.size is not None and top >= vocabulary.size
@@ -88,6 +93,7 @@ def _add_sums(scan: Scan, rows: Rows, turns: Turns) -> None:
     stopped = turns.closed & rows.is_trained(turns.end)
     for kind, counts in (("tokens", turns.end - turns.body + turns.closed), ("trained", turns.trained + stopped)):
         sums |= {f"{role} {kind}": total for role, total in zip(ROLE_NAMES, np.bincount(turns.role, counts))}
+    sums["trained stops"] = stopped[turns.replies].sum()
     scan.sums.update({name: int(total) for name, total in sums.items()})
     for name, values in (("segment", lengths), ("padding", padding), ("padding labels", rows.column("padding_labels"))):
         scan.largest[name] = max(scan.largest[name], int(values.max(initial=0)))

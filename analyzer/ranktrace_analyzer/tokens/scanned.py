@@ -107,6 +107,11 @@ class Scan:
         return self.sums["turns"] > 0 or self.fits_tokenizer or 2 * self.sums["closed"] >= self.sums["labelled rows"]
 
     @property
+    def slips_into_padding(self) -> bool:
+        """Whether only some padding is trained. Labels that were merely padded wrongly would train it all."""
+        return self.largest["padding labels"] > 1 and 10 * self.sums["padding labels"] < 9 * self.sums["padding"]
+
+    @property
     def prompts_only(self) -> bool:
         """Whether it evaluates prompts whose replies are yet to be generated."""
         return self.loader.phase != "train" and self.sums[Sign.NO_REPLY.name] >= self.sums["conversations"] > 0

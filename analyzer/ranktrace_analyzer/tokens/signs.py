@@ -40,6 +40,8 @@ class Sign(IntEnum):
     STARTS_INSIDE_TURN = 26
     ENDS_INSIDE_TURN = 27
     PACKED = 28
+    PAD_PAST_EMBEDDING = 29
+    NEGATIVE_ID = 30
 
 
 Found = Iterator[tuple[Sign, np.ndarray, np.ndarray]]

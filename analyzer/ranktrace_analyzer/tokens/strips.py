@@ -10,7 +10,7 @@ import polars as pl
 from ranktrace.arrow_files import BARE
 from ranktrace.schema import BLANK
 from ranktrace_analyzer.derived.epochs import epoch_of_pass
-from ranktrace_analyzer.evidence import Strip, Token
+from ranktrace_analyzer.evidence import HIDDEN, Strip, Token
 from ranktrace_analyzer.run import Run, derived
 from ranktrace_analyzer.tokens.conventions import Labelling, labellings
 from ranktrace_analyzer.tokens.roles import ROLE_NAMES
@@ -19,9 +19,9 @@ from ranktrace_analyzer.tokens.turns import Turns
 from ranktrace_analyzer.tokens.vocabulary import Vocabulary, vocabularies
 
 _SIDES = ("", "chosen", "rejected", "decoder labels")
-_HIDDEN = "\N{HORIZONTAL ELLIPSIS}"
 _BROKEN = "\N{REPLACEMENT CHARACTER}"
 _AROUND, _MOST_MARKED = 8, 12  # tokens shown on each side of a marked range, and at each end of a long one
+_MOST_PARTS = 8  # an excerpt outlines a row with no more turns, or edges of trained spans, than this
 
 
 @derived
@@ -56,7 +56,7 @@ def decoder(run: Run, vocabulary: Vocabulary) -> Callable[[list[int]], list[str]
         pending: list[int] = []
         for token in ids:
             if token < 0 or tokenizer is None or tokenizer.id_to_token(token) is None:
-                found.append(_HIDDEN if token == BLANK else vocabulary.texts.get(str(token), f"[{token}]"))
+                found.append(HIDDEN if token == BLANK else vocabulary.texts.get(str(token), f"[{token}]"))
                 context, pending = [], []
                 continue
             pending.append(token)
@@ -90,7 +90,7 @@ def strip_of(
 ) -> Strip:
     """One row. Each run of tokens that is blanked, or not among those `shown`, becomes one token."""
     if not rows.has_tokens:
-        return Strip(title, [Token(_HIDDEN, repeat=int(rows.offsets[-1]))], "its tokens are past the token cap")
+        return Strip(title, [Token(HIDDEN, repeat=int(rows.offsets[-1]))], "its tokens are past the token cap")
     turns, texts = Turns(rows), decoder(run, rows.vocabulary)
     ids = rows.landmarks.tokens[: max(int(rows.end[0]), *(end for _, end in marked), 0)]
     trained, is_marked = rows.is_trained(np.arange(len(ids))), np.zeros(len(ids), bool)
@@ -105,13 +105,8 @@ def strip_of(
     hidden = visible == BLANK
     changes = np.ones(len(ids), bool)
     changes[1:] = ~(hidden[1:] & hidden[:-1]) | (np.diff(np.stack([trained, is_marked, turn])) != 0).any(0)
-    if shown is not None:  # whole turns far from the witness become one run
-        changes[1:] &= (
-            shown[1 : len(ids)]
-            | shown[: len(ids) - 1]
-            | (is_marked[1:] != is_marked[:-1])
-            | (trained[1:] != trained[:-1]) & (len(rows.spans) <= 8)
-        )
+    if shown is not None and max(len(turns), len(rows.spans)) > _MOST_PARTS:  # what is not shown becomes one run
+        changes[1:] &= shown[1 : len(ids)] | shown[: len(ids) - 1] | (is_marked[1:] != is_marked[:-1])
     starts = np.flatnonzero(changes)
     pieces = zip(texts(visible[starts].tolist()), starts.tolist(), np.diff(starts, append=len(ids)).tolist())
     tokens = [

@@ -14,6 +14,10 @@ def install_tokenizers(module: ModuleType) -> None:
     watch(module.PreTrainedTokenizerBase, "apply_chat_template", _template_applied)
 
 
+def install_models(module: ModuleType) -> None:
+    watch(module.PreTrainedModel, "post_init", _model_made)
+
+
 def install_generation(module: ModuleType) -> None:
     from ranktrace.hooks.model import model_called
 
@@ -23,6 +27,12 @@ def install_generation(module: ModuleType) -> None:
 def install_trainer(module: ModuleType) -> None:
     watch(module.Trainer, "train", _training)
     watch(module.Trainer, "evaluation_loop", _evaluating)
+
+
+def _model_made(recording: Recording, model: Any, /, *args: Any, **kwargs: Any) -> None:
+    # The first batches may be written before any model is called, and their labels may be a decoder's.
+    if recording.consumed is None:
+        recording.encoder_decoder = bool(getattr(model.config, "is_encoder_decoder", False))
 
 
 def _tokenizer_used(recording: Recording, tokenizer: Any, /, *args: Any, **kwargs: Any) -> Watch:

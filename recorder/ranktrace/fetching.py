@@ -4,7 +4,6 @@ import array
 import functools
 import gc
 import marshal
-import random
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -13,14 +12,13 @@ import numpy as np
 import torch
 
 from ranktrace import state
-from ranktrace.containers import MOST_FIELDS, attributes_of, flatten, leaf_name, mapping_of
+from ranktrace.containers import MOST_FIELDS, flatten, leaf_name, mapping_of
 from ranktrace.conversations import roles_in
 from ranktrace.digest import digest_bytes
 from ranktrace.locating import Place, locate
 from ranktrace.snapshot import dtype_name, host_bytes, is_plain
-from ranktrace.token_fields import TOKEN_NAME
+from ranktrace.token_fields import TOKEN_NAME, sides_of
 
-_GENERATORS = (random.Random, np.random.Generator, np.random.RandomState)
 _MOST_NESTING = 8
 _TRUSTED_AFTER, _CHECKED_EVERY = 32, 16
 _MOST_MISSES = 8  # after so many batches in a row whose samples were not found, the collator evidently rewrites them
@@ -81,11 +79,6 @@ def _plain_bytes(value: Any) -> bytes | None:
 @functools.lru_cache(256)
 def _names_tokens(path: str) -> bool:
     return bool(TOKEN_NAME.fullmatch(leaf_name(path)))
-
-
-@functools.lru_cache(256)
-def _is_pair(*paths: str) -> bool:
-    return all(any(side in path for path in paths) for side in ("chosen", "rejected"))
 
 
 def _fields_of(sample: Any) -> dict[str, Any]:
@@ -157,7 +150,7 @@ class WatchedCollator:
             return None
         flat = [_fields_of(sample) for sample in samples]
         fetched.contents, fetched.tags, mains = map(list, zip(*map(_digest_sample, flat)))
-        fetched.paired = _is_pair(*flat[0])
+        fetched.paired = bool(sides_of(*flat[0]))
         if self._id_field in flat[0]:
             fetched.ids = [_id_text(fields.get(self._id_field)) for fields in flat]
         return None if fetched.paired or self._misses >= _MOST_MISSES or not any(mains) else mains
@@ -193,32 +186,3 @@ class WatchedCollator:
         rows = getattr(dict.get(mapping_of(batch) or {}, self._field), "shape", ())[:1]
         self._in_order += 1
         return rows == (samples,)
-
-
-def random_generators(dataset: Any) -> dict[str, Any]:
-    """The global generators, and those that a dataset or its transforms hold."""
-    found: dict[str, Any] = {"torch": torch.default_generator, "numpy": np.random, "random": random}
-    holders = [("dataset", dataset)]
-    for _ in range(4):
-        inner = []
-        for path, holder in holders[:100]:
-            is_short_list = type(holder) in (list, tuple) and len(holder) <= 16
-            for name, value in enumerate(holder) if is_short_list else list(attributes_of(holder).items())[:100]:
-                if isinstance(value, _GENERATORS) or isinstance(value, torch.Generator) and value.device.type == "cpu":
-                    if not isinstance(value, random.SystemRandom):
-                        found[f"{path}.{name}"] = value
-                else:
-                    inner.append((f"{path}.{name}", value))
-        holders = inner
-    return found
-
-
-def random_state(generator: Any) -> int:
-    if isinstance(generator, torch.Generator):
-        return digest_bytes(host_bytes(generator.get_state()))
-    if generator is random or isinstance(generator, random.Random):
-        return digest_bytes(marshal.dumps(generator.getstate(), 2))
-    full = generator.bit_generator.state if isinstance(generator, np.random.Generator) else generator.get_state(False)
-    return digest_bytes(
-        marshal.dumps([np.asarray(v).tobytes() if np.ndim(v) else str(v) for v in full["state"].values()], 2)
-    )

@@ -1,5 +1,6 @@
 """Decides which fields of a batch hold tokens, labels, masks and pack boundaries: by name, or else by value."""
 
+import functools
 import re
 from dataclasses import dataclass, field
 
@@ -22,6 +23,12 @@ _NAMES = {
     "lengths": r"(input_|seq_|src_|text_|token_)?(lengths?|lens?)",
 }
 _ROLE_BY_NAME = re.compile("|".join(f"(?P<{role}>{pattern})" for role, pattern in _NAMES.items()))
+# The usual names come first. The others mean a side only in the name of a field of ids.
+_PAIRS = [
+    ("chosen", "rejected"), ("accepted", "rejected"), ("preferred", "dispreferred"), ("win", "lose"),
+    ("winner", "loser"), ("positive", "negative"), ("pos", "neg"), ("good", "bad"), ("w", "l"), ("j", "k"),
+]  # fmt: skip
+_SIDE_SUFFIX = re.compile(f"_({'|'.join(word for pair in _PAIRS for word in pair)})$")
 _WEIGHS_LOSS = re.compile(r"mask|weight|loss|train|supervis")
 _INTEGERS = ("int64", "int32", "int16", "uint16", "uint32")
 
@@ -37,8 +44,22 @@ class Stream:
 
 
 def _role_by_name(path: str) -> str | None:
-    found = _ROLE_BY_NAME.fullmatch(leaf_name(path).lower().removesuffix("_chosen").removesuffix("_rejected"))
+    name = leaf_name(path).lower()
+    found = _ROLE_BY_NAME.fullmatch(name) or _ROLE_BY_NAME.fullmatch(_SIDE_SUFFIX.sub("", name))
     return found.lastgroup if found else None
+
+
+@functools.lru_cache(256)
+def sides_of(*paths: str) -> list[list[str]]:
+    """The chosen and the rejected fields of a preference pair; nothing if these are not a pair's."""
+    sides = [[path for path in paths if word in path] for word in _PAIRS[0]]
+    if all(sides):
+        return sides
+    for pair in _PAIRS[1:]:
+        sides = [[path for path in paths if word in re.split("[._]", path)] for word in pair]
+        if all(any("input_ids" in path or "tokens" in path for path in side) for side in sides):
+            return sides
+    return []
 
 
 def _is_matrix(snapshot: Snapshot) -> bool:
@@ -111,13 +132,13 @@ def _copies(labels: np.ndarray, tokens: np.ndarray) -> bool:
 
 def find_streams(fields: dict[str, Snapshot], encoder_decoder: bool) -> list[Stream]:
     matrices = [path for path, snapshot in fields.items() if _is_matrix(snapshot) and _role_by_name(path) is None]
-    sides = {
-        side: {path: fields[path] for path in fields if word in path}
-        for side, word in ((CHOSEN, "chosen"), (REJECTED, "rejected"))
-    }
-    pair = [next((_stream(path, side, own) for path in matrices if path in own), None) for side, own in sides.items()]
-    if pair[0] and pair[1]:
-        return [pair[0], pair[1]]
+    pair = [
+        _stream(tokens, side, {path: fields[path] for path in own})
+        for side, own in zip((CHOSEN, REJECTED), sides_of(*fields))
+        if (tokens := next((path for path in matrices if path in own), None))
+    ]
+    if len(pair) == 2:
+        return pair
     named = [path for path in matrices if TOKEN_NAME.fullmatch(leaf_name(path))]
     # Integers that come after a float input, and have no telling name, are its targets.
     first_array = next((path for path, snapshot in fields.items() if len(snapshot.shape) > 1), None)

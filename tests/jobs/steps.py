@@ -136,6 +136,19 @@ def workers_copy_generator(rank):
     Learner().fit(sharded(OwnGenerator(range(48), rank), num_workers=2), epochs=1)
 
 
+MODULE_GENERATOR = np.random.default_rng(0)
+
+
+class SharedGenerator(Points):
+    def __init__(self, numbers):
+        super().__init__(numbers, lambda: MODULE_GENERATOR.random(FEATURES))
+
+
+@scenario
+def workers_copy_module_generator(rank):
+    Learner().fit(sharded(SharedGenerator(range(48)), num_workers=2), epochs=1)
+
+
 @scenario
 def workers_seeded_well(rank):
     Learner().fit(sharded(Points(range(48), numpy_noise), num_workers=2))

@@ -1,5 +1,6 @@
 """Forms of a batch: containers and field names, batch-schema, and preference pairs for identical-pair."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 
@@ -156,6 +157,38 @@ def unused_loader():
     fit(llama(), loader(b.documents(), b.pad))
 
 
+class Store(Mapping):
+    def __init__(self, fields):
+        self._fields = fields
+
+    def __getitem__(self, key):
+        return self._fields[key]
+
+    def __iter__(self):
+        return iter(self._fields)
+
+    def __len__(self):
+        return len(self._fields)
+
+
+@scenario(finds="masked-labels", samples=[2])
+def batch_is_a_mapping_of_the_jobs_own():
+    rows = [b.untrained(row) if i == 2 else row for i, row in enumerate(b.documents())]
+    fit(llama(), loader(rows, lambda own: Store(b.pad(own))))
+
+
+@scenario(each=["same", "own"])
+def translation_and_its_source_have_widths(kind):
+    def collate(records):
+        sides = zip(("src", "tgt"), zip(*records))
+        return {name: b.stack(rows, b.PAD, width=16 if kind == "same" else None) for name, rows in sides}
+
+    def step(model, batch):
+        return b.loss_on_next(model(batch["tgt"]) + model(batch["src"]).mean(), batch["tgt"], ignore_index=b.PAD)
+
+    fit(b.TinyLM(), loader([(b.document(i), b.document(3 * i + 50)) for i in range(32)], collate), step)
+
+
 # identical-pair
 
 
@@ -178,6 +211,7 @@ def fit_pairs(pairs, layout="prefixed", family="mistral"):
         return {name(side, key): value for side, batch in sides.items() for key, value in batch.items()}
 
     def name(side, key):
+        side = {"chosen": "win", "rejected": "lose"}[side] if layout == "renamed" else side
         return f"{side}_{key}" if layout == "prefixed" else f"{key}_{side}"
 
     def score(model, ids, mask, trained):
@@ -199,7 +233,7 @@ def fit_pairs(pairs, layout="prefixed", family="mistral"):
     fit(llama(family), loader([{"chosen": c, "rejected": r} for c, r in pairs], collate), step)
 
 
-LAYOUTS = ("prefixed", "suffixed", "stacked")
+LAYOUTS = ("prefixed", "suffixed", "renamed", "stacked")
 
 
 @scenario(finds="identical-pair", samples=[2, 5], each=LAYOUTS)

@@ -20,6 +20,11 @@ def _reaches_loss(scan: Scan) -> bool:
     return (consumer.causal or consumer.encoder_decoder) and consumer.given_labels and not consumer.edited_labels
 
 
+def _trains_all_padding(scan: Scan) -> bool:
+    """A translation that is as wide as its source has padding of its own, in other places."""
+    return scan.sums["padding labels"] >= scan.sums["padding"]
+
+
 @rule
 @once_for_all_loaders
 def padding_trained(run: Run) -> Iterator[Outcome]:
@@ -52,6 +57,8 @@ def padding_trained(run: Run) -> Iterator[Outcome]:
         as_stop = scan.largest["padding labels"] == 1 < scan.largest["padding"] and scan.labelling.causal
         if scan.labelling.convention == "no labels":
             yield skipped(scan, "delivers no labels or loss mask")
+        elif offenders and scan.labelling.convention == "unknown" and not _trains_all_padding(scan):
+            yield skipped(scan, "has labels that do not line up with its tokens")
         elif offenders and not as_stop and not _reaches_loss(scan):
             yield skipped(scan, "has labels on padding, but the step may mask them: no mean loss was seen to use them")
         elif offenders and not as_stop:

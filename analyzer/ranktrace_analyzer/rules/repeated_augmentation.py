@@ -64,8 +64,8 @@ def repeated_augmentation(run: Run) -> Iterator[Outcome]:
     ## What it checks
 
     A random generator that fetching moves must start from a different state in each worker and each epoch. The rule
-    sees the global generators of torch, numpy and Python, and those that a dataset or its transforms hold. One state
-    on several ranks is common and mild, so it is a note.
+    sees the global generators of torch, numpy and Python, and those that a dataset, its transforms, their classes
+    or their modules hold. One state on several ranks is common and mild, so it is a note.
 
     ## Usual causes
 

@@ -44,11 +44,12 @@ def _convention(loader: Loader, consumer: Consumer, sums: Counter[str]) -> Conve
         return "masked LM"
     if "Classification" in kinds:
         return "classification"
-    if max(sums["same"], sums["next"]) >= _MOST * sums["labels"]:
-        return "aligned" if sums["same"] >= sums["next"] else "pre-shifted"
-    # Labels that were recorded before the loss showed its ignore value still count it.
-    if sums["stale"] and sums["same"] != sums["next"]:
-        return "aligned" if sums["same"] > sums["next"] else "pre-shifted"
+    # Labels that were recorded before the loss showed its ignore value still count it, so later ones decide.
+    labels, same, following = (
+        sums[f"fresh {name}" if sums["fresh labels"] else name] for name in ("labels", "same", "next")
+    )
+    if max(same, following) >= _MOST * labels or not sums["fresh labels"] and same != following:
+        return "aligned" if same >= following else "pre-shifted"
     classes = max((loss["classes"] for loss in consumer.losses), default=0)
     if classes and consumer.embeddings and 4 * classes < consumer.embeddings:
         return "classification"
@@ -70,14 +71,16 @@ def labellings(run: Run) -> dict[Loader, Labelling]:
     for block in blocks(run, "pass_id", "side", "length", "label_kind", "labels", "same", "next", "ignore"):
         for loader, rows in by_pass(block, loader_of):
             ignore = ignore_value(consumer_of(run, loader))
+            counts = pl.col("labels", "same", "next").cast(pl.Int64)
             sums = rows.select(
-                pl.col("length", "labels", "same", "next").cast(pl.Int64).sum(),
+                pl.col("length").cast(pl.Int64).sum(),
+                counts.sum(),
+                (counts if ignore is None else counts.filter(pl.col("ignore") == ignore)).sum().name.prefix("fresh "),
                 labelled=(kind > 0).sum(),
                 only_mask=(kind == LOSS_MASK).sum(),
                 shift_labels=(kind == SHIFT_LABELS).sum(),
                 decoder=(side == DECODER).sum(),
                 pairs=(side == CHOSEN).sum(),
-                stale=0 if ignore is None else (pl.col("ignore") != ignore).sum(),
             )
             totals[loader].update(sums.row(0, named=True))
     return {

@@ -8,8 +8,9 @@ from typing import Any
 
 from ranktrace import state
 from ranktrace.failures import describe_failure
-from ranktrace.fetching import Fetched, WatchedCollator, random_generators, random_state
+from ranktrace.fetching import Fetched, WatchedCollator
 from ranktrace.patching import Watch, replace, watch
+from ranktrace.randomness import random_generators, random_state
 from ranktrace.recording import Recording
 
 MOST_UNCLAIMED = 4096  # abandoned passes leave some behind

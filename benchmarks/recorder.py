@@ -21,6 +21,11 @@ def loop_cost(*command):
     return {key: statistics.mean(line[key] for line in lines) for key in lines[0]}
 
 
+def slowdown(loops, bare):
+    wall, cpu = (ratio([loop[key] for loop in loops], [loop[key] for loop in bare]) for key in ("wall", "cpu"))
+    return f"wall {wall}, CPU {cpu}"
+
+
 def overhead(command, work, pairs):
     """`command` prints a line `LOOP {"wall": ..., "cpu": ...}` on each rank."""
     trace = work / "overhead"
@@ -34,10 +39,10 @@ def overhead(command, work, pairs):
     shutil.rmtree(trace)
     for name in FIXED_ALLOCATOR:
         del os.environ[name]
-    wall, cpu = ([[loop[key] for loop in loops[name]] for name in ("recorded", "bare")] for key in ("wall", "cpu"))
+    seconds = statistics.median(loop["wall"] for loop in loops["bare"])
     steps = loops["bare"][0].get("steps")
-    step = f"; {1000 * statistics.median(wall[1]) / steps:,.1f} ms a step" if steps else ""
-    yield f"wall {ratio(*wall)}, CPU {ratio(*cpu)}{step}"
+    step = f"; {1000 * seconds / steps:,.1f} ms a step" if steps else ""
+    yield slowdown(loops["recorded"], loops["bare"]) + step
 
 
 def _job(name):

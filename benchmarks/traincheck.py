@@ -8,8 +8,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks.recorder import FIXED_ALLOCATOR, loop_cost
-from benchmarks.timing import RANKTRACE, interleave, ratio, run
+from benchmarks.recorder import FIXED_ALLOCATOR, loop_cost, slowdown
+from benchmarks.timing import RANKTRACE, interleave, run
 
 ROUNDS = 3
 PATIENCE_SECONDS, TIMED_OUT = 300, 124
@@ -43,9 +43,8 @@ def _compare_recording(arguments):
         traincheck=lambda: _loop_into("traincheck", *COLLECT.split(), "--output-dir", "traincheck"),
     )
     for tool in ("ranktrace", "traincheck"):
-        wall, cpu = (ratio(*([loop[key] for loop in loops[n]] for n in (tool, "bare"))) for key in ("wall", "cpu"))
         size = sum(path.stat().st_size for path in Path(tool).rglob("*") if path.is_file())
-        yield f"{tool}: wall {wall}, CPU {cpu}, trace {size / 1e6:.2f} MB"
+        yield f"{tool}: {slowdown(loops[tool], loops['bare'])}, trace {size / 1e6:.2f} MB"
 
 
 def _compare_analysis():

@@ -66,9 +66,10 @@ def entries_of(value: Any, samples: int | None = None) -> tuple[str, Any] | None
     if isinstance(value, _SCALARS) or is_array(value):
         return None
     attributes = attributes_of(value)
-    stores = [item for item in attributes.values() if type(item) is dict and item]
-    if len(stores) == 1 and Mapping in type(value).__mro__:  # a mapping of the job's own, read from within
-        return "dict", stores[0].items()
+    if Mapping in type(value).__mro__:  # a mapping of the job's own, read from within
+        stores = [item for item in attributes.values() if type(item) is dict and item]
+        if len(stores) == 1:
+            return "dict", stores[0].items()
     if any(map(is_array, attributes.values())) or attributes and dataclasses.is_dataclass(value):
         return "object", attributes.items()
     return None

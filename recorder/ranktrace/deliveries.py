@@ -91,8 +91,10 @@ class Delivery:
         elif self.positions is not None:
             self.samples = len(self.positions)
         self.shapes = _shapes_text(tuple([value.shape for value in self.fields.values()]))
-        self.fields = self.fields | self._squeezed()
-        self.fields = self.fields | {path: _rearranged(self.fields[path], np.transpose) for path in self._time_major()}
+        if squeezed := self._squeezed():
+            self.fields = self.fields | squeezed
+        if flipped := self._time_major():
+            self.fields = self.fields | {path: _rearranged(self.fields[path], np.transpose) for path in flipped}
 
     def _squeezed(self) -> dict[str, Snapshot]:
         """A tokenizer that is asked for tensors gives each sample a batch dimension, which the step then drops."""

@@ -128,14 +128,18 @@ def longest_first(clips):
 
 
 @torch.no_grad()
+def predict_sorted(model, data, collate, restore):
+    parts = []
+    for inputs, order in sharded(data, shuffle=False, collate_fn=collate):
+        logits = model.eval()(inputs)
+        parts.append(logits[order.argsort()] if restore else logits)
+    return interleave(gather(torch.cat(parts)))
+
+
 def predict_clips(restore):
     generator = torch.Generator().manual_seed(0)
     clips = [torch.randn(2 + n * 5 % 7, FEATURES, generator=generator) for n in range(30)]
-    model, parts = SumOverTime().eval(), []
-    for frames, order in sharded(clips, shuffle=False, collate_fn=longest_first):
-        logits = model(frames)
-        parts.append(logits[order.argsort()] if restore else logits)
-    return interleave(gather(torch.cat(parts)))
+    return predict_sorted(SumOverTime(), clips, longest_first, restore)
 
 
 @scenario
@@ -148,7 +152,6 @@ def length_sorted_restored(rank):
     save(rank, predict_clips(restore=True))
 
 
-@torch.no_grad()
 def predict_time_major(restore):
     generator = torch.Generator().manual_seed(0)
     texts = [torch.randint(1, 50, (2 + n * 5 % 7,), generator=generator) for n in range(30)]
@@ -158,11 +161,9 @@ def predict_time_major(restore):
         return tokens.T.contiguous(), order
 
     torch.manual_seed(0)
-    model, parts = torch.nn.Embedding(50, FEATURES), []
+    model = torch.nn.Embedding(50, FEATURES)
     model.register_forward_hook(lambda module, inputs, output: output.sum(0))
-    for tokens, order in sharded(texts, shuffle=False, collate_fn=collate):
-        parts.append(model.eval()(tokens)[order.argsort() if restore else slice(None)])
-    return interleave(gather(torch.cat(parts)))
+    return predict_sorted(model, texts, collate, restore)
 
 
 @scenario

@@ -22,10 +22,10 @@ def _masked(run: Run, scan: Scan) -> Iterator[Finding]:
         rows = offenders.witness_rows
         start, _ = offenders.marked(Sign.STOP_MASKED) or (0, 0)
         token = int(rows.landmarks.tokens[start])
-        # Masking by value spares no stop token.
-        is_every = scan.sums[Sign.STOP_MASKED.name] > scan.sums["trained stops"]
-        by_value = is_every and token in (rows.vocabulary.pad, scan.labelling.ignore)
-        slipped = not is_every and (scan.slips_into_padding or offenders.all_show(Sign.PROMPT_TRAINED, Sign.LATE_START))
+        # Masking by value hits nearly every stop token, and a mask that slipped only some.
+        mostly = scan.sums[Sign.STOP_MASKED.name] > scan.sums["trained stops"]
+        by_value = mostly and token in (rows.vocabulary.pad, scan.labelling.ignore)
+        slipped = not mostly and (scan.slips_into_padding or offenders.all_show(Sign.PROMPT_TRAINED, Sign.LATE_START))
         what = "a trained reply" if scan.sums["turns"] else "the trained text"
         yield offenders.finding(
             f"in {offenders.subject()}, the {rows.vocabulary.text_of(token)} that ends {what} is not trained",

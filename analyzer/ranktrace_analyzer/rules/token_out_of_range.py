@@ -55,9 +55,10 @@ def _past_embedding(run: Run, scan: Scan, size: int) -> Iterator[Finding]:
 
 def _negative(run: Run, scan: Scan) -> Iterator[Finding]:
     """Negative ids are placeholders, unless a lookup failed on them."""
+    if not any("bad-index" in failure.event["signs"] for failure in fatal_failures(run)):
+        return
     offenders = Offenders(run, scan, scan.showing(Sign.NEGATIVE_ID))
-    lookup_failed = any("bad-index" in failure.event["signs"] for failure in fatal_failures(run))
-    if offenders and lookup_failed and _ended_run(run, offenders.rows):
+    if offenders and _ended_run(run, offenders.rows):
         yield offenders.finding(
             f"{offenders.subject('holds', 'hold')} a negative token id, which no embedding has a row for",
             help="pad input ids with the pad token, and mask a copy of them for the labels",

@@ -1,11 +1,14 @@
 """Writes the pages that are made from the code: `make docs`."""
 
 from pathlib import Path
+from typing import get_args, is_typeddict
 
 import pyarrow as pa
 
-from ranktrace.schema import EVENTS, FORMAT_VERSION, TABLES
-from ranktrace_analyzer.reading.event_shapes import SHAPES
+from ranktrace.format.events import EVENTS
+from ranktrace.format.keys import keys_of
+from ranktrace.format.privacy import Privacy
+from ranktrace.format.tables import FORMAT_VERSION, TABLES
 from ranktrace_analyzer.rules import built_in_rules
 from traces.cases import examples
 
@@ -17,6 +20,10 @@ LAYOUT = f"""\
 
 This is format {FORMAT_VERSION}. A trace or bundle that one release wrote opens in every later one. It is only data,
 Arrow and JSON, and nothing in it is ever run.
+
+The reader finds columns by name. It reads an optional column that a file lacks as nulls, and passes over columns,
+tables, events and keys that it does not know. Format 1 differs in that `part` is an int16, and `special` includes
+`endings`; both are converted as they are read. [Bundles](bundles.md) says what the last column of each table means.
 
 ```
 run/
@@ -46,14 +53,41 @@ def _type_name(kind):
     return f"list of {kind.value_type}" if pa.types.is_list(kind) else str(kind)
 
 
+def _parts(hint):
+    """The declared parts inside a type."""
+    if is_typeddict(hint):
+        yield hint
+        for key in keys_of(hint).values():
+            yield from _parts(key.type)
+    for inner in get_args(hint):
+        yield from _parts(inner)
+
+
+def _keys_by_privacy(declaration):
+    """A cell for each of what is kept, what is changed and what is left out."""
+    cells = {Privacy.PUBLIC: [], Privacy.REDUCED: [], Privacy.PRIVATE: []}
+    for name, key in keys_of(declaration).items():
+        cells.get(key.privacy, cells[Privacy.REDUCED]).append(name if key.is_required else f"{name}?")
+    return " | ".join(", ".join(names) for names in cells.values())
+
+
 def trace_format():
-    lines = [NOTICE.format(source="recorder/ranktrace/schema.py or docs/generate.py"), LAYOUT]
+    lines = [NOTICE.format(source="recorder/ranktrace/format/ or docs/generate.py"), LAYOUT]
     for name, table in TABLES.items():
-        lines += [f"## {name}\n", table.metadata[b"about"].decode(), "\n| Column | Type | Meaning |\n|---|---|---|"]
-        lines += [f"| `{each.name}` | {_type_name(each.type)} | {each.metadata[b'about'].decode()} |" for each in table]
+        lines += [f"## {name}\n", table.about, "\n| Column | Type | Meaning | In a bundle |\n|---|---|---|---|"]
+        for own, column in table.columns.items():
+            lines.append(f"| `{own}` | {_type_name(column.type)} | {column.about} | {column.privacy.value} |")
         lines.append("")
-    lines += ["## Event kinds\n", "A key with `?` may be absent.\n", "| Kind | Meaning | Keys |\n|---|---|---|"]
-    lines += [f"| `{kind}` | {about} | {', '.join(SHAPES.get(kind, ()))} |" for kind, about in EVENTS.items()]
+    heads = "Keys that a bundle keeps | Reduces or renames | Leaves out |"
+    lines += [
+        "## Event kinds\n",
+        "A key with `?` may be absent.\n",
+        f"| Kind | Meaning | {heads}\n|---|---|---|---|---|",
+    ]
+    lines += [f"| `{kind}` | {each.__doc__} | {_keys_by_privacy(each)} |" for kind, each in EVENTS.items()]
+    parts = dict.fromkeys(part for each in EVENTS.values() for part in _parts(each) if part not in EVENTS.values())
+    lines += ["\nSome keys hold objects of these kinds:\n", f"| Object | {heads}\n|---|---|---|---|"]
+    lines += [f"| {part.__name__} | {_keys_by_privacy(part)} |" for part in parts]
     return "\n".join(lines) + "\n"
 
 

@@ -8,13 +8,14 @@ from typing import Any
 
 import polars as pl
 
-from ranktrace.schema import TABLES
+from ranktrace.format.tables import TABLES
 from ranktrace_analyzer.carried import MANIFEST, carried_report
 from ranktrace_analyzer.checking import Report, check_runs
 from ranktrace_analyzer.errors import EmptyTraceError, RanktraceError
 from ranktrace_analyzer.reading import limits
 from ranktrace_analyzer.reading.attempts import Attempt, find_recordings
-from ranktrace_analyzer.reading.processes import Process, check_format, parse_json
+from ranktrace_analyzer.reading.migrations import check_format
+from ranktrace_analyzer.reading.processes import Process, parse_json
 from ranktrace_analyzer.reading.sources import Source
 from ranktrace_analyzer.rules import Rule, built_in_rules, find_rule
 from ranktrace_analyzer.run import Run

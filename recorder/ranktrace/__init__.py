@@ -6,9 +6,10 @@ from contextlib import ExitStack
 from typing import Any
 
 from ranktrace import state
+from ranktrace.settings import VARIABLE, Settings
 
 __all__ = ["records", "results", "start"]
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 
 def start(
@@ -24,7 +25,6 @@ def start(
     The options are those of `ranktrace record`. If a recording is already on, it goes on and this does nothing.
     """
     from ranktrace import activation
-    from ranktrace.settings import Settings
 
     dimensions = list((layout or {}).items())
     settings = Settings(
@@ -47,7 +47,8 @@ def records(name: str, records: Iterable[Any], id: str | None = None) -> None:
 
     Give a list or a dataset. An iterator is left unread, because reading would use it up.
     """
-    if state.settings is not None:
+    if state.settings is not None or os.environ.get(VARIABLE):
         from ranktrace import activation
 
+        activation.from_environment()  # the job may not have imported torch yet
         state.attempt(activation.add_records, name, records, id)

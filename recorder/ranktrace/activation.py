@@ -1,8 +1,7 @@
 """Turns recording on and off. Hooks go in as the job imports each library, and never import one themselves."""
 
-import atexit
 import contextlib
-import functools
+import importlib.util
 import os
 import sys
 from collections.abc import Iterable
@@ -10,49 +9,52 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from ranktrace import patching, state
-from ranktrace.settings import VARIABLE, Settings
+from ranktrace._boot._ranktrace_tripwire import INSTALLERS  # importing it begins to watch the job's imports
+from ranktrace.settings import NEEDED_LIBRARIES, VARIABLE, Settings, python_version
 
 if TYPE_CHECKING:
     from ranktrace.recording import Recording
 
-# The job's module, and the function that hooks it.
-_INSTALLERS = {
-    "torch": "hooks:install",
-    "torch._dynamo.eval_frame": "patching:hide_from_dynamo",
-    "torch.distributed.algorithms.join": "hooks.layout:install_join",
-    "torch.distributed.device_mesh": "hooks.layout:install_mesh",
-    "accelerate.accelerator": "adapters.accelerate:install_accelerator",
-    "accelerate.data_loader": "adapters.accelerate:install_loaders",
-    "datasets.arrow_dataset": "adapters.datasets:install",
-    "lightning.pytorch.trainer.trainer": "adapters.lightning:install",
-    "pytorch_lightning.trainer.trainer": "adapters.lightning:install",
-    "torchdata.stateful_dataloader.stateful_dataloader": "adapters.torchdata:install",
-    "torchmetrics.metric": "adapters.torchmetrics:install",
-    "transformers.generation.utils": "adapters.transformers:install_generation",
-    "transformers.modeling_utils": "adapters.transformers:install_models",
-    "transformers.tokenization_utils_base": "adapters.transformers:install_tokenizers",
-    "transformers.trainer": "adapters.transformers:install_trainer",
-}
+_hooked: set[str] = set()
+_has_started = False  # hooks go in from the first recording on, and stay
 
 # A forked child must never free its parent's recording: it may hold CUDA events and pinned memory.
 _inherited: list["Recording"] = []
 
 
-def from_environment() -> None:
-    if state.settings is None and os.environ.get(VARIABLE):
-        state.settings = state.attempt(Settings.from_environment)
-        state.attempt(_register)
+def from_environment(text: str | None = None) -> None:
+    """Join the recording that a parent process asked for, unless this process has had one."""
+    text = text or os.environ.get(VARIABLE)
+    if _has_started or not text:
+        return
+    settings = state.attempt(Settings.from_json, text)
+    if settings is not None and not _is_bystander(settings):
+        state.settings = settings
+        state.attempt(_hook_loaded_modules)
+
+
+def _is_bystander(settings: Settings) -> bool:
+    """A script may run tools in another Python, which was never meant to have the recorder's libraries."""
+    return settings.python != python_version() and not all(map(importlib.util.find_spec, NEEDED_LIBRARIES))
+
+
+def hook(module: ModuleType) -> None:
+    """Install the hooks of a module that has finished loading."""
+    if _has_started and module.__name__ not in _hooked:
+        _hooked.add(module.__name__)
+        state.attempt(_install, module)
 
 
 def start(settings: Settings) -> contextlib.ExitStack:
     undo = contextlib.ExitStack()
+    from_environment()
     if state.settings is not None:
         return undo
     for name, value in settings.environment(os.environ).items():
         undo.callback(_set_variable, name, os.environ.get(name))
         _set_variable(name, value)
     state.settings, state.warned = settings, False
-    state.attempt(_register)
+    state.attempt(_hook_loaded_modules)
     if recording := state.attempt(_begin):
         state.attempt(recording.note_group)  # the job may have joined one already
     undo.push(lambda _type, error, _traceback: stop(error))
@@ -64,13 +66,13 @@ def stop(error: BaseException | None = None) -> None:
         state.attempt(state.recording.close, error)
     state.settings = state.recording = None
     if facts := sys.modules.get("ranktrace.tokenizer_facts"):
-        facts.announce(None)  # the next recording may be of other data
+        facts.forget()  # the next recording may be of other data
 
 
 def add_records(name: str, records: Iterable[Any], id_key: str | None) -> None:
-    from ranktrace.conversations import record_conversations
-
     if recording := _begin():
+        from ranktrace.conversations import record_conversations
+
         record_conversations(recording, name, records, id_key)
 
 
@@ -82,28 +84,28 @@ def _set_variable(name: str, value: str | None) -> None:
 
 
 def _begin() -> "Recording | None":
-    from ranktrace.recording import Recording
-
     if state.recording is None and state.settings is not None:
+        from ranktrace.recording import Recording
+
         state.recording = Recording(state.settings)
     return state.recording
 
 
-@functools.cache
-def _register() -> None:
-    import wrapt
-
-    for module, installer in _INSTALLERS.items():
-        wrapt.register_post_import_hook(functools.partial(state.attempt, _install, installer), module)
-    # Registered before the job's own exit handlers, so that it runs after them.
-    atexit.register(stop)
-    if hasattr(os, "register_at_fork"):
+def _hook_loaded_modules() -> None:
+    global _has_started
+    if not _has_started and hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=_after_fork)
+    _has_started = True
+    for name in INSTALLERS:
+        module = sys.modules.get(name)
+        # One that is importing torch at this moment is hooked when it has finished.
+        if module is not None and not getattr(module.__spec__, "_initializing", False):
+            hook(module)
 
 
-def _install(installer: str, module: ModuleType) -> None:
+def _install(module: ModuleType) -> None:
     _begin()
-    patching.install(installer, module)
+    patching.install(INSTALLERS[module.__name__], module)
 
 
 def _after_fork() -> None:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from ranktrace.schema import TABLES
+from ranktrace.format.tables import TABLES
 
 _NUMPY_TYPES = {getattr(pa, name)().id: name for name in ("int8", "int16", "int32", "int64", "uint64", "float64")}
 
@@ -53,9 +53,8 @@ def _array(kind: pa.DataType, values: Any, rows: int) -> pa.Array:
     return pa.Array.from_buffers(kind, rows, [None, _buffer(numbers, dtype)])
 
 
-# The descriptions are for the docs; files are smaller without them.
-BARE = {name: pa.schema([(field.name, field.type) for field in table]) for name, table in TABLES.items()}
-_COLUMNS = {name: [(field.name, field.type) for field in table] for name, table in TABLES.items()}
+_COLUMNS = {name: [(own, column.type) for own, column in table.columns.items()] for name, table in TABLES.items()}
+BARE = {name: pa.schema(columns) for name, columns in _COLUMNS.items()}
 
 
 def build(table: str, rows: int, columns: Mapping[str, Any]) -> pa.RecordBatch:

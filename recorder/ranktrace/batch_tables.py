@@ -9,7 +9,7 @@ import numpy as np
 
 from ranktrace.arrow_files import build, offsets_of
 from ranktrace.digest import combine, digest_rows, digest_texts
-from ranktrace.schema import DECODER
+from ranktrace.format.tables import DECODER
 from ranktrace.sequences import encode_sequences
 from ranktrace.snapshot import Snapshot, Texts
 from ranktrace.writer import Output, event_row
@@ -74,7 +74,7 @@ def _encode_samples(
     counts = [delivery.samples for delivery in group]
     offsets, row_offsets = offsets_of(counts), offsets_of([delivery.rows for delivery in group])
     total = int(offsets[-1])
-    row = np.array([row for delivery in group for row in delivery.sample_rows()], np.int64)
+    row = np.fromiter((row for delivery in group for row in delivery.sample_rows()), np.int64)
     flat_row = np.where(row >= 0, row + np.repeat(row_offsets[:-1], counts), -1)
 
     def of_rows(values: np.ndarray) -> np.ndarray:
@@ -109,7 +109,10 @@ def _encode_samples(
         delivery.fields[structure.class_label].shape == (delivery.rows,) for delivery in group
     ):
         label = of_rows(np.concatenate([delivery.fields[structure.class_label].array() for delivery in group]))
-    part, sample = owner.view.resolve(position)
+    part, sample = owner.view.resolve(np.full(total, -1) if owner.view.is_borrowed else position)
+    for delivery, start, end in zip(group, offsets, offsets[1:]):
+        if delivery.resolved is not None and len(delivery.resolved[0]) == delivery.samples:
+            part[start:end], sample[start:end] = delivery.resolved
     yield (
         "samples",
         build(

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ranktrace.batch_tables import encode_group
+from ranktrace.code_keys import keys_in_code
 from ranktrace.snapshot import HostCopy, Snapshot
 from ranktrace.token_fields import Stream, find_class_label, find_streams
 from ranktrace.writer import Output, event_row
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from ranktrace.passes import Captured, Pass
 
 UNKNOWN_ROW, REMOVED = -1, -2
+MOST_STRUCTURES = 1024  # remembered; a batch whose keys are data has a new one every time
 
 
 class Structure:
@@ -63,6 +65,7 @@ class Delivery:
         self.indices, self.fetched = captured.indices, captured.fetched
         self.size, self.on_device = captured.size, captured.on_device
         self.positions: np.ndarray | None = None
+        self.resolved: tuple[np.ndarray, np.ndarray] | None = None  # parts and root indices, if they could not wait
         self.rows = self.samples = -1
 
     def ready(self) -> bool:
@@ -71,7 +74,7 @@ class Delivery:
     @staticmethod
     def positions_of(indices: Any) -> np.ndarray | None:
         """The integers that a sampler drew; None for a stream, or for keys of another kind."""
-        if getattr(indices, "is_cuda", False):
+        if indices is None or getattr(indices, "is_cuda", False):
             return None
         items = indices.tolist() if hasattr(indices, "tolist") else indices
         items = items if isinstance(items, (list, range)) else [items]
@@ -82,6 +85,10 @@ class Delivery:
         except (TypeError, ValueError, OverflowError):
             return None
         return positions if positions is not None and positions.ndim == 1 else None
+
+    def resolve(self) -> None:
+        if (positions := self.positions_of(self.indices)) is not None:
+            self.resolved = self.owner.view.resolve(positions)
 
     def settle(self) -> None:
         """Count the samples, and turn tokens of other layouts into rows."""
@@ -169,12 +176,14 @@ def _structure_of(delivery: Delivery) -> Any:
         alike,
         recording.encoder_decoder,
     )
-    known = recording.seen.get(key)
+    known = recording.structures.get(key)
     if known is not None and not known.undecided:
         return known
     streams = find_streams(fields, recording.encoder_decoder)
     if known is None or streams != known.streams:
-        known = recording.seen[key] = Structure(recording.number("structure"), streams, find_class_label(fields))
+        if len(recording.structures) >= MOST_STRUCTURES:
+            recording.structures.clear()
+        known = recording.structures[key] = Structure(recording.number("structure"), streams, find_class_label(fields))
         yield event_row(
             "structure",
             {
@@ -183,6 +192,7 @@ def _structure_of(delivery: Delivery) -> Any:
                 "fields": described,
                 "streams": [{"tokens": stream.tokens, "side": stream.side, **stream.fields} for stream in streams],
                 "class_label": known.class_label,
+                "in_code": keys_in_code([*delivery.containers, *fields], delivery.owner.loader.files),
             },
         )
     return known

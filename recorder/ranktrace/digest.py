@@ -5,13 +5,16 @@ device. The digest is a weighted sum of them, in which a word of padding counts 
 """
 
 import functools
-from collections.abc import Iterable
+import math
+from collections.abc import Callable, Iterable, Iterator
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 import xxhash
 
 LANES = 4093  # a prime, so that no common tensor width lines up with it
+BLOCK_WORDS = 2**20  # worked on at once, so that temporary arrays stay small whatever the size of a value
 _PADDING: dict[int, Any] = {4: np.float32(-100).view(np.int32), 8: np.int64(-100)}
 
 
@@ -28,11 +31,55 @@ def _weights(first: int, count: int) -> np.ndarray:
     return mix(np.arange(first, first + count, dtype=np.uint64)) | np.uint64(1)
 
 
-def fold(words: Any) -> tuple[Any, Any, Any]:
-    """Sums down the lanes, sums across them, and the words left over, of a numpy or torch matrix of long rows."""
-    whole = words.shape[1] // LANES * LANES
-    grid = words[:, :whole].reshape(len(words), -1, LANES)
-    return grid.sum(1, dtype=words.dtype), grid.sum(2, dtype=words.dtype), words[:, whole:]
+def _fold(words: Any) -> tuple[Any, Any, Any]:
+    """Sums down the lanes, sums across them, and the words left over."""
+    lines = words.shape[1] // LANES
+    grid = words[:, : lines * LANES].reshape(len(words), lines, LANES)
+    return grid.sum(1, dtype=words.dtype), grid.sum(2, dtype=words.dtype), words[:, lines * LANES :]
+
+
+def row_blocks(array: Any, most: int) -> Iterator[Any]:
+    """A numpy or torch array in slices of at most so many items, or else of one row."""
+    step = max(1, most // max(1, math.prod(array.shape[1:])))
+    return (array[start : start + step] for start in range(0, len(array), step))
+
+
+def flat_pieces(array: Any, most: int) -> Iterator[Any]:
+    """An array's items in order. Flattening a strided one whole would copy it."""
+    for block in row_blocks(array, most):
+        if math.prod(block.shape) <= most:
+            yield block.reshape(1, -1)
+        else:
+            yield from flat_pieces(block[0], most)
+
+
+def fold(block: Any, most: int, words_of: Callable[[Any], Any], library: ModuleType) -> tuple[Any, Any, Any]:
+    """The sums of one of `row_blocks`, for `digest_folded`. `library` is numpy or torch."""
+    size = math.prod(block.shape)
+    if size <= most:
+        return _fold(words_of(block).reshape(len(block), -1))
+    down = across = rest = None
+    done = 0
+    for words in map(words_of, flat_pieces(block[0], max(most // LANES, 1) * LANES)):
+        if rest is not None and rest.shape[1]:
+            words = library.concatenate([rest, words], 1)
+        own_down, own_across, rest = _fold(words)
+        if down is None or across is None:
+            down, across = own_down, library.tile(own_down[:, :1], (1, size // LANES))
+        else:
+            down += own_down
+        across[:, done : done + own_across.shape[1]] = own_across
+        done += own_across.shape[1]
+    return down, across, rest
+
+
+def digest_blocks(array: Any, most: int, digest: Callable[[Any], np.ndarray]) -> np.ndarray:
+    """Results go into one array. Small ones that outlive large temporaries would keep the heap from being reused."""
+    digests, done = np.empty(len(array), np.uint64), 0
+    for block in row_blocks(array, most):
+        digests[done : done + len(block)] = digest(block)
+        done += len(block)
+    return digests
 
 
 def digest_folded(down: np.ndarray, across: np.ndarray, rest: np.ndarray) -> np.ndarray:
@@ -50,24 +97,45 @@ def _weigh(words: np.ndarray, weights: np.ndarray) -> np.ndarray:
     return words.astype(np.int64, copy=False).view(np.uint64) @ weights[: words.shape[1]]
 
 
+def _words_of(array: np.ndarray) -> np.ndarray:
+    if array.dtype.kind != "f":
+        return array.astype(np.int64, copy=False)
+    with np.errstate(all="ignore"):
+        return np.ascontiguousarray(array, np.float32).view(np.int32)
+
+
 def digest_rows(array: np.ndarray) -> np.ndarray:
     """One digest for each row of a numeric array."""
-    rows = array.reshape(len(array), array.size // max(len(array), 1))
-    if rows.dtype.kind == "f":
-        with np.errstate(all="ignore"):
-            words = np.ascontiguousarray(rows, np.float32).view(np.int32)
-    else:
-        words = rows.astype(np.int64, copy=False)
-    if words.shape[1] > LANES:
-        return digest_folded(*fold(words))
+    if array.size > BLOCK_WORDS and len(array) > 1:
+        return digest_blocks(array, BLOCK_WORDS, digest_rows)
+    width = array.size // max(len(array), 1)
+    if width > LANES:
+        return digest_folded(*fold(array, BLOCK_WORDS, _words_of, np))
+    words = _words_of(array).reshape(len(array), width)
     return mix(_weigh(words - _PADDING[words.itemsize], _weights(0, LANES)))
 
 
 digest_bytes = xxhash.xxh3_64_intdigest
 
 
+def digest_pieces(pieces: Iterable[Any]) -> int:
+    """`digest_bytes` of them all, joined."""
+    running = xxhash.xxh3_64()
+    for piece in pieces:
+        running.update(piece)
+    return running.intdigest()
+
+
+def digest_text(text: str) -> int:
+    if len(text) <= BLOCK_WORDS:
+        return digest_bytes(text.encode(errors="replace"))
+    return digest_pieces(
+        text[at : at + BLOCK_WORDS].encode(errors="replace") for at in range(0, len(text), BLOCK_WORDS)
+    )
+
+
 def digest_texts(texts: Iterable[str]) -> np.ndarray:
-    return np.array([digest_bytes(text.encode(errors="replace")) for text in texts], np.uint64)
+    return np.fromiter(map(digest_text, texts), np.uint64)
 
 
 def combine(columns: list[np.ndarray], rows: int) -> np.ndarray:

@@ -3,6 +3,7 @@
 import array
 import functools
 import gc
+import itertools
 import marshal
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,12 +15,14 @@ import torch
 from ranktrace import state
 from ranktrace.containers import MOST_FIELDS, flatten, leaf_name, mapping_of
 from ranktrace.conversations import roles_in
-from ranktrace.digest import digest_bytes
+from ranktrace.digest import BLOCK_WORDS, digest_bytes, digest_pieces, digest_text, flat_pieces
+from ranktrace.disguise import uncounted
 from ranktrace.locating import Place, locate
 from ranktrace.snapshot import dtype_name, host_bytes, is_plain
 from ranktrace.token_fields import TOKEN_NAME, sides_of
 
 _MOST_NESTING = 8
+_SEARCHED_BYTES = 2**22  # samples are not looked for in a larger field
 _TRUSTED_AFTER, _CHECKED_EVERY = 32, 16
 _MOST_MISSES = 8  # after so many batches in a row whose samples were not found, the collator evidently rewrites them
 
@@ -45,23 +48,41 @@ class Fetched:
     fault: tuple[str, str] | None = None  # where the recorder itself failed in a worker, and with what
 
 
-def array_bytes(value: Any) -> tuple[str, bytes] | None:
-    """The type and bytes of a tensor, an array or a list of numbers, as a collator would store them."""
+def _is_readable(value: Any) -> bool:
     if isinstance(value, torch.Tensor):
-        return (dtype_name(value.dtype), host_bytes(value)) if value.is_cpu and is_plain(value) else None
-    if isinstance(value, (np.ndarray, np.generic)):
-        return (value.dtype.name, value.tobytes()) if value.dtype.kind != "O" else None
+        return value.is_cpu and is_plain(value)
+    return isinstance(value, (np.ndarray, np.generic)) and value.dtype.kind != "O"
+
+
+def _bytes_of(value: Any) -> bytes:
+    return host_bytes(value) if isinstance(value, torch.Tensor) else value.tobytes()
+
+
+def _as_array(value: Any) -> Any:
+    """A tensor or an array that can be read, or a list of numbers as a collator would store it; otherwise None."""
     if type(value) is list and value and type(value[0]) in (int, float):
-        code, name = ("q", "int64") if type(value[0]) is int else ("f", "float32")
         try:
-            return name, array.array(code, value).tobytes()
+            code, dtype = ("q", np.int64) if type(value[0]) is int else ("f", np.float32)
+            return np.frombuffer(array.array(code, value), dtype)
         except (TypeError, OverflowError):
             return None
-    return None
+    return value if _is_readable(value) else None
+
+
+def _read_array(value: Any, room: int) -> tuple[int, bytes]:
+    """An array's digest, and as many of its first bytes as there is `room` for."""
+    if value.nbytes <= room:
+        data = _bytes_of(value)
+        return digest_bytes(data), data
+    pieces = map(_bytes_of, flat_pieces(value.detach() if isinstance(value, torch.Tensor) else value, BLOCK_WORDS))
+    first = next(pieces)
+    return digest_pieces(itertools.chain([first], pieces)), first[: room // 16 * 16]
 
 
 def _plain_bytes(value: Any) -> bytes | None:
     """The bytes of text, or of built-in containers; None for anything else, or for a container that holds itself."""
+    if type(value) in (str, bytes) and len(value) > BLOCK_WORDS:
+        return (digest_text(value) if type(value) is str else digest_bytes(value)).to_bytes(8, "little")
     try:
         if type(value) is not str:
             marshal.dumps(value)
@@ -88,7 +109,7 @@ def _fields_of(sample: Any) -> dict[str, Any]:
     return flatten(sample)[1]
 
 
-def _digest_sample(fields: dict[str, Any]) -> tuple[int, int, tuple[str, str, bytes] | None]:
+def _digest_sample(fields: dict[str, Any], room: int) -> tuple[int, int, tuple[str, str, bytes] | None]:
     """A sample's content and tag digests, and the field most likely to reach the batch unchanged."""
     arrays, texts, scalars = [], [], []
     main = None
@@ -96,13 +117,14 @@ def _digest_sample(fields: dict[str, Any]) -> tuple[int, int, tuple[str, str, by
     for path, value in fields.items():
         if type(value) in (int, float, bool, type(None)):
             scalars.append(value)
-        elif found := array_bytes(value):
-            if getattr(value, "ndim", 1) == 0:
-                scalars.append(found[1])
+        elif (numbers := _as_array(value)) is not None:
+            if numbers.ndim == 0:
+                scalars.append(_bytes_of(numbers))
                 continue
-            arrays.append(digest_bytes(found[1]))
-            if main is None or _names_tokens(path) and not _names_tokens(main[0]):
-                main = (path, *found)
+            digest, head = _read_array(numbers, room)
+            arrays.append(digest)
+            if main is None or (_names_tokens(path) and not _names_tokens(main[0])):
+                main = (path, dtype_name(numbers.dtype), head)
         elif (text := _plain_bytes(value)) is not None:
             texts.append(text)
         else:
@@ -130,6 +152,7 @@ class WatchedCollator:
         self._in_order = 0  # batches in a row whose samples each had their own row, under a mask
         self._field = ""
 
+    @uncounted
     def __call__(self, samples: Any) -> Any:
         fetched = state.thread.fetched
         mains = state.attempt(self._read_samples, samples, fetched) if fetched else None
@@ -149,7 +172,15 @@ class WatchedCollator:
         if self._stacks or not samples:
             return None
         flat = [_fields_of(sample) for sample in samples]
-        fetched.contents, fetched.tags, mains = map(list, zip(*map(_digest_sample, flat)))
+        fetched.contents, fetched.tags, mains = [], [], []
+        spare = _SEARCHED_BYTES
+        for fields in flat:
+            # Samples that are larger in all than a batch that is searched can only be in it truncated, one to a row.
+            content, tag, main = _digest_sample(fields, max(spare, _SEARCHED_BYTES // len(flat), 16))
+            spare -= len(main[2]) if main else 0
+            fetched.contents.append(content)
+            fetched.tags.append(tag)
+            mains.append(main)
         fetched.paired = bool(sides_of(*flat[0]))
         if self._id_field in flat[0]:
             fetched.ids = [_id_text(fields.get(self._id_field)) for fields in flat]
@@ -164,14 +195,12 @@ class WatchedCollator:
         self._misses, in_order, self._in_order = self._misses + 1, self._in_order, 0
         for name in sorted(fields, key=lambda name: leaf_name(name) != leaf_name(path))[:4]:
             value = fields[name]
-            if not isinstance(value, (torch.Tensor, np.ndarray)) or value.ndim < 2:
-                continue
-            if dtype_name(value.dtype) != dtype or isinstance(value, torch.Tensor) and not is_plain(value):
+            if not _is_readable(value) or value.ndim < 2 or dtype_name(value.dtype) != dtype:
                 continue
             for time_major in (False, True) if value.shape[1:] == (len(mains),) else (False,):
                 rows = value.T if time_major else value
-                found = array_bytes(rows) if rows.nbytes <= 2**22 else None
-                if found and found[1] and (located := locate(needles, found[1], len(rows), rows.itemsize)):
+                data = _bytes_of(rows) if rows.nbytes <= _SEARCHED_BYTES else None
+                if data and (located := locate(needles, data, len(rows), rows.itemsize)):
                     fetched.field, fetched.time_major, (fetched.places, fetched.exact) = name, time_major, located
                     self._misses, self._field = 0, name
                     own_rows = [place and place.row for place in fetched.places] == list(range(len(rows)))

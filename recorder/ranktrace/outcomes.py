@@ -2,22 +2,27 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 
-from ranktrace.containers import flatten, is_array, mapping_of
+from ranktrace.containers import flatten
 from ranktrace.digest import digest_rows
+from ranktrace.result_columns import MOST_COLUMNS, Column, columns_of
 from ranktrace.sites import user_site
-from ranktrace.snapshot import Digested, Snapshot, is_plain, take
+from ranktrace.snapshot import COPY_BYTES, Snapshot
 from ranktrace.writer import Output
 
 if TYPE_CHECKING:
     from ranktrace.recording import Recording
 
-MOST_COLUMNS = 16
+# A column that is far longer than the samples could fill holds pixels or weights, and would only swell the trace.
+SHORT_COLUMN = 1024  # rows; always recorded
+FREE_ROWS, ROWS_A_SAMPLE = 2**18, 64  # for longer columns of each kind, in all
+PART_BYTES = 256  # a guess at the Python objects of one snapshot
 RANKED_CLASSES = 3
 SORTED_CLASSES = 16  # with more, picking the best three is quicker than sorting
 
@@ -37,6 +42,7 @@ class Values:
         self.kind, self.place, self.owner, self.name, self.parts = kind, place, owner, name, parts
         self.size = sum(part.size for part in parts)
         self.index_limit = 0
+        self.is_whole = True  # and not one block of a long column
 
     def ready(self) -> bool:
         return all(part.ready() for part in self.parts)
@@ -44,7 +50,7 @@ class Values:
     def digests(self) -> Iterator[tuple[str, str, np.ndarray]]:
         """The kind, name and digests of each row of the table."""
         yield self.kind, self.name, np.concatenate([part.digests() for part in self.parts])
-        if self.kind not in ("output", "result") or not all(part.has_array for part in self.parts):
+        if self.kind not in ("output", "result") or not self.is_whole or not all(part.has_array for part in self.parts):
             return
         if len({part.shape[1:] for part in self.parts}) > 1:
             return
@@ -101,12 +107,45 @@ def _result_views(array: np.ndarray) -> Iterator[tuple[str, str, np.ndarray]]:
 
 
 def record_values(
-    recording: Recording, kind: str, place: tuple[int, int], owner: int, name: str, parts: list[Snapshot]
+    recording: Recording,
+    kind: str,
+    place: tuple[int, int],
+    owner: int,
+    name: str,
+    parts: list[Snapshot],
+    is_whole: bool = True,
 ) -> None:
     if parts and all(part.has_content for part in parts):
         job = Values(kind, place, owner, name, parts)
-        job.index_limit = recording.largest_dataset
-        recording.put(job, job.size)
+        job.index_limit, job.is_whole = recording.largest_dataset, is_whole
+        recording.put(job, job.size + PART_BYTES * len(parts))
+
+
+def _has_room(recording: Recording, kind: str, rows: int) -> bool:
+    if rows <= SHORT_COLUMN:
+        return True
+    # Only these may hold the rows of every rank.
+    ranks = recording.group_rank[1] if recording.group_rank and kind == "result" else 1
+    if recording.counts["rows", kind] + rows > FREE_ROWS + ROWS_A_SAMPLE * ranks * recording.delivered_rows:
+        return False
+    recording.counts["rows", kind] += rows
+    return True
+
+
+def record_column(recording: Recording, kind: str, place: tuple[int, int], owner: int, column: Column) -> None:
+    """A long column goes to the writer a block at a time, as several rows of the table."""
+    if not _has_room(recording, kind, column.rows):
+        return
+    block: list[Snapshot] = []
+    size, is_whole = 0, True
+    for part in column.parts:
+        size += part.size + PART_BYTES
+        if block and size > COPY_BYTES:
+            is_whole = False
+            record_values(recording, kind, place, owner, column.path, block, is_whole)
+            block, size = [], part.size
+        block.append(part)
+    record_values(recording, kind, place, owner, column.path, block, is_whole)
 
 
 def tensors_in(value: Any, most: int) -> Iterator[tuple[str, torch.Tensor]]:
@@ -123,65 +162,14 @@ def tensors_in(value: Any, most: int) -> Iterator[tuple[str, torch.Tensor]]:
     return iter(found[:most])
 
 
-def columns_of(value: Any, path: str = "", depth: int = 0) -> Iterator[tuple[str, list[Snapshot]]]:
-    """Each way to read a result as a column with one row a sample. The analyzer uses those that match its rows."""
-    if depth > 3:
-        return
-    if (mapping := mapping_of(value)) is not None:
-        if len(mapping) <= MOST_COLUMNS:
-            for key, item in dict.items(mapping):
-                if isinstance(key, str):
-                    yield from columns_of(item, f"{path}.{key}".lstrip("."), depth + 1)
-    elif is_array(value):
-        if value.ndim:
-            yield path, [take(value if isinstance(value, torch.Tensor) else np.asarray(value))]
-    elif isinstance(value, range) and len(value[: 2**28 + 1]) <= 2**28:
-        yield path, [take(np.arange(value.start, value.stop, value.step))]
-    elif isinstance(value, (list, tuple)) and value:
-        yield from _list_columns(list(value), isinstance(value, tuple), path, depth)
-
-
-def _list_columns(items: list[Any], is_tuple: bool, path: str, depth: int) -> Iterator[tuple[str, list[Snapshot]]]:
-    if (whole := take(items)).has_content:
-        yield path, [whole]
-        return
-    if len(items) <= (MOST_COLUMNS if is_tuple else 2):
-        for index, item in enumerate(items):
-            yield from columns_of(item, f"{path}.{index}".lstrip("."), depth + 1)
-    if is_tuple:
-        return
-    if all(type(item) is dict and item.keys() == items[0].keys() for item in items):
-        yield from columns_of(
-            {key: [item[key] for item in items] for key in list(items[0])[:MOST_COLUMNS]}, path, depth + 1
-        )
-    elif all(type(item) is tuple and len(item) == len(items[0]) for item in items):
-        yield from columns_of(tuple(map(list, zip(*items))), path, depth + 1)
-    elif all(
-        isinstance(item, (np.ndarray, np.generic)) or isinstance(item, torch.Tensor) and is_plain(item)
-        for item in items
-    ):
-        # Either one array a batch or one a sample.
-        if all(item.ndim for item in items):
-            yield f"{path}[]", _merged([take(item) for item in items])
-        if sum(item.nbytes for item in items) <= 2**28:
-            yield f"{path}[*]", _merged([take(item[None]) for item in items])
-
-
-def _merged(parts: list[Snapshot]) -> list[Snapshot]:
-    """Digest now what would be too much to queue."""
-    if sum(part.size + 256 for part in parts) < 2**23 or not all(part.has_content and part.ready() for part in parts):
-        return parts
-    digests = np.concatenate([part.digests() for part in parts])
-    return [Digested(digests.shape, parts[0].dtype, digests)]
-
-
 def record_result(recording: Recording, name: str, how: str, value: Any) -> None:
     """Record something that was `saved`, `returned` by a library, `scored` by one, or `named` by the user."""
     if recording.latest is None:
         return
-    columns = [column for column, _ in zip(columns_of(value), range(MOST_COLUMNS))]
-    if columns or how == "named":
-        number = recording.number("result")
+    number = recording.number("result") if how == "named" else None
+    for column in itertools.islice(columns_of(value), MOST_COLUMNS):
+        number = recording.number("result") if number is None else number
+        record_column(recording, "result", recording.place, number, column)
+    # Last, so that a trace that is cut off never shows a part of a result as all of it.
+    if number is not None:
         recording.event("result", id=number, name=name, how=how, site=user_site(), place=recording.place)
-        for path, parts in columns:
-            record_values(recording, "result", recording.place, number, path, parts)

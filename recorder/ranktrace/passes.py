@@ -14,9 +14,9 @@ from ranktrace.arrow_files import build
 from ranktrace.batch_access import Outline, outline_of
 from ranktrace.containers import flatten
 from ranktrace.deliveries import Delivery
-from ranktrace.digest import digest_bytes
-from ranktrace.snapshot import Snapshot, take
-from ranktrace.views import View
+from ranktrace.probes import is_probed, keep_for_probes
+from ranktrace.snapshot import MOST_ROWS, Snapshot, take
+from ranktrace.views import LARGEST_READ_VIEW, View
 
 if TYPE_CHECKING:
     from ranktrace.fetching import Fetched
@@ -24,7 +24,10 @@ if TYPE_CHECKING:
 
 REMEMBERED_TENSORS = 512
 FIELD_BYTES = 256  # a guess at the Python objects of one snapshot
-LARGEST_STORED_VIEW = 4_000_000
+ROW_BYTES = 128  # and at the indices, digests and table rows of one sample
+SMALL_BYTES = 2**16  # a field is always copied if it takes no more
+BATCH_BYTES = 32 * 2**20  # of one batch that are copied; its other fields are digested at once
+STORED_VIEW_ROWS = 2 * LARGEST_READ_VIEW  # in all
 LARGEST_REPEATED_VIEW = 100_000  # on ranks other than the first
 
 
@@ -33,20 +36,23 @@ class LoaderFacts:
     site: str
     number: int
     length: int | None = None  # known only if the job asks: a sampler's __len__ may shuffle
+    files: tuple[str, ...] = ()  # of the code that makes its batches
 
 
 class BatchRef:
     """What later hooks need to know of a delivered batch."""
 
-    __slots__ = ("batch", "calls", "containers", "fields", "owner", "pass_id", "probes")
+    __slots__ = ("batch", "calls", "containers", "integers", "owner", "paths", "pass_id", "probes")
 
     def __init__(self, owner: Pass, batch: int, containers: dict[str, str], fields: dict[str, Snapshot]) -> None:
-        self.owner, self.pass_id, self.batch, self.containers, self.fields = owner, owner.id, batch, containers, fields
+        self.owner, self.pass_id, self.batch = owner, owner.id, batch
+        self.containers, self.paths = containers, tuple(fields)
+        self.integers: dict[str, Snapshot] | None = None  # copies of those fields, while the batch may be probed
         self.calls = self.probes = 0
 
     @property
     def outline(self) -> Outline:
-        return outline_of(self.containers, self.fields)
+        return outline_of(self.containers, self.paths)
 
 
 class Pass:
@@ -90,15 +96,19 @@ class Pass:
         recording = self.recording
         number = self._count_batch()
         delivery = Delivery(self, number, time.time(), recording.step, captured)
+        if self.view.is_borrowed:
+            delivery.resolve()  # the job may have let go of its indices before the writer comes to them
         recording.put(delivery, delivery.size)
+        recording.delivered_rows += captured.rows
         reference = recording.latest = BatchRef(self, number, captured.containers, captured.fields)
+        if is_probed(number):
+            keep_for_probes(recording, reference, captured.fields)
         recording.batch_since_step = True
         delivered = recording.delivered
         for tensor in captured.tensors if batch is None else _tensor_refs(flatten(batch)[1]):
             key = id(tensor())
             delivered.pop(key, None)
             delivered[key] = (tensor, reference)
-        # Each entry holds snapshots, so those of tensors that the job has let go are dropped.
         # Another thread may be delivering too, hence the copy.
         entries = delivered.copy()
         for age, (key, (tensor, _)) in enumerate(reversed(entries.items())):
@@ -150,16 +160,18 @@ class Pass:
             self.end()
 
     def _record_view(self) -> int | None:
-        view = self.view
-        if view.indices is None:
+        view, recording = self.view, self.recording
+        if view.is_whole:
             return None
-        # Numbered by content, so that ranks can be compared without each storing its copy.
-        number = digest_bytes(view.indices.data, 0 if view.parts is None else digest_bytes(view.parts.data)) >> 33
-        if ("view", number) not in self.recording.seen:
-            self.recording.seen["view", number] = True
-            if len(view.indices) <= (LARGEST_STORED_VIEW if self.recording.is_first_rank else LARGEST_REPEATED_VIEW):
-                columns = {"view": number, "part": 0 if view.parts is None else view.parts, "sample": view.indices}
-                self.recording.put(("views", build("views", len(view.indices), columns)))
+        number, length = view.number(), view.length or 0
+        if ("view", number) not in recording.seen:
+            recording.seen["view", number] = True
+            largest = LARGEST_READ_VIEW if recording.is_first_rank else LARGEST_REPEATED_VIEW
+            if length <= min(largest, STORED_VIEW_ROWS - recording.counts["view rows"]):
+                recording.counts["view rows"] += length
+                for parts, samples in view.blocks():
+                    batch = build("views", len(samples), {"view": number, "part": parts, "sample": samples})
+                    recording.put(("views", batch), batch.nbytes)
         return number
 
 
@@ -170,17 +182,22 @@ def _tensor_refs(fields: dict[str, Any]) -> list[Any]:
 class Captured:
     """A snapshot of a batch, with what is known of its samples."""
 
-    __slots__ = ("containers", "fetched", "fields", "indices", "on_device", "size", "tensors")
+    __slots__ = ("containers", "fetched", "fields", "indices", "on_device", "rows", "size", "tensors")
 
     def __init__(self, batch: Any, indices: Any = None, fetched: Fetched | None = None) -> None:
-        # A batch sampler may reuse its list.
-        self.indices = list(indices) if type(indices) is list else indices
+        # A batch sampler may reuse its list, and indices of any other kind are the job's own objects.
+        is_usual = type(indices) is list and indices and type(indices[0]) is int
+        self.indices = list(indices) if is_usual else Delivery.positions_of(indices)
         self.fetched = fetched
         self.containers, values = flatten(batch, fetched.count if fetched and fetched.contents else None)
         self.fields: dict[str, Snapshot] = {}
         self.size, self.on_device = 0, False
+        self.rows = 1  # at least as many as it has samples
         for path, value in values.items():
-            snapshot = self.fields[path] = take(value)
+            snapshot = self.fields[path] = take(value, max(BATCH_BYTES - self.size, SMALL_BYTES))
             self.size += snapshot.size + FIELD_BYTES
             self.on_device |= not snapshot.ready()
+            if snapshot.shape and snapshot.shape[0] > self.rows:
+                self.rows = snapshot.shape[0]
+        self.size += self.rows * ROW_BYTES if self.rows <= MOST_ROWS else 0
         self.tensors = _tensor_refs(values)

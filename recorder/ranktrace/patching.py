@@ -1,13 +1,13 @@
 """Wraps a library's functions so that the recorder can watch a call but cannot change or break it."""
 
-import functools
 import importlib
 import sys
 from collections.abc import Callable, Generator
-from types import CodeType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from ranktrace import state
+from ranktrace.disguise import disguised, uncounted
 
 
 class Outcome(NamedTuple):
@@ -19,7 +19,10 @@ class Outcome(NamedTuple):
 Watch = Generator[None, Outcome, None]
 Watcher = Callable[..., Watch | None]
 
-_WRAPPER_CODE: set[CodeType] = set()
+# What stands in the place of each function that was wrapped, and the original.
+replaced: list[tuple[Any, Any]] = []
+
+_WRAPPER_CODE: dict[int, CodeType] = {}  # by id, because two functions' code may compare equal
 _skip_code: Callable[[CodeType], None] | None = None
 _set_eval_frame: Callable[[Any], Any] | None = None
 is_compiling: Callable[[], bool] = bool  # always False, until dynamo is imported
@@ -32,14 +35,15 @@ def hide_from_dynamo(eval_frame: ModuleType) -> None:
     is_compiling = torch.compiler.is_dynamo_compiling
     _set_eval_frame = torch._C._dynamo.eval_frame.set_eval_frame
     _skip_code = eval_frame.skip_code
-    for code in _WRAPPER_CODE:
+    for code in _WRAPPER_CODE.values():
         eval_frame.skip_code(code)
 
 
 def uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
     """Mark a function that stands between the job and a library."""
-    if function.__code__ not in _WRAPPER_CODE:
-        _WRAPPER_CODE.add(function.__code__)
+    uncounted(function)
+    if id(function.__code__) not in _WRAPPER_CODE:
+        _WRAPPER_CODE[id(function.__code__)] = function.__code__
         if _skip_code is not None:
             _skip_code(function.__code__)
     return function
@@ -51,11 +55,18 @@ def replace(owner: Any, name: str, wrap: Callable[[Any], Callable[..., Any]], *a
     if original is None:
         state.missing_hooks.append(f"{getattr(owner, '__name__', owner)}.{name}")
         return
-    wrapper: Any = functools.wraps(original)(uncompiled(wrap(original)))
-    wrapper.__prepare_scriptable__ = lambda: original  # TorchScript compiles the original instead
+    wrapper = stand_in(wrap(original), original, is_method=isinstance(owner, type))
+    replaced.append((wrapper, original))
     for holder in (owner, *also):
         if holder is owner or getattr(holder, name, None) is original:
             setattr(holder, name, wrapper)
+
+
+def stand_in(wrapper: Callable[..., Any], original: Any, is_method: bool = False) -> Any:
+    """`wrapper`, as neither the job nor torch.compile can tell it from `original`."""
+    front = disguised(uncompiled(wrapper), original, is_method)
+    uncompiled(front if type(front) is FunctionType else type(front).__call__)
+    return front
 
 
 def install(name: str, module: ModuleType) -> None:

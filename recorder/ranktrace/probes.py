@@ -18,10 +18,22 @@ if TYPE_CHECKING:
 FIRST_BATCHES = 8
 LATER_INTERVAL = 128
 MOST_PER_BATCH = 6
+MOST_KEPT, KEPT_BYTES = 32, 16 * 2**20
 
 
-def is_probed(batch: BatchRef | None) -> bool:
-    return batch is not None and (batch.batch < FIRST_BATCHES or batch.batch % LATER_INTERVAL == 0)
+def is_probed(batch: int) -> bool:
+    return batch < FIRST_BATCHES or batch % LATER_INTERVAL == 0
+
+
+def keep_for_probes(recording: Recording, batch: BatchRef, fields: dict[str, Snapshot]) -> None:
+    """A job may read many batches before it uses one, so the oldest give up their copies."""
+    batch.integers = {path: value for path, value in fields.items() if value.has_array and "int" in value.dtype}
+    waiting = recording.probed
+    waiting.append(batch)
+    sizes = [sum(value.size for value in (each.integers or {}).values()) for each in list(waiting)]
+    while len(sizes) > 1 and (sum(sizes) > KEPT_BYTES or len(sizes) > MOST_KEPT):
+        sizes.pop(0)
+        waiting.popleft().integers = None
 
 
 def _relation(given: np.ndarray, field: np.ndarray) -> str | None:
@@ -48,7 +60,8 @@ class Probe:
 
     def __init__(self, given: Snapshot, batch: BatchRef, facts: dict[str, Any]) -> None:
         self.given, self.size = given, given.size
-        self.fields = {path: value for path, value in batch.fields.items() if value.has_array and "int" in value.dtype}
+        self.fields = batch.integers or {}
+        self.size += sum(value.size for value in self.fields.values()) if batch.probes == 1 else 0
         self.facts = facts | {"pass_id": batch.pass_id, "batch": batch.batch, "size": int(np.prod(given.shape))}
 
     def ready(self) -> bool:
@@ -56,7 +69,10 @@ class Probe:
 
 
 def probe(recording: Recording, batch: BatchRef, given: Any, **facts: Any) -> None:
-    if isinstance(given, torch.Tensor) and not given.dtype.is_floating_point and batch.probes < MOST_PER_BATCH:
+    if batch.integers is None or batch.probes >= MOST_PER_BATCH:
+        return
+    if isinstance(given, torch.Tensor) and not given.dtype.is_floating_point:
         batch.probes += 1
         if (snapshot := take(given)).has_array:
-            recording.put(Probe(snapshot, batch, facts), snapshot.size)
+            job = Probe(snapshot, batch, facts)
+            recording.put(job, job.size)

@@ -7,14 +7,14 @@ import os
 import sys
 import threading
 import time
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from ranktrace import __version__, state
 from ranktrace.digest import digest_bytes
 from ranktrace.failures import describe_failure, describe_stack
-from ranktrace.schema import FORMAT_VERSION
+from ranktrace.format.tables import FORMAT_VERSION
 from ranktrace.settings import Settings, unique_name
 from ranktrace.side_table import SideTable
 from ranktrace.writer import Job, Output, Writer, event_row
@@ -44,13 +44,16 @@ class Recording:
         self.ignore_index = -1
         self.encoder_decoder = False
         self.largest_dataset = 0
+        self.delivered_rows = 0
         self.has_loader = self.has_evaluated = False
 
         self.latest: BatchRef | None = None  # the last batch delivered
         self.consumed: BatchRef | None = None  # the batch of the last model call
         self.delivered: dict[int, tuple[Any, BatchRef]] = {}  # recent batches, by the ids of their tensors
+        self.probed: deque[BatchRef] = deque()  # those of them that keep copies of their fields, oldest first
         self.objects: SideTable[Any] = SideTable()  # what has been recorded about models, groups and views
         self.seen: dict[Any, Any] = {}  # the same for things known by value
+        self.structures: dict[Any, Any] = {}
         self.counts: Counter[Any] = Counter()
         self.lock = threading.RLock()
 
@@ -128,6 +131,7 @@ class Recording:
         # Snapshots are let go now, and not by a later garbage collection that may run in a forked worker.
         self.latest = self.consumed = None
         self.delivered.clear()
+        self.probed.clear()
 
     def _open(self) -> Writer:
         with self.lock:

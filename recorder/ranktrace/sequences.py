@@ -8,7 +8,7 @@ import numpy as np
 
 from ranktrace.arrow_files import Lists, offsets_of
 from ranktrace.digest import digest_bytes
-from ranktrace.schema import CHOSEN, DECODER, LABELS, LOSS_MASK, NO_LABELS, PLAIN, REJECTED, SHIFT_LABELS
+from ranktrace.format.tables import CHOSEN, DECODER, LABELS, LOSS_MASK, NO_LABELS, PLAIN, REJECTED, SHIFT_LABELS
 from ranktrace.token_fields import Stream
 
 if TYPE_CHECKING:

@@ -2,11 +2,13 @@
 
 import json
 import os
+import sys
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 
 VARIABLE = "RANKTRACE"
 DEFAULT_TOKEN_CAP = 2 * 2**30
+NEEDED_LIBRARIES = ("numpy", "pyarrow", "wrapt", "xxhash")
 
 _BOOT = os.path.join(os.path.dirname(os.path.abspath(__file__)), "_boot")
 
@@ -14,6 +16,10 @@ _BOOT = os.path.join(os.path.dirname(os.path.abspath(__file__)), "_boot")
 def unique_name() -> str:
     # From the operating system, so that the job's random state stays as it is.
     return os.urandom(6).hex()
+
+
+def python_version() -> str:
+    return f"{sys.version_info.major}.{sys.version_info.minor}"
 
 
 @dataclass(frozen=True)
@@ -25,6 +31,7 @@ class Settings:
     id_field: str | None = None
     layout: list[tuple[str, int]] = field(default_factory=list)
     token_cap: int = DEFAULT_TOKEN_CAP
+    python: str = field(default_factory=python_version)  # of the process that began the recording
 
     def environment(self, base: Mapping[str, str]) -> dict[str, str]:
         """The variables that make child processes record."""
@@ -32,5 +39,5 @@ class Settings:
         return {VARIABLE: json.dumps(asdict(self)), "PYTHONPATH": python_path}
 
     @classmethod
-    def from_environment(cls) -> "Settings":
-        return cls(**json.loads(os.environ[VARIABLE]))
+    def from_json(cls, text: str) -> "Settings":
+        return cls(**json.loads(text))

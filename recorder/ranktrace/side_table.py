@@ -1,5 +1,6 @@
 """Facts about the job's objects, kept beside them so that their state, pickles and lifetimes do not change."""
 
+import contextlib
 import weakref
 from typing import Any, Generic, TypeVar
 
@@ -18,12 +19,6 @@ class SideTable(Generic[Fact]):
 
     def set(self, owner: object, fact: Fact) -> Fact:
         key, entries = id(owner), self._entries
-        try:
+        with contextlib.suppress(TypeError):  # it cannot be watched, and holding it would keep it alive
             entries[key] = (weakref.ref(owner, lambda _: entries.pop(key, None)), fact)
-        except TypeError:
-            # A plain list cannot be watched. Holding it keeps its id from being reused; only the last few are held.
-            held = [other for other, (holder, _) in entries.items() if not isinstance(holder, weakref.ref)]
-            for other in held[:-3]:
-                del entries[other]
-            entries[key] = (owner, fact)
         return fact

@@ -5,25 +5,25 @@ import os
 import sys
 from types import FrameType
 
-_RECORDER = os.path.dirname(os.path.abspath(__file__)) + os.sep
+RECORDER_FOLDER = os.path.dirname(os.path.abspath(__file__)) + os.sep
 _STANDARD_LIBRARY = os.path.dirname(os.__file__)
 _file_name = functools.cache(os.path.basename)
 
 
 def is_recorder(path: str) -> bool:
-    return path.startswith(_RECORDER)
+    return path.startswith(RECORDER_FOLDER)
 
 
 @functools.cache
 def is_library(path: str) -> bool:
     installed = "site-packages" in path or "dist-packages" in path
-    return installed or path.startswith((_RECORDER, _STANDARD_LIBRARY, "<frozen"))
+    return installed or path.startswith((RECORDER_FOLDER, _STANDARD_LIBRARY, "<frozen"))
 
 
 def caller(skip: tuple[str, ...] = ()) -> FrameType | None:
     """The nearest frame outside the recorder and outside the modules whose names start with one of `skip`."""
     frame: FrameType | None = sys._getframe(1)
-    while frame and (frame.f_code.co_filename.startswith(_RECORDER) or skip and module_of(frame).startswith(skip)):
+    while frame and (is_recorder(frame.f_code.co_filename) or (skip and module_of(frame).startswith(skip))):
         frame = frame.f_back
     return frame
 

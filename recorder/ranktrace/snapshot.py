@@ -3,15 +3,27 @@
 import ctypes
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
-from ranktrace.digest import LANES, digest_folded, digest_rows, digest_texts, fold
+from ranktrace.digest import (
+    BLOCK_WORDS,
+    LANES,
+    digest_blocks,
+    digest_folded,
+    digest_rows,
+    digest_texts,
+    fold,
+    row_blocks,
+)
 
 COPY_BYTES = 8 * 2**20  # a larger array is digested at once, to keep the queue small
-FOLD_ELEMENTS = 2**24  # bounds the temporary tensors of one fold
+MOST_ROWS = 2**21  # a digest takes 8 bytes, so a value with more rows is known only by its shape
+FOLD_ELEMENTS = 2**19  # bounds the temporary tensors of one fold
+DEVICE_FOLD_ELEMENTS = 2**24  # more at once, because each fold launches kernels
 _NUMPY_TYPES = {"bool", "uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64"}
 
 # While a CUDA graph is being captured, no thread may query an event.
@@ -131,16 +143,51 @@ class InFlight(Snapshot):
         return super().digests() if self.has_array else digest_folded(*(copy.numpy() for copy in self._copies))
 
 
-def _fold_tensor(tensor: torch.Tensor) -> list[torch.Tensor]:
+def _words_of(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.float().contiguous().view(torch.int32) if tensor.is_floating_point() else tensor.long()
+
+
+def _fold_on_device(tensor: torch.Tensor) -> list[torch.Tensor]:
     folds = []
-    for rows in tensor.split(max(1, FOLD_ELEMENTS // tensor[0].numel())):
-        words = rows.float().contiguous().view(torch.int32) if rows.is_floating_point() else rows.long()
-        down, across, rest = fold(words.reshape(len(rows), -1))
+    for block in row_blocks(tensor, DEVICE_FOLD_ELEMENTS):
+        down, across, rest = fold(block, DEVICE_FOLD_ELEMENTS, _words_of, torch)
         folds.append((down, across, rest.clone()))
     return [torch.cat(parts) for parts in zip(*folds)]
 
 
-def _take_tensor(tensor: torch.Tensor) -> Snapshot:
+def _as_stored(tensor: torch.Tensor) -> torch.Tensor:
+    """In a type that numpy has."""
+    if dtype_name(tensor.dtype) in _NUMPY_TYPES:
+        return tensor
+    return tensor.detach().to(torch.float32 if tensor.dtype.is_floating_point else torch.int64)
+
+
+def _host_copy(tensor: torch.Tensor) -> HostCopy:
+    stored = _as_stored(tensor)
+    return HostCopy(tuple(tensor.shape), dtype_name(tensor.dtype), host_bytes(stored), dtype_name(stored.dtype))
+
+
+def _digest_wide(block: torch.Tensor) -> np.ndarray:
+    down, across, rest = fold(block, FOLD_ELEMENTS, _words_of, torch)
+    # The words left over may be the job's own memory, which numpy() would make impossible to resize.
+    return digest_folded(down.numpy(), across.numpy(), rest.clone().numpy())
+
+
+def _digest_narrow(block: torch.Tensor) -> np.ndarray:
+    return _host_copy(block).digests()
+
+
+def _copy_tokens(tensor: torch.Tensor, room: int) -> HostCopy | None:
+    """Large rows of ids are copied at half their size."""
+    if tensor.dtype is not torch.int64 or not 0 < tensor.nbytes <= min(2 * room, 2 * COPY_BYTES):
+        return None
+    lowest, highest = torch.aminmax(tensor)
+    if lowest < -(2**31) or highest >= 2**31:
+        return None
+    return HostCopy(tuple(tensor.shape), "int64", host_bytes(tensor.int()), "int32")
+
+
+def _take_tensor(tensor: torch.Tensor, room: int) -> Snapshot:
     dtype = dtype_name(tensor.dtype)
     if not is_plain(tensor):
         return Snapshot(() if tensor.is_nested else tuple(tensor.shape), dtype)
@@ -148,57 +195,77 @@ def _take_tensor(tensor: torch.Tensor) -> Snapshot:
         with torch._C.DisableTorchFunctionSubclass():
             tensor = tensor.detach().as_subclass(torch.Tensor)
     shape = tuple(tensor.shape)
-    may_be_tokens = len(shape) == 2 and not tensor.dtype.is_floating_point and tensor.nbytes <= 2 * COPY_BYTES
-    if not may_be_tokens and len(shape) > 1 and shape[0] and math.prod(shape[1:]) > LANES:
-        parts = _fold_tensor(tensor.detach())
-        if tensor.is_cuda:
-            return InFlight(tensor, dtype, parts, has_array=False)
-        return Digested(shape, dtype, digest_folded(*(part.numpy() for part in parts)))
-    stored_as = dtype
-    if dtype not in _NUMPY_TYPES:
-        stored_as = "float32" if tensor.dtype.is_floating_point else "int64"
-        tensor = tensor.detach().to(getattr(torch, stored_as))
+    if shape and shape[0] > MOST_ROWS:
+        return Snapshot(shape, dtype)
+    is_wide = math.prod(shape[1:]) > LANES and shape[0] > 0
+    if len(shape) == 2 and not tensor.dtype.is_floating_point:  # these may be tokens
+        if tensor.is_cpu and tensor.nbytes > min(room, COPY_BYTES) and (copy := _copy_tokens(tensor, room)):
+            return copy
+        fits = tensor.nbytes <= min(room, 2 * COPY_BYTES)
+    else:
+        fits = not is_wide and tensor.nbytes <= min(room, COPY_BYTES)
+    if tensor.is_cuda and is_wide and not fits:
+        return InFlight(tensor, dtype, _fold_on_device(tensor.detach()), has_array=False)
     if tensor.is_cuda:
-        return InFlight(tensor, dtype, [tensor.detach()], has_array=True)
-    copy = HostCopy(shape, dtype, host_bytes(tensor), stored_as)
-    return copy if may_be_tokens or copy.size <= COPY_BYTES else Digested(shape, dtype, copy.digests())
+        return InFlight(tensor, dtype, [_as_stored(tensor).detach()], has_array=True)
+    if fits or tensor.numel() <= 1:
+        return _host_copy(tensor)
+    return Digested(
+        shape, dtype, digest_blocks(tensor.detach(), FOLD_ELEMENTS, _digest_wide if is_wide else _digest_narrow)
+    )
 
 
-def _take_array(array: np.ndarray) -> Snapshot:
+def _take_array(array: np.ndarray, room: int) -> Snapshot:
+    if array.ndim and len(array) > MOST_ROWS:
+        return Snapshot(array.shape, str(array.dtype))
     if array.dtype.kind == "U" and array.ndim == 1:
-        return Texts(array.tolist())
+        return _take_texts(array.tolist() if array.nbytes <= COPY_BYTES else array, room)
     if array.dtype.kind not in "biuf":
         return Snapshot(array.shape, str(array.dtype))
-    if array.nbytes <= COPY_BYTES:
+    if array.nbytes <= min(room, COPY_BYTES) or array.size <= 1:
         return HostCopy(array.shape, str(array.dtype), array.tobytes(), array.dtype)
-    pieces = np.array_split(array, min(len(array), array.nbytes // COPY_BYTES))
-    return Digested(array.shape, str(array.dtype), np.concatenate([digest_rows(piece) for piece in pieces]))
+    return Digested(array.shape, str(array.dtype), digest_rows(array))
 
 
-def _take_list(items: list[Any] | tuple[Any, ...]) -> Snapshot:
-    kinds = set(map(type, items))
+def _take_texts(texts: Any, room: int) -> Snapshot:
+    if len(texts) <= BLOCK_WORDS and sum(map(len, texts)) <= min(room, COPY_BYTES):
+        return Texts(texts)
+    return Digested((len(texts),), "str", digest_texts(texts))
+
+
+def _take_lists(rows: Sequence[list[Any]], room: int) -> Snapshot:
+    if len(set(map(len, rows))) == 1 and len(rows) * len(rows[0]) <= BLOCK_WORDS:
+        return _take_array(np.array(rows), room)
+    digests = np.zeros(len(rows), np.uint64)
+    for at, row in enumerate(rows):
+        numbers = np.array([row], None if row else np.int64) if len(row) <= MOST_ROWS else None
+        if numbers is None or numbers.dtype.kind == "O":  # an integer may not fit in 64 bits
+            return Snapshot((len(rows),), "list")
+        digests[at] = digest_rows(numbers)[0]
+    return Digested((len(rows),), "list", digests)
+
+
+def _take_list(items: Sequence[Any], room: int) -> Snapshot:
+    kinds = set(map(type, items)) if len(items) <= MOST_ROWS else set()
     if kinds == {str}:
-        return Texts(items)
+        return _take_texts(items, room)
     if kinds and all(issubclass(kind, (int, float, np.number, np.bool_)) for kind in kinds):
-        return _take_array(np.array(items))
+        return _take_array(np.array(items), room)
     if kinds == {list} and all(type(value) in (int, float, bool) for row in items for value in row):
-        if len(set(map(len, items))) == 1:
-            return _take_array(np.array(items))
-        rows = [np.array([row], None if row else np.int64) for row in items]
-        if all(row.dtype.kind != "O" for row in rows):  # an integer may not fit in 64 bits
-            return Digested((len(items),), "list", np.concatenate([digest_rows(row) for row in rows]))
+        return _take_lists(items, room)
     return Snapshot((len(items),), "list")
 
 
-def take(value: Any) -> Snapshot:
+def take(value: Any, room: int = 2 * COPY_BYTES) -> Snapshot:
+    """A copy of a value that takes at most `room` bytes, and otherwise the digests of its rows."""
     # Nearly every field is a small, dense tensor of integers on the host, and the training thread is waiting.
     is_dense = type(value) is torch.Tensor and value.is_cpu and value.layout is torch.strided and not value.is_nested
-    if is_dense and value.dtype is torch.int64 and value.ndim <= 2 and value.nbytes <= COPY_BYTES:
+    if is_dense and value.dtype is torch.int64 and value.ndim <= 2 and value.nbytes <= min(room, COPY_BYTES):
         return HostCopy(tuple(value.shape), "int64", host_bytes(value), "int64")
     if isinstance(value, torch.Tensor):
-        return _take_tensor(value)
+        return _take_tensor(value, room)
     if isinstance(value, np.ndarray):
-        return _take_array(np.asarray(value))
+        return _take_array(np.asarray(value), room)
     if type(value) in (list, tuple):
-        return _take_list(value)
+        return _take_list(value, room)
     return Snapshot((), type(value).__name__)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from ranktrace.containers import leaf_name
-from ranktrace.schema import CHOSEN, DECODER, PLAIN, REJECTED
+from ranktrace.format.tables import CHOSEN, DECODER, PLAIN, REJECTED
 from ranktrace.snapshot import Snapshot
 
 TOKEN_NAME = re.compile(r"(?!decoder|label|target|tgt)(\w*input_ids|\w*tokens?(_ids)?|ids|inputs?|text|src|source|x)")

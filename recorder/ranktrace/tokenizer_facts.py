@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import functools
 import itertools
-import re
+import weakref
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from ranktrace import state
+from ranktrace.format.tables import ENDING_NAME
 from ranktrace.markers import Template, learn
+from ranktrace.side_table import SideTable
 from ranktrace.writer import event_row
 
 if TYPE_CHECKING:
@@ -17,37 +20,89 @@ if TYPE_CHECKING:
 LONGEST_MARKER = 16
 # A header's last newline may merge with white space that begins the turn.
 _SPACES = ["".join(chars) for size in (1, 2, 3, 4) for chars in itertools.product(" \n", repeat=size)]
-_ENDING = re.compile(r"end|eo[mst]|stop|return|call", re.IGNORECASE)  # names of tokens that generation may stop on
-
-# The transformers tokenizer used last, and the template that it was last given. Held, because a job may let go of its
-# tokenizer before it makes a loader.
-latest: Any = None
-template_override: str | None = None
 
 
-def announce(tokenizer: Any) -> None:
-    global latest, template_override
-    if tokenizer is not latest:
-        latest, template_override = tokenizer, None
+@dataclass
+class _Described:
+    facts: dict[str, Any]
+    json: str | None
+    key: tuple[Any, ...]
+
+
+class _Used:
+    """A transformers tokenizer that the job has used.
+
+    The job may let go of it before it makes a loader. So a twin shares its state, and is described at that moment.
+    """
+
+    def __init__(self, tokenizer: Any) -> None:
+        self.number = next(_numbers)
+        self.template: str | None = None  # the one that it was last given, in place of its own
+        self.described: _Described | None = None
+        self.original = weakref.ref(tokenizer, self._let_go)
+        self.twin: Any = object.__new__(type(tokenizer))
+        object.__setattr__(self.twin, "__dict__", vars(tokenizer))
+
+    def _let_go(self, reference: Any) -> None:
+        recording = state.recording
+        if self is _latest and recording is not None and not recording.is_worker:
+            state.attempt(self.describe, recording)
+        self.twin = None
+
+    def describe(self, recording: Recording) -> _Described | None:
+        """As it is now, since a pad token is often set late."""
+        tokenizer = self.twin
+        if tokenizer is None:
+            return self.described
+        source = self.template or getattr(tokenizer, "chat_template", None)
+        special = {name: getattr(tokenizer, f"{name}_token_id", None) for name in ("bos", "eos", "pad", "mask", "sep")}
+        key = ("tokenizer", self.number, str(source), len(tokenizer.added_tokens_decoder), *special.values())
+        if self.described is None or self.described.key != key:
+            facts = special | _describe(tokenizer, source, self.template, recording.settings.roles)
+            backend = getattr(tokenizer, "backend_tokenizer", None)
+            # Every rank holds the same few megabytes, so one copy is enough.
+            text = backend.to_str() if backend is not None and recording.is_first_rank else None
+            self.described = _Described(facts, text, key)
+        return self.described
+
+
+_latest: _Used | None = None
+_used: SideTable[_Used] = SideTable()
+_numbers = itertools.count()
+
+
+def is_latest(tokenizer: Any) -> bool:
+    return _latest is not None and (tokenizer is _latest.original() or tokenizer is _latest.twin)
+
+
+def announce(tokenizer: Any, template: str | None = None) -> None:
+    global _latest
+    if _latest is None or not is_latest(tokenizer):
+        _latest = _used.get(tokenizer) or _used.set(tokenizer, _Used(tokenizer))
+        _latest.template = None
+    _latest.template = template or _latest.template
+
+
+def forget() -> None:
+    global _latest
+    _latest = None
 
 
 def record(recording: Recording) -> int | None:
-    """The number of the event that describes the tokenizer as it is now: a pad token is often set late."""
-    return None if latest is None or recording.is_worker else state.attempt(_record, recording, latest)
+    """The number of the event that describes the latest tokenizer."""
+    return None if _latest is None or recording.is_worker else state.attempt(_record, recording, _latest)
 
 
-def _record(recording: Recording, tokenizer: Any) -> int:
-    template = template_override or getattr(tokenizer, "chat_template", None)
-    special = {name: getattr(tokenizer, f"{name}_token_id", None) for name in ("bos", "eos", "pad", "mask", "sep")}
-    key = ("tokenizer", id(tokenizer), str(template), len(tokenizer.added_tokens_decoder), *special.values())
-    if key not in recording.seen:
-        number = recording.seen[key] = recording.number("tokenizer")
-        recording.event("tokenizer", id=number, **special, **_describe(tokenizer, template, recording.settings.roles))
-        backend = getattr(tokenizer, "backend_tokenizer", None)
-        # Every rank holds the same few megabytes, so one copy is enough.
-        if backend is not None and recording.is_first_rank:
-            recording.put(event_row("tokenizer-file", {"id": number, "json": backend.to_str()}))
-    return recording.seen[key]
+def _record(recording: Recording, latest: _Used) -> int | None:
+    described = latest.describe(recording)
+    if described is None:
+        return None
+    if described.key not in recording.seen:
+        number = recording.seen[described.key] = recording.number("tokenizer")
+        recording.event("tokenizer", id=number, **described.facts)
+        if described.json is not None and recording.is_first_rank:
+            recording.put(event_row("tokenizer-file", {"id": number, "json": described.json}))
+    return recording.seen[described.key]
 
 
 def _encoder(tokenizer: Any) -> Any:
@@ -73,13 +128,13 @@ def _finds_turns(markers: list[dict[str, Any]], ids: list[int]) -> bool:
     return roles.count("user") >= 2 and roles.count("assistant") >= 2
 
 
-def _describe(tokenizer: Any, source: Any, named_roles: dict[str, str]) -> dict[str, Any]:
+def _describe(tokenizer: Any, source: Any, given: str | None, named_roles: dict[str, str]) -> dict[str, Any]:
     # It may take a copy of the tokenizer, which a job with no roles does not need.
     encode: Any = _encoder(tokenizer) if source or named_roles else lambda text: []
     added = dict(tokenizer.added_tokens_decoder)
     template = Template()
     if source and not named_roles:
-        render = functools.partial(tokenizer.apply_chat_template, chat_template=template_override, tokenize=False)
+        render = functools.partial(tokenizer.apply_chat_template, chat_template=given, tokenize=False)
         template = learn(render, [str(token) for token in added.values()], tokenizer.bos_token)
 
     @functools.cache
@@ -118,13 +173,15 @@ def _describe(tokenizer: Any, source: Any, named_roles: dict[str, str]) -> dict[
     # Not every reserved id: under a tokenizer that did not make the data, each one kept would be a word in a bundle.
     ids = (getattr(tokenizer, f"{name}_token_id", None) for name in ("bos", "eos", "pad", "sep", "cls"))
     special = {token for token in ids if token is not None}
-    special |= {token for token, entry in added.items() if entry.special and _ENDING.search(str(entry))}
     special |= {token for marker in markers for token in marker["ids"] if token in added and text_of(token).strip()}
     written = {token for token, entry in added.items() if str(entry) in template.pieces and str(entry).strip()}
-    named = special | written | blank | {token for marker in markers for token in marker["ids"]}
+    # These count only if a model stops on them. Otherwise they may be words of the data, such as control codes.
+    endings = {token for token, entry in added.items() if entry.special and ENDING_NAME.search(str(entry))}
+    named = special | written | endings | blank | {token for marker in markers for token in marker["ids"]}
     return {
         "size": len(tokenizer),
         "special": sorted(special | written),
+        "endings": sorted(endings - special - written),
         "blank": sorted(blank),
         "markers": markers,
         "terminator": first_id(template.terminator),

@@ -1,5 +1,6 @@
 """The background thread that turns queued snapshots into Arrow files. The job's threads never touch the disk."""
 
+import _thread
 import contextlib
 import json
 import os
@@ -21,6 +22,7 @@ QUEUE_BYTES = 48 * 2**20
 DEVICE_BYTES = 512 * 2**20  # of copies that a device has yet to finish
 PATIENCE_SECONDS = 2.0  # how long a full queue may hold the job up, once, before recording stops
 CLOSE_SECONDS = 5.0
+BUSY_SECONDS = 60.0  # the most that is added to either wait while the writer is at work, and not stuck on the disk
 ITEM_BYTES = 1024  # a generous guess at the Python objects of one queued item
 
 # What a job yields: a table's name, with a batch or a single row.
@@ -66,19 +68,24 @@ class Writer:
         self._queued_bytes = self._taken_bytes = self._flushed_bytes = 0
         self._sizes: dict[str, int] = {}  # of each file, as of the last whole flush
         self._wake, self._drained = threading.Event(), threading.Event()
+        self._finished = threading.Event()
         self._closing = self.stopped = False
-        self._thread = threading.Thread(target=self._run, name="ranktrace-writer", daemon=True)
-        self._thread.start()
+        self._is_encoding = False
+        self._encoded_at = 0.0
+        # Not a threading.Thread: a job may join every one of those before it exits.
+        self._thread_id = _thread.start_new_thread(self._run, ())
 
     def put(self, item: Output | Job, size: int = 0) -> None:
         if self.stopped:
             return
         self._queue.append(item)
         self._queued_bytes += size + ITEM_BYTES
-        if self._queued_bytes - self._taken_bytes > WAKE_BYTES and threading.current_thread() is not self._thread:
+        if self._queued_bytes - self._taken_bytes > WAKE_BYTES and threading.get_ident() != self._thread_id:
             self._drained.clear()
             self._wake.set()
-            if self._queued_bytes - self._flushed_bytes > QUEUE_BYTES and not self._drained.wait(PATIENCE_SECONDS):
+            if self._queued_bytes - self._flushed_bytes > QUEUE_BYTES and not self._wait(
+                self._drained, PATIENCE_SECONDS
+            ):
                 self.stopped = True
                 self._queue.append(event_row("gap", {"where": "writer", "cause": "stalled"}))
                 state.warn_once(f"writing to {self._folder} has stalled, so recording stops")
@@ -96,9 +103,18 @@ class Writer:
     def close(self) -> None:
         self._closing = True
         self._wake.set()
-        self._thread.join(PATIENCE_SECONDS if self.stopped else CLOSE_SECONDS)
-        if self._thread.is_alive():
+        if not self._wait(self._finished, PATIENCE_SECONDS if self.stopped else CLOSE_SECONDS):
             state.warn_once(f"writing to {self._folder} has stalled")
+
+    def _wait(self, event: threading.Event, seconds: float) -> bool:
+        """Give the disk this long. A busy machine may take longer to encode a backlog, and that is no stall."""
+        deadline, left = time.monotonic() + seconds + BUSY_SECONDS, seconds
+        while not event.wait(left):
+            now = time.monotonic()
+            left = seconds if self._is_encoding else self._encoded_at + seconds - now
+            if left <= 0 or now > deadline:
+                return False
+        return True
 
     def _run(self) -> None:
         # The first flushes come quickly, so that a rank that is killed at once still leaves a trace.
@@ -122,6 +138,8 @@ class Writer:
             state.warn_once(f"cannot write to {self._folder} ({error}), so recording stops")
             with contextlib.suppress(Exception):
                 self._mark_gap(getattr(error, "strerror", None) or type(error).__name__)
+        finally:
+            self._finished.set()
 
     def _mark_gap(self, cause: str) -> None:
         """Take back the flush that failed, which may free just enough room to say so."""
@@ -155,9 +173,13 @@ class Writer:
         self._taken_bytes = taken = self._queued_bytes
         items = [*self._waiting, *(self._queue.popleft() for _ in range(len(self._queue)))]
         if items:
-            with encoding:
-                encoded = self._encode(items)
-                del items
+            self._is_encoding = True
+            try:
+                with encoding:
+                    encoded = self._encode(items)
+                    del items
+            finally:
+                self._encoded_at, self._is_encoding = time.monotonic(), False
             for table, data in encoded.items():
                 self._append(table, data)
             self._sizes |= {table: self._encoders[table].size for table in encoded}

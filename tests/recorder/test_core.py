@@ -100,7 +100,8 @@ def test_nothing_heavy_is_imported_before_the_job_imports_torch_and_its_sitecust
 import json, sys, ranktrace, sitecustomize
 ranktrace.results("nothing", [1])
 heavy = {"torch", "pandas", "polars", "click", "numpy", "pyarrow", "ranktrace_analyzer"} & {*sys.modules}
-print(json.dumps({"heavy": sorted(heavy), "mine": sitecustomize.MINE, "on": ranktrace.state.settings is not None}))
+ranktrace.records("chats", [[{"role": "user", "content": "before torch is imported"}]])
+print(json.dumps({"heavy": sorted(heavy), "mine": sitecustomize.MINE, "on": ranktrace.state.recording is not None}))
 """
     job = lab.record(sys.executable, "-c", script, environment={"PYTHONPATH": str(lab.folder / "site")}).finish()
     assert job.said == [{"heavy": [], "mine": True, "on": True}]

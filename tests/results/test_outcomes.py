@@ -20,7 +20,8 @@ DECISIONS = {
 
 
 def views(kind, value):
-    ((_, parts),) = columns_of(value)
+    (column,) = columns_of(value)
+    parts = list(column.parts)
     return {digests.tobytes() for _, _, digests in Values(kind, (0, 0), 0, "", parts).digests()}
 
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from ranktrace.arrow_files import Encoder, Lists, build, build_from_rows
 from ranktrace.digest import mix
-from ranktrace.schema import FORMAT_VERSION
+from ranktrace.format.tables import FORMAT_VERSION
 from ranktrace_analyzer import Trace
 
 RULES = ("result-order", "result-duplicates", "result-missing", "gather-corrupt", "collective-mismatch")

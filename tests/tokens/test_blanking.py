@@ -6,7 +6,7 @@ import random
 import pytest
 from torch import nn
 
-from ranktrace.schema import BLANK
+from ranktrace.format.tables import BLANK
 from ranktrace_analyzer.bundling.tokens import blank_sequences, public_tokenizer
 from tests.tokens import builders as b
 from tests.tokens import templates

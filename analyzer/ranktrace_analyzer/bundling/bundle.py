@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, Literal
 
-from ranktrace.schema import FORMAT_VERSION
+from ranktrace.format.tables import FORMAT_VERSION
 from ranktrace_analyzer.bundling.archive import Cut, TooLargeError, write_archive
 from ranktrace_analyzer.bundling.events import KEPT_KEYS
 from ranktrace_analyzer.bundling.redaction import Redaction

@@ -4,7 +4,7 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 
-from ranktrace.schema import BLANK
+from ranktrace.format.tables import BLANK
 from ranktrace_analyzer.reading.processes import Event
 from ranktrace_analyzer.run import Run, derived
 from ranktrace_analyzer.tokens.columns import lists_of

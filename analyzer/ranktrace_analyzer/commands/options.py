@@ -1,24 +1,23 @@
 """Arguments and options that several commands share."""
 
-import re
+import argparse
 from pathlib import Path
 
 import click
 
+from ranktrace.launch.command import LAYOUT_HELP, parse_layout
 from ranktrace_analyzer.errors import RanktraceError
 
 
 def _parse_layout(context: click.Context, option: click.Parameter, value: str | None) -> dict[str, int]:
-    parts = [re.fullmatch(r"\s*([A-Za-z]\w*)=([1-9]\d*)\s*", part) for part in value.split(",")] if value else []
-    if not all(parts):
-        raise click.BadParameter("write NAME=SIZE for each dimension, outermost first, as in dp=4,tp=2")
-    return {part[1]: int(part[2]) for part in parts if part}
+    try:
+        return parse_layout(value or "")
+    except argparse.ArgumentTypeError as error:
+        raise click.BadParameter(str(error)) from None
 
 
 trace_argument = click.argument("trace", type=click.Path(path_type=Path))
-layout_option = click.option(
-    "--layout", callback=_parse_layout, metavar="dp=4,tp=2", help="The parallel layout, outermost dimension first."
-)
+layout_option = click.option("--layout", callback=_parse_layout, metavar="dp=4,tp=2", help=LAYOUT_HELP)
 run_option = click.option(
     "--run", "run_number", type=int, metavar="N", help="Which run, where a folder holds several. Default: the latest."
 )

@@ -6,7 +6,7 @@ import numpy as np
 import polars as pl
 
 from ranktrace.digest import mix
-from ranktrace.schema import BLANK
+from ranktrace.format.tables import BLANK
 from ranktrace_analyzer.run import Run
 from ranktrace_analyzer.tokens.columns import blocks, lists_of
 from ranktrace_analyzer.tokens.rows import MARKS

@@ -3,6 +3,7 @@
 pyarrow allocates whatever a buffer claims to hold and has no way to ask first, so the framing is read here.
 """
 
+import functools
 import struct
 from collections.abc import Iterator, Sequence
 from typing import IO, NamedTuple
@@ -10,10 +11,11 @@ from typing import IO, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from ranktrace.arrow_files import BARE, build
+from ranktrace.arrow_files import build
 from ranktrace_analyzer.errors import RanktraceError
 from ranktrace_analyzer.reading import limits
 from ranktrace_analyzer.reading.column_limits import impossible_column
+from ranktrace_analyzer.reading.file_columns import FileColumns
 from ranktrace_analyzer.reading.sources import Source
 
 CHUNK_BYTES = 16 * limits.MIB  # decompressed
@@ -21,8 +23,6 @@ CHUNK_BYTES = 16 * limits.MIB  # decompressed
 _MAGIC = b"ARROW1\0\0"
 _CONTINUATION = 0xFFFFFFFF
 _LARGEST_METADATA = limits.MIB
-# Every column before `tokens` has two buffers, and its values are the last of its four.
-_TOKEN_BUFFER = 2 * BARE["sequences"].get_field_index("tokens") + 3
 
 
 class _Message(NamedTuple):
@@ -83,28 +83,26 @@ def _read_message(file: IO[bytes], room: int) -> _Message | None:
     return _Message((prefix, metadata, body), sizes)
 
 
-def _decode(stream: bytes, table: str, columns: Sequence[str]) -> pa.Table:
-    wanted = sorted(BARE[table].get_field_index(name) for name in columns)
-    options = pa.ipc.IpcReadOptions(included_fields=wanted, use_threads=False)
+def _decode(stream: bytes, stored: FileColumns, table: str, columns: Sequence[str]) -> pa.Table:
+    options = pa.ipc.IpcReadOptions(included_fields=stored.places(columns), use_threads=False)
     chunk = pa.ipc.open_stream(stream, options=options).read_all()
     chunk.validate(full=True)
+    chunk = stored.conform(chunk, columns)
     if name := impossible_column(chunk, table):
         raise ValueError(f"its `{name}` column holds a value that no recorder writes")
-    return chunk.select(list(columns))
+    return chunk
 
 
-def _weighed_pieces(file: IO[bytes], budget: limits.Budget, path: str, table: str, size: int) -> Iterator[bytes]:
-    """The schema, and then whole record batches, several to a piece."""
-    head = _read_message(file, size - 8)
-    if head is None:
-        return
-    yield (piece := b"".join(head.parts))
-    offset, pending = 8 + len(piece), 0
+def _weighed_pieces(
+    file: IO[bytes], budget: limits.Budget, path: str, stored: FileColumns, offset: int, size: int
+) -> Iterator[bytes]:
+    """The whole record batches from `offset` on, several to a piece."""
+    pending, at = 0, stored.token_buffer
     parts: list[bytes] = []
     while message := _read_message(file, size - offset):
         offset += sum(map(len, message.parts))
         sizes = message.buffer_sizes
-        total, tokens = sum(sizes), sum(sizes[_TOKEN_BUFFER : _TOKEN_BUFFER + 1]) if table == "sequences" else 0
+        total, tokens = sum(sizes), 0 if at is None else sum(sizes[at : at + 1])
         budget.spend(path, offset, total - tokens, tokens)
         parts += message.parts
         pending += total + len(message.parts[1])
@@ -119,18 +117,25 @@ def _chunks(source: Source, path: str, table: str, columns: Sequence[str], size:
     with source.open(path) as file:
         if not _MAGIC.startswith(file.read(8)):
             raise ValueError("it is not an Arrow file")
-        known = source.piece_sizes.get(path)
-        pieces = map(file.read, known) if known else _weighed_pieces(file, source.budget, path, table, size)
-        head = next(pieces, None)
-        if head is None:
+        schema = _read_message(file, size - 8)
+        if schema is None:
             return
-        if not known and not pa.ipc.open_stream(head).schema.equals(BARE[table]):
-            raise ValueError(f"its columns are not those of a ranktrace `{table}` table")
-        sizes = [len(head)]
+        head = b"".join(schema.parts)
+        stored = _columns_of(head, table)
+        if (known := source.piece_sizes.get(path)) is not None:
+            pieces: Iterator[bytes] = map(file.read, known)
+        else:
+            pieces = _weighed_pieces(file, source.budget, path, stored, 8 + len(head), size)
+        sizes = []
         for piece in pieces:
             sizes.append(len(piece))
-            yield _decode(head + piece, table, columns)
+            yield _decode(head + piece, stored, table, columns)
         source.piece_sizes[path] = sizes
+
+
+@functools.lru_cache(64)  # every rank's file begins alike
+def _columns_of(head: bytes, table: str) -> FileColumns:
+    return FileColumns(pa.ipc.open_stream(head).schema, table)
 
 
 def empty_table(table: str) -> pa.Table:

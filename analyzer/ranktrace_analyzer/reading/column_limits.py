@@ -3,24 +3,7 @@
 import numpy as np
 import pyarrow as pa
 
-from ranktrace_analyzer.reading import limits
-
-_ANY = (-np.inf, np.inf)
-_PLACE = {"pass_id": (0, np.inf), "batch": (0, np.inf)}
-_IN_ROW = (0, limits.LONGEST_ROW)
-
-# These columns are never null. Others may be.
-_BOUNDS: dict[str, dict[str, tuple[float, float] | None]] = {
-    "events": {"time": (-1e12, 1e12), "kind": None, "data": None},
-    "batches": _PLACE | {"step": _ANY, "structure": _ANY, "rows": (0, np.inf), "samples": (0, np.inf), "shapes": None},
-    "samples": _PLACE | dict.fromkeys(("slot", "row", "position", "part", "sample", "content", "tag"), _ANY),
-    "sequences": _PLACE | {"row": _ANY, "slot": _ANY, "side": (0, 3), "length": _IN_ROW, "label_kind": (0, 3)},
-    "calls": dict.fromkeys(("pass_id", "batch", "step", "model", "grad", "training", "joined", "matched")),
-    "collectives": dict.fromkeys(("collective", "time", "state", "group")),
-    "values": dict.fromkeys(("kind", "pass_id", "batch", "owner", "name", "digests")),
-    "records": dict.fromkeys(("name", "index")),
-    "views": dict.fromkeys(("view", "part", "sample")),
-}
+from ranktrace.format.tables import ANY, TABLES
 
 
 def _numbers(column: pa.ChunkedArray) -> np.ndarray:
@@ -30,13 +13,14 @@ def _numbers(column: pa.ChunkedArray) -> np.ndarray:
 
 
 def impossible_column(chunk: pa.Table, table: str) -> str | None:
-    bounds = _BOUNDS[table]
     for name, column in zip(chunk.column_names, chunk.columns):
-        if name in bounds and len(column):
-            if column.null_count:
+        bounds = TABLES[table].columns[name].bounds
+        if bounds is None or not len(column):
+            continue
+        if column.null_count:
+            return name
+        if bounds != ANY:
+            numbers = _numbers(column)
+            if not bounds[0] <= numbers.min() <= numbers.max() <= bounds[1]:
                 return name
-            if (own := bounds[name]) not in (None, _ANY):
-                numbers = _numbers(column)
-                if own and not own[0] <= numbers.min() <= numbers.max() <= own[1]:
-                    return name
     return None

@@ -9,11 +9,12 @@ import polars as pl
 import pyarrow as pa
 
 from ranktrace.arrow_files import BARE
-from ranktrace.schema import FORMAT_VERSION
+from ranktrace.format.tables import FORMAT_VERSION
 from ranktrace_analyzer.errors import RanktraceError
 from ranktrace_analyzer.reading import limits
 from ranktrace_analyzer.reading.arrow_stream import read_chunks
 from ranktrace_analyzer.reading.event_shapes import wrong_key
+from ranktrace_analyzer.reading.migrations import check_format, migrate
 from ranktrace_analyzer.reading.sources import Source
 
 Event = dict[str, Any]
@@ -32,13 +33,6 @@ def parse_json(text: str | bytes | None, where: str) -> dict[str, Any]:
     return value
 
 
-def check_format(version: Any, where: str) -> None:
-    if version != FORMAT_VERSION:
-        raise RanktraceError(
-            f"{where} has trace format {version}, and this ranktrace reads format {FORMAT_VERSION}: upgrade ranktrace"
-        )
-
-
 class Process:
     def __init__(self, source: Source, folder: str) -> None:
         self.source, self.folder = source, folder
@@ -47,6 +41,7 @@ class Process:
         self._parsed: dict[str, list[Event]] = {}
         self._texts: dict[str, list[tuple[float, str]]] = {}
         self.last_time = 0.0
+        self._format = FORMAT_VERSION
         self._load_events()
         identities = self.events("process")
         self.info: Event = identities[-1] if identities else {}
@@ -86,6 +81,7 @@ class Process:
         event = parse_json(text, self._path("events"))
         if key := wrong_key(kind, event):
             raise RanktraceError(f"{self._path('events')} is damaged: a `{kind}` event has no possible `{key}`")
+        migrate(self._format, kind, event)
         event["time"] = time
         return event
 
@@ -100,12 +96,13 @@ class Process:
         events = pl.DataFrame(pa.concat_tables(chunks)).drop_nulls()
         kinds, texts = events["kind"], events["data"]
         for text in texts.filter(kinds == "process").head(1):
-            check_format(parse_json(text, path).get("format"), path)
+            self._format = check_format(parse_json(text, path).get("format"), path)
         last = -1
         for last in (kinds == "flush").arg_true().reverse():
             sizes = parse_json(texts[last], path)
-            if not all(table in BARE and type(size) is int for table, size in sizes.items()):
+            if not all(table.isidentifier() and type(size) is int for table, size in sizes.items()):
                 raise RanktraceError(f"{path} is damaged: it lists a file that no trace has")
+            sizes = {table: size for table, size in sizes.items() if table in BARE}  # a later release may add tables
             if all(self.source.sizes.get(self._path(table), 0) >= size for table, size in sizes.items()):
                 self.table_sizes = sizes
                 break

@@ -1,6 +1,6 @@
 from collections.abc import Iterator
 
-from ranktrace.schema import DECODER
+from ranktrace.format.tables import DECODER
 from ranktrace_analyzer.derived.deliveries import place_of
 from ranktrace_analyzer.derived.epochs import Loader, epoch_of_pass, used_loaders
 from ranktrace_analyzer.derived.failures import Failure, fatal_failures

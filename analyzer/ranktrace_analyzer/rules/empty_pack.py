@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import polars as pl
 
-from ranktrace.schema import DECODER
+from ranktrace.format.tables import DECODER
 from ranktrace_analyzer.derived.deliveries import deliveries, place_of
 from ranktrace_analyzer.derived.epochs import Epoch, epoch_of_pass, epochs, used_loaders
 from ranktrace_analyzer.derived.failures import Failure, fatal_failures, frame_name

@@ -2,7 +2,7 @@ from collections.abc import Iterator
 
 import polars as pl
 
-from ranktrace.schema import CHOSEN, REJECTED
+from ranktrace.format.tables import CHOSEN, REJECTED
 from ranktrace_analyzer.findings import Outcome, Skipped, Verified
 from ranktrace_analyzer.rules import rule
 from ranktrace_analyzer.run import Run

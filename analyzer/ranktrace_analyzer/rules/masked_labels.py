@@ -3,7 +3,7 @@ from collections.abc import Iterator
 import numpy as np
 import polars as pl
 
-from ranktrace.schema import CHOSEN, DECODER, REJECTED
+from ranktrace.format.tables import CHOSEN, DECODER, REJECTED
 from ranktrace_analyzer.findings import Finding, Outcome, Verified
 from ranktrace_analyzer.rules import rule
 from ranktrace_analyzer.run import Run

@@ -6,7 +6,7 @@ from typing import Literal
 
 import polars as pl
 
-from ranktrace.schema import CHOSEN, DECODER, LOSS_MASK, SHIFT_LABELS
+from ranktrace.format.tables import CHOSEN, DECODER, LOSS_MASK, SHIFT_LABELS
 from ranktrace_analyzer.derived.epochs import Loader, epoch_of_pass
 from ranktrace_analyzer.run import Run, derived
 from ranktrace_analyzer.tokens.columns import blocks, by_pass

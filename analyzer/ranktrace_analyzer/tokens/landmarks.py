@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ranktrace.arrow_files import Lists
-from ranktrace.schema import BLANK
+from ranktrace.format.tables import BLANK
 from ranktrace_analyzer.tokens.roles import UNKNOWN
 from ranktrace_analyzer.tokens.vocabulary import ANCHOR, ENDS_TURN, SPACE, SPECIAL, Vocabulary
 

@@ -7,7 +7,7 @@ import numpy as np
 import polars as pl
 
 from ranktrace.arrow_files import Lists, offsets_of
-from ranktrace.schema import DECODER
+from ranktrace.format.tables import DECODER
 from ranktrace_analyzer.tokens.columns import lists_of, owners
 from ranktrace_analyzer.tokens.conventions import Labelling
 from ranktrace_analyzer.tokens.landmarks import Landmarks

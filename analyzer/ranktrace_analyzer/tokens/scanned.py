@@ -6,7 +6,7 @@ from functools import cached_property
 
 import polars as pl
 
-from ranktrace.schema import DECODER
+from ranktrace.format.tables import DECODER
 from ranktrace_analyzer.derived.epochs import Loader
 from ranktrace_analyzer.tokens.consumers import Consumer
 from ranktrace_analyzer.tokens.conventions import Labelling

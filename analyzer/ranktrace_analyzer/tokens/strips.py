@@ -8,7 +8,7 @@ import numpy as np
 import polars as pl
 
 from ranktrace.arrow_files import BARE
-from ranktrace.schema import BLANK
+from ranktrace.format.tables import BLANK
 from ranktrace_analyzer.derived.epochs import epoch_of_pass
 from ranktrace_analyzer.evidence import HIDDEN, Strip, Token
 from ranktrace_analyzer.run import Run, derived
@@ -35,7 +35,8 @@ def _tokenizer(run: Run, vocabulary: Vocabulary) -> Any:
     from tokenizers import Tokenizer
 
     try:
-        return Tokenizer.from_str(text)
+        loaded = Tokenizer.from_str(text)
+        return loaded.compile() if hasattr(loaded, "compile") else loaded  # from 1.0 on, only that decodes
     except BaseException as error:  # the library raises bare exceptions, and panics
         if isinstance(error, (KeyboardInterrupt, SystemExit)):
             raise

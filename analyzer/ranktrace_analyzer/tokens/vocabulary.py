@@ -84,8 +84,9 @@ def _markers(event: Event, special: frozenset[int]) -> tuple[Marker, ...]:
 def _from_tokenizer(event: Event, model_stops: frozenset[int]) -> Vocabulary:
     special = _ids(*event["special"])
     markers = _markers(event, special)
+    endings = special | _ids(*event.get("endings", ()))
     # A model's configuration often keeps the default ids of another tokenizer.
-    stops = _ids(event["eos"], event["terminator"]) | model_stops & special - _ids(event["bos"])
+    stops = _ids(event["eos"], event["terminator"]) | (model_stops & endings) - _ids(event["bos"])
     stops -= {marker.ids[0] for marker in markers}
     return Vocabulary(
         **{name: event[name] for name in ("size", "bos", "eos", "pad", "mask", "terminator", "call", "texts")},

@@ -1,5 +1,7 @@
 """Accelerate's loaders read a batch ahead, skip batches, or fetch on one rank for all. What they yield is judged."""
 
+import dataclasses
+import itertools
 from collections import deque
 from collections.abc import Callable, Iterator
 from types import ModuleType
@@ -8,10 +10,11 @@ from typing import Any
 from ranktrace import state
 from ranktrace.hooks.loader import new_pass
 from ranktrace.hooks.saving import note_state
-from ranktrace.outcomes import columns_of, record_values
-from ranktrace.passes import Captured, LoaderFacts, Pass
+from ranktrace.outcomes import record_column
+from ranktrace.passes import Captured, Pass
 from ranktrace.patching import Watch, replace, watch
 from ranktrace.recording import Recording
+from ranktrace.result_columns import columns_of
 
 
 def install_loaders(module: ModuleType) -> None:
@@ -36,7 +39,7 @@ class _Wrapper:
         if self._dispatches:
             self.current = new_pass(recording, vars(loader).get("base_dataloader", loader))
             # The inner loader's length counts the batches of all ranks.
-            self.current.loader = LoaderFacts(self.current.loader.site, self.current.loader.number)
+            self.current.loader = dataclasses.replace(self.current.loader, length=None)
             self.current.description |= {"source": "dispatch", "skipped": loader.skip_batches}
 
     def adopt(self, inner: Pass) -> Pass:
@@ -100,8 +103,8 @@ def _gathered(recording: Recording, accelerator: Any, tensor: Any) -> None:
     gathers = state.thread.scoring
     if gathers is not None:
         order = gathers[recording.place] = gathers.get(recording.place, 0) + 1
-        for (path, parts), _ in zip(columns_of(tensor), range(2)):
-            record_values(recording, "scored", recording.place, -1, f"{order}.{path}", parts)
+        for column in itertools.islice(columns_of(tensor), 2):
+            record_column(recording, "scored", recording.place, -1, column._replace(path=f"{order}.{column.path}"))
 
 
 def _state_loaded(recording: Recording, *args: Any, **kwargs: Any) -> Watch:

@@ -4,6 +4,7 @@ A dataset is a table and an optional list of indices into it. Shuffles and selec
 enough to know where each table's rows came from.
 """
 
+import weakref
 from types import ModuleType
 from typing import Any
 
@@ -14,19 +15,23 @@ from ranktrace.patching import Watch, watch
 from ranktrace.recording import Recording
 from ranktrace.side_table import SideTable
 from ranktrace.sites import caller, is_library, module_of, user_site
-from ranktrace.views import View, new_root
+from ranktrace.views import BLOCK, LARGEST_COPY, View, Whole, grouped, new_root, select, select_range
 
 MOST_NAMED = 1000
+KEPT_INDICES = 2**23  # copied in all, for the tables that outlive the datasets that they were made from
 _COLUMN_METHODS = (
     *("remove_columns", "select_columns", "rename_column", "rename_columns", "flatten"),
     *("cast_column", "with_format", "with_transform"),
 )
 
 _origins: SideTable[View] = SideTable()  # by table
+_copied: weakref.WeakKeyDictionary[View, int] = weakref.WeakKeyDictionary()  # how many indices each holds
 
 
 def install(module: ModuleType) -> None:
-    views.resolvers.append(lambda dataset: _view_of(dataset) if type(dataset) is module.Dataset else None)
+    views.resolvers.append(
+        lambda dataset, may_copy: _view_of(dataset, may_copy) if type(dataset) is module.Dataset else None
+    )
     for name in _COLUMN_METHODS:
         watch(module.Dataset, name, _columns_changed)
     for name in ("map", "add_column"):
@@ -40,14 +45,36 @@ def install(module: ModuleType) -> None:
 
 
 def _origin_of(table: Any) -> View:
-    return _origins.get(table) or _origins.set(table, View([new_root("Dataset", table.num_rows)], table.num_rows))
+    return _origins.get(table) or _origins.set(table, Whole(new_root("Dataset", table.num_rows)))
 
 
-def _view_of(dataset: Any) -> View:
+def _read_indices(dataset: Any, positions: np.ndarray) -> np.ndarray:
+    # Batch by batch, because pyarrow's `take` first joins all of a column.
+    table, indices = dataset._indices, np.zeros(len(positions), np.int64)
+    for number, own in grouped(np.searchsorted(table._offsets, positions, "right") - 1):
+        indices[own] = table._batches[number].column(0).to_numpy()[positions[own] - table._offsets[number]]
+    return indices
+
+
+def _view_of(dataset: Any, may_copy: int = LARGEST_COPY) -> View:
     origin = _origin_of(dataset._data)
     if dataset._indices is None:
         return origin
-    return origin.select(dataset._indices.column(0).to_numpy().astype(np.int64))
+    return select(origin, dataset, dataset._indices.num_rows, _read_indices, may_copy)
+
+
+def _lasting_view_of(dataset: Any) -> View | None:
+    """A view that outlives the dataset; None if there is no room left for its indices."""
+    view = _view_of(dataset, KEPT_INDICES - sum(_copied.values()))
+    if view.is_borrowed:
+        return None
+    if dataset._indices is not None:
+        _copied[view] = view.length or 0
+    return view
+
+
+def _processed(length: int) -> View:
+    return Whole(new_root("Dataset", length, processed=True))
 
 
 def _dataset_made(recording: Recording, dataset: Any, /, arrow_table: Any, *args: Any, **kwargs: Any) -> Watch:
@@ -73,9 +100,8 @@ def _rows_rewritten(recording: Recording, dataset: Any, /, *args: Any, **kwargs:
     if error is None and result._data is not dataset._data and result._indices is None:
         # Packing may happen to give as many packs as there were rows.
         kept = len(result) == len(dataset) and not (packs and kwargs.get("batched"))
-        _origins.set(
-            result._data, _view_of(dataset) if kept else View([new_root("Dataset", len(result), True)], len(result))
-        )
+        source = _lasting_view_of(dataset) if kept else None
+        _origins.set(result._data, source or _processed(len(result)))
 
 
 def _selecting(recording: Recording, dataset: Any, /, *args: Any, **kwargs: Any) -> None:
@@ -86,7 +112,19 @@ def _sliced(recording: Recording, dataset: Any, start: int, length: int, *args: 
     _selecting(recording, dataset)
     result, error = yield
     if error is None and result._data is not dataset._data and result._indices is None:
-        _origins.set(result._data, _view_of(dataset).select(np.arange(start, start + len(result))))
+        source, rows = _lasting_view_of(dataset), range(start, start + len(result))
+        _origins.set(result._data, select_range(source, rows) if source else _processed(len(result)))
+
+
+def _removed(before: View, after: View) -> list[int]:
+    """The lowest root indices that a filter removed. It keeps the order of the rest."""
+    removed, passed = np.zeros(0, np.int64), 0
+    for _, had in before.blocks():
+        kept = after.resolve(np.arange(passed, min(passed + BLOCK, after.length or 0)))[1]
+        gone = had[~np.isin(had, kept)]
+        passed += len(had) - len(gone)
+        removed = np.union1d(removed, gone)[:MOST_NAMED]
+    return removed.tolist()
 
 
 def _filtered(recording: Recording, dataset: Any, /, *args: Any, **kwargs: Any) -> Watch:
@@ -98,13 +136,12 @@ def _filtered(recording: Recording, dataset: Any, /, *args: Any, **kwargs: Any) 
     result, error = yield
     if error is None and len(result) < len(dataset):
         before, after = _view_of(dataset), _view_of(result)
-        had, kept = (view.resolve(np.arange(view.length or 0))[1] for view in (before, after))
         recording.event(
             "filter",
             root=before.roots[0].describe(),
             before=len(dataset),
             after=len(result),
-            removed=np.setdiff1d(had, kept)[:MOST_NAMED].tolist(),
+            removed=_removed(before, after),
             library=library,
             site=site,
             description=kwargs.get("desc"),

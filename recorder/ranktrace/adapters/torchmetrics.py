@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from ranktrace import patching, state
-from ranktrace.patching import replace, uncompiled, watch, watched_call
+from ranktrace.patching import replace, stand_in, watch, watched_call
 from ranktrace.recording import Recording
 from ranktrace.side_table import SideTable
 
@@ -26,14 +26,12 @@ def _wrap_factory(original: Callable[..., Any]) -> Callable[..., Any]:
     def wrap_update(metric: Any, *args: Any, **kwargs: Any) -> Callable[..., Any]:
         update = original(metric, *args, **kwargs)
 
-        @functools.wraps(update)
-        @uncompiled
         def watched(*args: Any, **kwargs: Any) -> Any:
             if patching.is_compiling() or state.recording is None:
                 return update(*args, **kwargs)
             return watched_call(functools.partial(_updated, metric), update, args, kwargs)
 
-        return watched
+        return stand_in(watched, update)
 
     return wrap_update
 

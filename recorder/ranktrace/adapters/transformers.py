@@ -36,25 +36,23 @@ def _model_made(recording: Recording, model: Any, /, *args: Any, **kwargs: Any) 
 
 
 def _tokenizer_used(recording: Recording, tokenizer: Any, /, *args: Any, **kwargs: Any) -> Watch:
-    if tokenizer is not tokenizer_facts.latest and (yield).error is None:
+    if not tokenizer_facts.is_latest(tokenizer) and (yield).error is None:
         tokenizer_facts.announce(tokenizer)
 
 
 def _template_applied(recording: Recording, tokenizer: Any, /, *args: Any, **kwargs: Any) -> None:
-    tokenizer_facts.announce(tokenizer)
-    tokenizer_facts.template_override = kwargs.get("chat_template") or tokenizer_facts.template_override
+    tokenizer_facts.announce(tokenizer, kwargs.get("chat_template"))
 
 
 def _announce_tokenizer(trainer: Any) -> None:
     processor = vars(trainer).get("processing_class", vars(trainer).get("tokenizer"))
     tokenizer = getattr(processor, "tokenizer", processor)
     if hasattr(tokenizer, "added_tokens_decoder"):
-        tokenizer_facts.announce(tokenizer)
         # TRL may train with a template of its own, and a cached dataset never applies it in this process.
         own = vars(trainer).get("chat_template") or (
             None if processor is tokenizer else vars(processor).get("chat_template")
         )
-        tokenizer_facts.template_override = own or tokenizer_facts.template_override
+        tokenizer_facts.announce(tokenizer, own)
 
 
 def _training(recording: Recording, trainer: Any, /, *args: Any, **kwargs: Any) -> Watch:

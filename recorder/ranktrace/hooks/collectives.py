@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import itertools
 import json
 import time
 from types import ModuleType
@@ -10,9 +11,10 @@ from typing import Any
 import torch
 
 from ranktrace import state
-from ranktrace.outcomes import columns_of, record_values
+from ranktrace.outcomes import record_column, record_values
 from ranktrace.patching import Watch, watch
 from ranktrace.recording import Recording
+from ranktrace.result_columns import columns_of
 from ranktrace.sites import caller, module_of, user_site
 from ranktrace.snapshot import Snapshot, dtype_name, is_plain, is_tracing, take
 
@@ -22,6 +24,7 @@ LATER_INTERVAL = 61
 # The job waits for the disk at most this long at a time, and in all this long plus a share of its running time.
 WRITE_SECONDS, WRITE_SHARE = 0.5, 0.002
 FIRST_FORMS = 3
+SLOT_BYTES = 2**15  # a larger slot is digested at once, since a gather has one for every rank
 
 _PLUMBING = (
     "torch.distributed.distributed_c10d",
@@ -75,7 +78,11 @@ def _group(recording: Recording, group: Any) -> tuple[int, list[int]]:
 
 
 def _as_rows(tensor: torch.Tensor, rows: int = 1) -> Snapshot:
-    return take(tensor.detach().reshape(rows, tensor.numel() // rows)) if is_plain(tensor) else Snapshot((), "")
+    if not is_plain(tensor):
+        return Snapshot((), "")
+    tensor = tensor.detach()
+    # Reshaping a strided tensor would copy it whole.
+    return take(tensor[None] if rows == 1 else tensor.reshape(rows, tensor.numel() // rows), SLOT_BYTES)
 
 
 def _share_memory(slots: list[torch.Tensor]) -> bool:
@@ -155,8 +162,8 @@ def _collective(
         if shape:
             record_values(recording, "sent", place, number, "", [_as_rows(sent)])
         if thread.scoring is None and (not shape or recording.latest is not None and not recording.latest.owner.trains):
-            for (path, parts), _ in zip(columns_of(sent), range(4)):
-                record_values(recording, "sent-rows", place, number, path, parts)
+            for column in itertools.islice(columns_of(sent), 4):
+                record_column(recording, "sent-rows", place, number, column)
 
     def leave(how: str = "exit") -> None:
         recording.put(

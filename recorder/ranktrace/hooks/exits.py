@@ -7,16 +7,24 @@ import threading
 from types import ModuleType
 from typing import Any
 
-from ranktrace.patching import Watch, watch
+from ranktrace.patching import Watch, Watcher, watch
 from ranktrace.recording import Recording
 
 
 def install(torch: ModuleType) -> None:
-    watch(sys, "excepthook", _uncaught)
+    _watch_hook(sys, _uncaught)
     watch(sys, "exit", _exit_called)
     watch(os, "_exit", _exit_now)
-    watch(threading, "excepthook", _thread_failed)
+    _watch_hook(threading, _thread_failed)
     watch(multiprocessing.process.BaseProcess, "run", _child_runs)
+
+
+def _watch_hook(module: ModuleType, watcher: Watcher) -> None:
+    # Libraries compare the two names, to learn whether the job has a hook of its own.
+    is_default = module.excepthook is module.__excepthook__
+    watch(module, "excepthook", watcher)
+    if is_default:
+        vars(module)["__excepthook__"] = module.excepthook
 
 
 def _uncaught(recording: Recording, kind: Any, error: BaseException, traceback: Any) -> None:

@@ -6,6 +6,7 @@ from types import ModuleType
 from typing import Any
 
 from ranktrace import state, tokenizer_facts
+from ranktrace.code_keys import files_of
 from ranktrace.hooks.fetch import take_from_worker
 from ranktrace.passes import Captured, LoaderFacts, Pass
 from ranktrace.patching import Watch, watch
@@ -40,7 +41,10 @@ def install(torch: ModuleType) -> None:
 
 
 def facts_of(loader: Any, site: str | None = None) -> LoaderFacts:
-    return _loaders.get(loader) or _loaders.set(loader, LoaderFacts(site or user_site(), next(_loader_numbers)))
+    if known := _loaders.get(loader):
+        return known
+    files = files_of(loader.dataset, loader.collate_fn)
+    return _loaders.set(loader, LoaderFacts(site or user_site(), next(_loader_numbers), files=files))
 
 
 def new_pass(recording: Recording, loader: Any) -> Pass:

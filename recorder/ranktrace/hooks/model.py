@@ -9,20 +9,23 @@ from typing import Any
 import torch
 
 from ranktrace import patching, snapshot, state
+from ranktrace.code_keys import files_of
 from ranktrace.containers import mapping_of
 from ranktrace.model_facts import model_number
-from ranktrace.outcomes import record_values, tensors_in
+from ranktrace.outcomes import record_column, tensors_in
 from ranktrace.passes import BatchRef, Captured, LoaderFacts, Pass
 from ranktrace.patching import Watch, replace, uncompiled, watch, watched_call
 from ranktrace.probes import is_probed, probe
 from ranktrace.recording import Recording
+from ranktrace.result_columns import array_column
 from ranktrace.sites import user_site
-from ranktrace.snapshot import is_tracing, take
-from ranktrace.views import View, new_root
+from ranktrace.snapshot import is_tracing
+from ranktrace.views import Whole, new_root
 from ranktrace.writer import encoding
 
 DIGESTED_CALLS = 4  # of one batch; a decoding loop makes hundreds
 RECORDED_CALLS = 64
+_CHOICES = ("_compiled_call_impl", "_call_impl")
 
 
 def install(torch: ModuleType) -> None:
@@ -36,11 +39,18 @@ def install(torch: ModuleType) -> None:
 
 def _wrap_call(original: Callable[..., Any]) -> Callable[..., Any]:
     thread = state.thread
+    # Where torch's function only chooses what to call next, a nested call takes its place on the stack. So a model
+    # that calls itself goes as deep as it would unrecorded.
+    only_chooses = getattr(original, "__code__", None) and original.__code__.co_names == _CHOICES
 
-    def call(*args: Any, **kwargs: Any) -> Any:
-        if patching.is_compiling() or thread.in_model or state.recording is None:
-            return original(*args, **kwargs)
-        return watched_call(model_called, original, args, kwargs)
+    def call(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if patching.is_compiling():
+            return original(self, *args, **kwargs)
+        if not thread.in_model and state.recording is not None:
+            return watched_call(model_called, original, (self, *args), kwargs)
+        if only_chooses and self._compiled_call_impl is None:
+            return self._call_impl(*args, **kwargs)
+        return original(self, *args, **kwargs)
 
     return call
 
@@ -80,8 +90,9 @@ def _deliver_arguments(recording: Recording, model: int, grad: bool, args: Any, 
             "drop_last": False,
             "workers": 0,
         }
-        view = View([new_root("model inputs", None)], None)
-        recording.seen[key] = Pass(recording, LoaderFacts(user_site(), -1 - grad), view, description)
+        view = Whole(new_root("model inputs", None))
+        loader = LoaderFacts(user_site(), -1 - grad, files=files_of())
+        recording.seen[key] = Pass(recording, loader, view, description)
     recording.seen[key].deliver(Captured({**dict(enumerate(args)), **kwargs}))
 
 
@@ -113,7 +124,7 @@ def model_called(recording: Recording, module: Any, /, *args: Any, **kwargs: Any
             bool(matched),
         )
         recording.put(("calls", row))
-        if is_probed(batch) and batch.calls == 1:
+        if is_probed(batch.batch) and batch.calls == 1:
             probe(
                 recording,
                 batch,
@@ -126,19 +137,19 @@ def model_called(recording: Recording, module: Any, /, *args: Any, **kwargs: Any
         recording.has_evaluated |= not learning
         digested = not learning and batch.calls <= DIGESTED_CALLS and thread.scoring is None
         if digested and not matched and tensors and tensors[0].ndim:
-            record_values(recording, "input", place, call, "", [take(tensors[0])])
+            record_column(recording, "input", place, call, array_column("", tensors[0]))
     del tensors
     thread.in_model = True
     output, error = yield
     thread.in_model = False
     if digested and error is None:
         for path, tensor in tensors_in(output, 2):
-            record_values(recording, "output", place, call, path, [take(tensor)])
+            record_column(recording, "output", place, call, array_column(path, tensor))
 
 
 def _loss_computed(recording: Recording, input: Any, target: Any, *args: Any, **kwargs: Any) -> None:
     batch = recording.consumed
-    if batch is not None and is_probed(batch) and isinstance(input, torch.Tensor) and not is_tracing():
+    if batch is not None and is_probed(batch.batch) and isinstance(input, torch.Tensor) and not is_tracing():
         options = dict(zip(("weight", "size_average", "ignore_index", "reduce", "reduction"), args)) | kwargs
         ignore = int(options.get("ignore_index", -100))
         if ignore >= 0:

@@ -129,7 +129,7 @@ def stuck_device():
 
     take = passes.take
     for step, _ in enumerate(DataLoader(Numbered(400), 4)):
-        passes.take = (lambda value: Unfinished((4,), "int64", writer.QUEUE_BYTES)) if step == 2 else take
+        passes.take = (lambda value, room: Unfinished((4,), "int64", writer.QUEUE_BYTES)) if step == 2 else take
 
 
 def without(name):
@@ -185,7 +185,7 @@ def handler_raises():
 
     signal.signal(signal.SIGUSR1, handler)
     take = passes.take
-    passes.take = lambda value: signal.raise_signal(signal.SIGUSR1) or take(value)
+    passes.take = lambda value, room: signal.raise_signal(signal.SIGUSR1) or take(value, room)
     try:
         Learner().fit(DataLoader(Numbered(8), 4))
     except Preempted:

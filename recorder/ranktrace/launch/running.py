@@ -13,8 +13,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from queue import SimpleQueue
 
+from ranktrace.launch import LaunchError
 from ranktrace.settings import Settings
-from ranktrace_analyzer.errors import RanktraceError
 
 _FORWARDED = ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGALRM", "SIGXCPU")
 _SPREAD_SECONDS = 0.1  # a scheduler signals the processes of a job one at a time
@@ -117,13 +117,13 @@ def launch(command: Sequence[str], settings: Settings) -> int:
         os.makedirs(settings.folder, exist_ok=True)
         _write_launch(settings, started, None)
     except OSError as error:
-        raise RanktraceError(f"cannot write to {settings.folder}: {error.strerror}. The job was not started") from None
+        raise LaunchError(f"cannot write to {settings.folder}: {error.strerror}. The job was not started") from None
     try:
         # Launchers and schedulers pass open descriptors to the job.
         job = subprocess.Popen(command, env=os.environ | settings.environment(os.environ), close_fds=False)
     except OSError as error:
         Path(settings.folder, f"launch-{settings.launch}.json").unlink()
-        raise RanktraceError(f"cannot run {command[0]}: {error.strerror}") from None
+        raise LaunchError(f"cannot run {command[0]}: {error.strerror}") from None
     status = _wait(job)
     # In a thread, so that a stalled filesystem cannot keep the job's status from its caller.
     writing = threading.Thread(target=_write_status, args=(settings, started, status), daemon=True)

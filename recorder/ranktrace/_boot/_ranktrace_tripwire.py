@@ -1,0 +1,112 @@
+"""Watches a process's imports: torch starts the recorder, and each library that it adapts to gets its hooks.
+
+Every Python under `ranktrace record` runs this at start-up, and most of them never train. So it loads no module that
+Python has not loaded already, and whoever imports it at start-up takes it out of `sys.modules` again.
+"""
+
+import os
+import sys
+
+TYPE_CHECKING = False  # importing `typing` would take longer than all the rest
+if TYPE_CHECKING:
+    from importlib.machinery import ModuleSpec
+    from types import ModuleType
+    from typing import Any
+
+# The job's module, and the function that hooks it.
+INSTALLERS = {
+    "torch": "hooks:install",
+    "torch._dynamo.eval_frame": "patching:hide_from_dynamo",
+    "torch.distributed.algorithms.join": "hooks.layout:install_join",
+    "torch.distributed.device_mesh": "hooks.layout:install_mesh",
+    "accelerate.accelerator": "adapters.accelerate:install_accelerator",
+    "accelerate.data_loader": "adapters.accelerate:install_loaders",
+    "datasets.arrow_dataset": "adapters.datasets:install",
+    "lightning.pytorch.trainer.trainer": "adapters.lightning:install",
+    "pytorch_lightning.trainer.trainer": "adapters.lightning:install",
+    "torchdata.stateful_dataloader.stateful_dataloader": "adapters.torchdata:install",
+    "torchmetrics.metric": "adapters.torchmetrics:install",
+    "transformers.generation.utils": "adapters.transformers:install_generation",
+    "transformers.modeling_utils": "adapters.transformers:install_models",
+    "transformers.tokenization_utils_base": "adapters.transformers:install_tokenizers",
+    "transformers.trainer": "adapters.transformers:install_trainer",
+}
+
+_SETTINGS = os.environ.get("RANKTRACE")  # a job may change its environment before it imports torch
+
+
+class RanktraceFinder:
+    def __init__(self) -> None:
+        self._asking: set[str] = set()  # another finder may ask all the others too
+
+    def find_spec(self, name: str, path: "Any" = None, target: "Any" = None) -> "ModuleSpec | None":
+        if name == "ranktrace":
+            return self._find_recorder()
+        spec = self._ask_others(name, path) if name in INSTALLERS else None
+        if spec is not None and spec.loader is not None:
+            spec.loader = _ReportingLoader(spec.loader)  # type: ignore[assignment]
+        return spec
+
+    def _find_recorder(self) -> "ModuleSpec | None":
+        """By path, because the job's Python may not be the one that ranktrace is installed in."""
+        here = os.path.dirname(os.path.abspath(__file__))
+        if os.path.basename(here) != "_boot":  # this is the installed copy, which ranktrace.pth imports
+            return None
+        return self._ask_others("ranktrace", [os.path.dirname(os.path.dirname(here))])
+
+    def _ask_others(self, name: str, path: "Any") -> "ModuleSpec | None":
+        if name in self._asking:
+            return None
+        self._asking.add(name)
+        try:
+            specs = (finder.find_spec(name, path) for finder in sys.meta_path if hasattr(finder, "find_spec"))
+            return next(filter(None, specs), None)
+        finally:
+            self._asking.discard(name)
+
+
+class _ReportingLoader:
+    """Stands in for a module's loader until the module runs."""
+
+    def __init__(self, loader: "Any") -> None:
+        self._loader = loader
+
+    def __getattr__(self, name: str) -> "Any":
+        return getattr(object.__getattribute__(self, "_loader"), name)
+
+    def exec_module(self, module: "ModuleType") -> None:
+        module.__loader__ = self._loader
+        if module.__spec__ is not None:
+            module.__spec__.loader = self._loader
+        self._loader.exec_module(module)
+        _loaded(module)
+
+
+def _loaded(module: "ModuleType") -> None:
+    try:
+        if module.__name__ == "torch" and _SETTINGS:
+            __import__("ranktrace.activation").activation.from_environment(_SETTINGS)
+        if activation := sys.modules.get("ranktrace.activation"):
+            activation.hook(module)
+    except Exception as error:
+        sys.stderr.write(f"ranktrace: not recording this process: {error!r}\n")
+
+
+def _stop_recorder() -> None:
+    if activation := sys.modules.get("ranktrace.activation"):
+        activation.stop()
+
+
+def _watch_imports() -> None:
+    # By name, because this file may run more than once, as a module of its own each time.
+    if any(type(finder).__name__ == RanktraceFinder.__name__ for finder in sys.meta_path):
+        return
+    sys.meta_path.insert(0, RanktraceFinder())
+    # Registered before the job's own exit handlers, so that it runs after them.
+    was_loaded = "atexit" in sys.modules
+    __import__("atexit").register(_stop_recorder)
+    if not was_loaded:
+        del sys.modules["atexit"]
+
+
+_watch_imports()

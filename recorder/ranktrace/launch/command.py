@@ -1,0 +1,99 @@
+"""The options of `ranktrace record`, and the `ranktrace` command of an install that only records."""
+
+import argparse
+import contextlib
+import os
+import re
+import shlex
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from ranktrace import __version__
+from ranktrace.launch import LaunchError
+from ranktrace.launch.libraries import require_libraries
+from ranktrace.launch.running import die_by_signal, launch
+from ranktrace.settings import DEFAULT_TOKEN_CAP, Settings
+
+SUMMARY = "Run COMMAND, unedited, and record where its samples go. Exits with its status."
+LAYOUT_HELP = "The parallel layout, outermost dimension first."
+REFUSED = 2
+
+
+def parse_layout(text: str) -> dict[str, int]:
+    parts = [re.fullmatch(r"\s*([A-Za-z]\w*)=([1-9]\d*)\s*", part) for part in text.split(",")] if text else []
+    if not all(parts):
+        raise argparse.ArgumentTypeError("write NAME=SIZE for each dimension, outermost first, as in dp=4,tp=2")
+    return {part[1]: int(part[2]) for part in parts if part}
+
+
+def _parse_role(text: str) -> tuple[str, str]:
+    role, _, marker = text.partition("=")
+    if not role.isidentifier() or not marker.strip():
+        raise argparse.ArgumentTypeError("write ROLE=MARKER, as in user=USER:")
+    return role, marker
+
+
+def _parse_mebibytes(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError("give a whole number of MiB, 0 or more")
+    return int(text) * 2**20
+
+
+def _parser() -> argparse.ArgumentParser:
+    usage = "%(prog)s [OPTIONS] -- COMMAND..."
+    parser = argparse.ArgumentParser("ranktrace record", usage, SUMMARY, allow_abbrev=False)
+    add = parser.add_argument
+    add("-o", "--output", default="ranktrace-run", metavar="DIR", help="Folder to add to. Default: %(default)s.")
+    add("--run-id", metavar="NAME", help="A name that ties together the nodes of one run.")
+    add("--role", action="append", default=[], type=_parse_role, metavar="ROLE=MARKER", help="Text that begins a turn.")
+    add("--id-field", metavar="NAME", help="The field that holds each sample's own id.")
+    add("--layout", default={}, type=parse_layout, metavar="dp=4,tp=2", help=LAYOUT_HELP)
+    cap_help = f"Token storage for each rank. Default: {DEFAULT_TOKEN_CAP // 2**20}."
+    add("--token-cap", default=DEFAULT_TOKEN_CAP, type=_parse_mebibytes, metavar="MIB", help=cap_help)
+    add("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+    return parser
+
+
+def _say(text: str) -> None:
+    with contextlib.suppress(OSError):
+        print(f"ranktrace: {text}", file=sys.stderr, flush=True)
+
+
+def record(arguments: Sequence[str]) -> NoReturn:
+    parser = _parser()
+    options = parser.parse_args(arguments)
+    command = options.command[1:] if options.command[:1] == ["--"] else options.command
+    if not command:
+        parser.error("give the COMMAND to run")
+    settings = Settings(
+        os.path.abspath(options.output),
+        run_id=options.run_id,
+        roles=dict(options.role),
+        id_field=options.id_field,
+        layout=list(options.layout.items()),
+        token_cap=options.token_cap,
+    )
+    try:
+        require_libraries(command)
+        status = launch(command, settings)
+    except LaunchError as error:
+        _say(str(error))
+        sys.exit(REFUSED)
+    _say(f"recording ended. Next: ranktrace check {shlex.quote(options.output)}")
+    if status < 0:
+        die_by_signal(-status)
+    sys.exit(status)
+
+
+def main() -> None:
+    if sys.argv[1:2] == ["record"]:
+        record(sys.argv[2:])
+    if sys.argv[1:] == ["--version"]:
+        print(f"ranktrace, version {__version__}")
+        return
+    _say(
+        "this install has only `ranktrace record`. For `check` and the other commands, copy the trace folder to a "
+        "machine with all of ranktrace, or run `pip install .` at the top of its clone"
+    )
+    sys.exit(0 if sys.argv[1:] in (["-h"], ["--help"]) else REFUSED)

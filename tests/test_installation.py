@@ -1,31 +1,72 @@
-"""The built wheel works outside the checkout: with no torch, and beside a user's `recorder.py` and `analyzer.py`."""
+"""The built wheels work outside the checkout: alone in a new environment, and beside a user's own `recorder.py`."""
 
+import json
 import os
 import subprocess
 import sys
 import zipfile
+from pathlib import Path
 
 import pytest
+import torch
 
-from traces.cases import FOLDER
+from ranktrace.settings import NEEDED_LIBRARIES
+from tests.commands.running import ranktrace
+from traces.cases import FOLDER, examples
+from traces.record import record
 
-JOB = """
-import analyzer, recorder, ranktrace, torch
-print(analyzer.OWNER, recorder.OWNER, ranktrace.__file__)
+TRAINS = """
+import numpy, torch
 model = torch.nn.Linear(1, 1)
 for batch in torch.utils.data.DataLoader(torch.arange(8.0)[:, None], 2):
     model(batch)
+print("numpy", numpy.__version__)
 """
+JOB = "import analyzer, recorder, ranktrace; print(analyzer.OWNER, recorder.OWNER, ranktrace.__file__)" + TRAINS
+
+
+def build_wheel(project, folder):
+    build = [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", folder]
+    subprocess.run(build, cwd=project, check=True, capture_output=True)
+    return next(folder.glob("*.whl"))
 
 
 @pytest.fixture(scope="module")
-def installed(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("wheel")
-    build = [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", folder]
-    subprocess.run(build, cwd=FOLDER.parent, check=True, capture_output=True)
-    with zipfile.ZipFile(next(folder.glob("*.whl"))) as wheel:
-        wheel.extractall(folder / "site")
-    return folder / "site"
+def wheel(tmp_path_factory):
+    return build_wheel(FOLDER.parent, tmp_path_factory.mktemp("wheel"))
+
+
+@pytest.fixture(scope="module")
+def installed(wheel):
+    with zipfile.ZipFile(wheel) as opened:
+        opened.extractall(wheel.parent / "site")
+    return wheel.parent / "site"
+
+
+class Environment:
+    """A new virtual environment, which gets the newest libraries that pip can find."""
+
+    def __init__(self, folder):
+        self.folder, self.python = folder, folder / "venv" / "bin" / "python"
+        subprocess.run([sys.executable, "-m", "venv", folder / "venv"], check=True)
+
+    def run(self, command):
+        environment = {
+            name: value for name, value in os.environ.items() if not name.startswith(("PYTHON", "RANKTRACE"))
+        }
+        environment["PATH"] = f"{self.python.parent}{os.pathsep}{environment['PATH']}"
+        return subprocess.run(command, shell=True, cwd=self.folder, env=environment, capture_output=True, text=True)
+
+    def output(self, command, status=0):
+        done = self.run(command)
+        assert done.returncode == status, f"{command}\n{done.stdout}{done.stderr}"
+        return done.stdout
+
+    def libraries(self):
+        return {each["name"].lower() for each in json.loads(self.output("pip list --format json"))} - {
+            "pip",
+            "setuptools",
+        }
 
 
 def run(folder, path, *arguments):
@@ -47,5 +88,53 @@ def test_records_beside_modules_named_like_its_folders(installed, tmp_path):
         (tmp_path / f"{name}.py").write_text("OWNER = 'mine'")
     (tmp_path / "job.py").write_text(JOB)
     done = run(tmp_path, [installed], "record", "-o", "run", sys.executable, "job.py")
-    assert done.stdout == f"mine mine {installed / 'ranktrace' / '__init__.py'}\n"
+    assert done.stdout.splitlines()[0] == f"mine mine {installed / 'ranktrace' / '__init__.py'}"
     assert "read all 8" in run(tmp_path, [installed], "check", "run").stdout
+
+
+def test_the_wheel_alone_runs_every_command_on_a_fine_tune_that_was_recorded_elsewhere(wheel, tmp_path):
+    record(next(example for example in examples() if str(example) == "sharegpt-roles/broken"), tmp_path / "run")
+    laptop = Environment(tmp_path)
+    laptop.output(f"pip install --quiet --no-compile {wheel}")
+    assert not {"torch", "transformers"} & laptop.libraries()
+
+    # Only the tokenizer in the trace can spell the text's own words.
+    text = laptop.output("ranktrace show run --sample 0")
+    assert text == ranktrace("show", tmp_path / "run", "--sample", 0).output
+    checked = laptop.output("ranktrace check run", 1)
+    assert checked == ranktrace("check", tmp_path / "run").output and "\N{HORIZONTAL ELLIPSIS}" not in text
+    assert json.loads(laptop.output("ranktrace check run --format json", 1))["verdict"] == "faults"
+    assert "role-unknown" in laptop.output("ranktrace check run --format markdown --text", 1)
+    assert "train loader" in laptop.output("ranktrace show run")
+    assert "rank 0" in laptop.output("ranktrace show run --step 1 --rank 0")
+    assert "may QUOTE" in laptop.output("ranktrace report run --text -o quoting.html")
+    assert "It is redacted" in laptop.output("ranktrace report run -o redacted.html")
+    laptop.output("ranktrace bundle run -o bug.zip && ranktrace bundle run --text all -o text.zip")
+    assert laptop.output("ranktrace show text.zip --sample 0") == text
+    assert "error[role-unknown]" in laptop.output("ranktrace check bug.zip", 1)
+    assert "equal" in laptop.output("ranktrace diff run bug.zip")
+    assert "ShareGPT" in laptop.output("ranktrace explain role-unknown")
+    assert laptop.output("ranktrace record -o other -- python -c 'print(1)'") == "1\n"
+
+
+@pytest.mark.skipif(sys.version_info >= (3, 13), reason="numpy 1 has no wheel")
+def test_the_recorder_alone_records_beside_numpy_1_or_says_what_mends_it(tmp_path):
+    cluster = Environment(tmp_path)
+    alone = build_wheel(FOLDER.parent / "recorder", tmp_path / "wheel")
+    cluster.output(f"pip install --quiet --no-compile 'numpy<2' {alone}")
+    assert cluster.libraries() == {"ranktrace-recorder", *NEEDED_LIBRARIES}
+    assert "only `ranktrace record`" in cluster.run("ranktrace check run").stderr
+
+    # torch comes from the tests' own environment, after the new one's libraries.
+    (tmp_path / "job.py").write_text(
+        f"import sys; sys.path.append({str(Path(torch.__file__).parent.parent)!r})\n{TRAINS}"
+    )
+    command = "ranktrace record -o run -- python job.py"
+    done = cluster.run(command)
+    if cluster.run("python -c 'import pyarrow'").returncode:
+        assert (done.returncode, done.stdout) == (2, "") and "The job was not started" in done.stderr
+        assert not (tmp_path / "run").exists()
+        cluster.output(done.stderr.partition("run: ")[2])
+        done = cluster.run(command)
+    assert done.stdout.startswith("numpy 1."), done.stderr
+    assert "read all 8" in ranktrace("check", tmp_path / "run").output

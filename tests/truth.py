@@ -2,6 +2,9 @@
 
 from ranktrace_analyzer import Trace
 from ranktrace_analyzer.bundling.bundle import write_bundle
+from ranktrace_analyzer.findings import NEEDS_VALUES
+
+MAY_NEED_VALUES = {"result-duplicates", "result-missing", "result-order", "train-eval-leak", "token-out-of-range"}
 
 
 def named_samples(report):
@@ -28,8 +31,15 @@ def assert_truth(report, finds, allows=(), samples=None, passes=()):
         assert set().union(*(named.get(rule, ()) for rule in wanted[0])) == set(samples), report
 
 
+def gist(report):
+    return [(each.rule, each.severity, each.ranks, each.samples, each.count) for each in report.faults]
+
+
 def assert_bundle_agrees(trace, report, path):
+    """It gives the same faults, and passes the same rules, but for those that say that they need the trace."""
     write_bundle(trace, path)
     again = Trace(path).check()
-    assert (again.verdict, named_samples(again)) == (report.verdict, named_samples(report)), again
-    assert passed_rules(again) == passed_rules(report), again
+    assert (again.verdict, gist(again)) == (report.verdict, gist(report)), again
+    need_values = {result.rule for result in again.rules if NEEDS_VALUES in result.unchecked}
+    assert need_values <= MAY_NEED_VALUES, again
+    assert passed_rules(report) - need_values <= passed_rules(again) <= passed_rules(report), again

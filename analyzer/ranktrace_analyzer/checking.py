@@ -1,12 +1,12 @@
 """Runs rules and comes to a verdict."""
 
 import dataclasses
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
 from ranktrace_analyzer.errors import RanktraceError
-from ranktrace_analyzer.findings import Finding, Outcome, Skipped, Verified
+from ranktrace_analyzer.findings import NEEDS_VALUES, Finding, Outcome, Skipped, Verified
 from ranktrace_analyzer.rules import Rule
 from ranktrace_analyzer.run import Run
 
@@ -59,10 +59,35 @@ class Report:
         return render_report(self)
 
 
+def _of_kind(kind: type, outcomes: list[Outcome]) -> list[Outcome]:
+    return [outcome for outcome in outcomes if isinstance(outcome, kind)]
+
+
+def _shareable(full: list[Outcome], bundled: list[Outcome]) -> list[Outcome]:
+    """What may be shared of a rule that tells of values, given what it says of the trace and of its bundle."""
+    findings = [outcome for outcome in full if isinstance(outcome, Finding)]
+    # A note that structure alone does not show is about the data, as one on a dataset's own duplicates is.
+    if not _of_kind(Finding, bundled):
+        findings = [finding for finding in findings if finding.severity != "note"]
+    if findings:
+        return list(findings)
+    if _of_kind(Finding, bundled) or (_of_kind(Verified, bundled) and not _of_kind(Verified, full)):
+        return [Skipped(NEEDS_VALUES)]
+    return bundled
+
+
+def outcomes_of(rule: Rule, run: Run) -> Iterable[Outcome]:
+    if rule.name in run.carried:
+        return run.carried[rule.name]
+    if rule.tells_of_values and run.as_bundle is not None:
+        return _shareable(list(rule.check(run)), list(rule.check(run.as_bundle)))
+    return rule.check(run)
+
+
 def _run_rule(rule: Rule, run: Run, result: RuleResult) -> list[Finding]:
     outcomes: list[Outcome] = []
     try:
-        outcomes.extend(rule.check(run))
+        outcomes.extend(outcomes_of(rule, run))
     except RanktraceError:
         raise
     except (KeyboardInterrupt, SystemExit):
@@ -71,8 +96,10 @@ def _run_rule(rule: Rule, run: Run, result: RuleResult) -> list[Finding]:
         result.broke = True
         outcomes.append(Skipped(f"the rule itself failed with {type(error).__name__}: {str(error)[:200]}"))
     for outcome in outcomes:
-        if isinstance(outcome, Verified) and outcome.statement not in result.verified:
-            result.verified.append(outcome.statement)
+        if isinstance(outcome, Verified):
+            statement = f"{outcome.statement} (seen in the trace)" if outcome.carried else outcome.statement
+            if statement not in result.verified:
+                result.verified.append(statement)
         elif isinstance(outcome, Skipped) and outcome.reason not in result.unchecked:
             result.unchecked.append(outcome.reason)
     return [dataclasses.replace(outcome, rule=rule.name) for outcome in outcomes if isinstance(outcome, Finding)]

@@ -11,6 +11,9 @@ from ranktrace_analyzer.evidence import Evidence
 
 MOST_SAMPLES = 1000
 
+# Why a rule is skipped on a default bundle. Had it found a fault in the trace, the bundle would carry that.
+NEEDS_VALUES = "needs values that a default bundle or report leaves out; it found no error or warning in the trace"
+
 Severity = Literal["error", "warning", "note"]
 
 
@@ -57,6 +60,7 @@ class Verified:
     """A fact that holds, in numbers."""
 
     statement: str
+    carried: bool = False  # as a finding may be
 
 
 @dataclass

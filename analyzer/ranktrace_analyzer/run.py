@@ -10,6 +10,7 @@ import polars as pl
 import pyarrow as pa
 
 from ranktrace.arrow_files import BARE
+from ranktrace_analyzer.findings import Outcome
 from ranktrace_analyzer.reading.arrow_stream import empty_table
 from ranktrace_analyzer.reading.attempts import Attempt
 from ranktrace_analyzer.reading.processes import Event
@@ -55,6 +56,11 @@ class Run:
         self.is_excerpt = False  # from a bundle that was cut to size
         self.earlier: list[Run] = []  # runs that this one may have resumed
         self.named_earlier = False  # the user said that it did
+        self.is_redacted = bool(self.info.get("redacted"))  # it holds no text, and no number of the job's data
+        self.has_values = not self.is_redacted  # its digests show which samples, rows and values are equal
+        self.digest_key = self.info.get("keyed")  # a bundle of format 1 renamed them
+        self.carried: dict[str, list[Outcome]] = {}  # by rule: what it said of the trace, and cannot say of this
+        self.as_bundle: Run | None = None  # set where the outcomes are to be shared
         self._cache: dict[Any, Any] = {}
 
     def events(self, kind: str) -> list[Event]:
@@ -94,6 +100,13 @@ class Run:
                 held[column.name] = _sharing_memory(column, held.values())
             pa.default_memory_pool().release_unused()
         return pl.DataFrame([held[name] for name in ("rank", *names)])
+
+    def shares_digests(self, other: "Run") -> bool:
+        """Whether equal samples have equal digests in both."""
+        return self.has_values and other.has_values and self.digest_key == other.digest_key
+
+    def forget_table(self, table: str) -> None:
+        self._cache.pop(("table", table), None)
 
     def forget(self) -> None:
         """Free all that was read or derived. It is computed afresh when it is next asked for."""

@@ -8,8 +8,8 @@ from typing import Any
 
 import polars as pl
 
-from ranktrace.format.tables import TABLES
-from ranktrace_analyzer.carried import MANIFEST, carried_report
+from ranktrace.format.tables import FORMAT_VERSION, TABLES
+from ranktrace_analyzer.carried import MANIFEST, carried_outcomes, carried_report, without_quotations
 from ranktrace_analyzer.checking import Report, check_runs
 from ranktrace_analyzer.errors import EmptyTraceError, RanktraceError
 from ranktrace_analyzer.reading import limits
@@ -48,16 +48,17 @@ class Trace:
             str(note.get("launch")): s if type(s := note.get("status")) is int else None for note in notes
         }
         self._layout = layout
-        manifests = [_read_json(source, str(name)) for name in names if name.name == MANIFEST]
-        for manifest in manifests:
-            check_format(manifest.get("format"), str(self.path))
-        if len(manifests) > 1:
-            raise RanktraceError(f"{self.path} holds {len(manifests)} bundles; open one of them")
-        self.is_bundle = bool(manifests)
-        self.holds_text = not manifests or manifests[0].get("text") != "none"
+        processes = self._read_processes(names)
+        # A bundle may have been unzipped inside its trace folder. It is never taken for a part of it.
+        recorded = [process for process in processes if "keyed" not in process.info]
+        self.is_bundle = not recorded
+        manifest = self._read_manifest(names, processes) if self.is_bundle else {}
+        self._format = manifest.get("format", FORMAT_VERSION)
+        self.text_was_chosen = self.is_bundle and manifest.get("text") != "none"
+        self.holds_text = not self.is_bundle or self.text_was_chosen or self._format == 1
         # What a bundle that was cut to size says of the full run.
-        self.carried: dict[str, Any] | None = manifests[0].get("cut") if manifests else None
-        recordings = find_recordings(self._read_processes(names))
+        self.carried: dict[str, Any] | None = manifest.get("cut")
+        recordings = find_recordings(recorded or processes)
         self.recordings = len(recordings)
         self.number = self.recordings if run is None else run
         if not 1 <= self.number <= self.recordings:
@@ -68,6 +69,7 @@ class Trace:
         self.attempts: list[Run] = self._runs(recordings[self.number - 1])
         for index, attempt in enumerate(self.attempts):
             attempt.is_excerpt = self.carried is not None
+            attempt.carried = carried_outcomes(manifest, attempt.info["run"])
             attempt.earlier = [*earlier, *self.attempts[:index]]
             attempt.named_earlier = after is not None and index == 0
 
@@ -78,23 +80,24 @@ class Trace:
 
     def redacted(self) -> "Trace":
         """This trace as a default bundle shows it: its findings quote no sample, id, message, source line or path."""
-        if not self.holds_text:
-            return self
-        if self.carried is not None:
+        if self.carried is not None and self.text_was_chosen:
             raise RanktraceError(
                 f"{self.path} was cut to size with text in its findings; --text shows them as they are"
             )
-        from ranktrace_analyzer.bundling.redaction import Redaction
-        from ranktrace_analyzer.bundling.selection import Selection
+        from ranktrace_analyzer.redaction.views import Redaction
 
-        runs = [*self.attempts[0].earlier, *self.attempts]
-        views = Redaction(runs, Selection()).runs
-        for run, view in zip(runs, views):
-            view.named_earlier, view.is_excerpt = run.named_earlier, run.is_excerpt
-            view.info["keyed"] = run.info.get("keyed")  # digests are renamed only when a bundle is written
+        views = Redaction([*self.attempts[0].earlier, *self.attempts]).unquoted
         redacted = copy.copy(self)
         redacted.attempts, redacted.holds_text = views[-len(self.attempts) :], False
+        redacted.carried = self.shareable_cut()
         return redacted
+
+    def shareable_cut(self) -> dict[str, Any] | None:
+        """`carried`, as today's bundles may hold it."""
+        if self.carried is None or self._format > 1:
+            return self.carried
+        roots = (root for run in self.attempts for event in run.events("pass") for root in event["roots"])
+        return without_quotations(self.carried, max((root["length"] or 0 for root in roots), default=0))
 
     def table(self, name: str) -> pl.LazyFrame:
         """A table of the trace format, for all ranks and attempts, with `rank` and `attempt` columns added."""
@@ -127,6 +130,8 @@ class Trace:
         report = check_runs(self.attempts, chosen, required, on_rule)
         if self._newer_launch:
             report.doubts.append("a later command in this folder has recorded nothing; this is the run before it")
+        if self._layout and any(attempt.carried for attempt in self.attempts):
+            report.remarks.append("What this bundle carries was judged when it was made, and not with this layout.")
         if self.recordings > 1 and not self.is_bundle:
             report.remarks.append(f"This is run {self.number} of {self.recordings} in the folder; --run picks another.")
         return report
@@ -135,6 +140,16 @@ class Trace:
     def _is_later(note: dict[str, Any], recordings: list[list[Attempt]], started: float) -> bool:
         known = any(note.get("launch") in attempt.launches for recording in recordings for attempt in recording)
         return not known and isinstance(began := note.get("started"), float) and began > started
+
+    def _read_manifest(self, names: list[PurePosixPath], processes: list[Process]) -> dict[str, Any]:
+        manifests = [_read_json(self.source, str(name)) for name in names if name.name == MANIFEST]
+        if len(manifests) > 1:
+            raise RanktraceError(f"{self.path} holds {len(manifests)} bundles; open one of them")
+        if not manifests and any(process.info.get("redacted") for process in processes):
+            raise RanktraceError(f"{self.path} is a part of a bundle, without its {MANIFEST}; open the whole bundle")
+        manifest = manifests[0] if manifests else {"format": 1, "text": "none"}
+        check_format(manifest.get("format"), str(self.path))
+        return manifest
 
     def _read_processes(self, names: list[PurePosixPath]) -> list[Process]:
         folders = sorted("/".join(name.parts[:-1]) for name in names if name.name == "events.arrow")

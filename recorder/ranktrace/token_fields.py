@@ -66,8 +66,13 @@ def _is_matrix(snapshot: Snapshot) -> bool:
     return snapshot.has_array and len(snapshot.shape) == 2 and snapshot.dtype in _INTEGERS
 
 
+def _are_next_tokens(values: np.ndarray, tokens: np.ndarray) -> bool:
+    """Ones and zeros are labels all the same, where the alphabet has no other letter."""
+    return values.shape[1] > 1 and bool(values.min() < values.max()) and np.array_equal(values[:, :-1], tokens[:, 1:])
+
+
 def _role_by_value(path: str, values: np.ndarray, tokens: np.ndarray) -> str | None:
-    if values.min() >= 0 and values.max() <= 1:
+    if values.min() >= 0 and values.max() <= 1 and not _are_next_tokens(values, tokens):
         ones = values != 0
         if ones.all() or not ones.any():
             return None

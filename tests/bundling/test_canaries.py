@@ -17,10 +17,7 @@ from transformers import AutoTokenizer
 
 from ranktrace.digest import digest_bytes, digest_texts
 from ranktrace_analyzer import Trace
-from ranktrace_analyzer.bundling import archive, redaction
 from ranktrace_analyzer.bundling.bundle import write_bundle
-from ranktrace_analyzer.bundling.events import KEPT_KEYS
-from ranktrace_analyzer.reading.event_shapes import SHAPES
 from tests.bundling import canary_job as job
 from tests.commands.running import ranktrace
 from tests.truth import assert_bundle_agrees, assert_truth
@@ -123,15 +120,32 @@ def test_bundle_that_is_cut_to_size_holds_no_canary(trace, tokenizer, tmp_path):
     assert leaks(tmp_path / "cut.zip", tokenizer) == set()
 
 
-def test_canaries_are_found_when_redaction_is_off(trace, tokenizer, tmp_path, monkeypatch):
-    monkeypatch.setattr(redaction, "public_event", lambda kind, event, number: event)
-    monkeypatch.setattr(redaction, "_PRIVATE", {})
-    monkeypatch.setattr(archive, "DIGEST_COLUMNS", {})
-    monkeypatch.setattr(archive.Renaming, "apply", lambda self, chunk, table: chunk)
-    write_bundle(trace, tmp_path / "bug.zip")
+def test_canaries_are_found_in_the_trace_itself(trace, tokenizer, tmp_path):
+    zipped = shutil.make_archive(tmp_path / "run", "zip", trace.path)
     expected = {*WORDS, "text as ids", "system prompt as ids", "a guess", "a cipher"}
-    # The system prompt is never recorded as text, and a bundle always names its runs afresh.
-    assert leaks(tmp_path / "bug.zip", tokenizer) == expected - {"system prompt", "run id"}
+    assert leaks(zipped, tokenizer) == expected - {"system prompt"}  # that is never recorded as text
+
+
+def test_a_bundle_that_is_unzipped_inside_its_trace_changes_nothing(trace, tmp_path):
+    folder = shutil.copytree(trace.path, tmp_path / "run")
+    commands = [["check", folder], ["check", folder, "--format", "markdown"]]
+    before = [ranktrace(*command) for command in commands]
+    write_bundle(Trace(folder), folder / "bug.zip")
+    for inside in (folder / "bug", folder):
+        shutil.unpack_archive(folder / "bug.zip", inside)
+        assert [ranktrace(*command) for command in commands] == before
+        assert ranktrace("report", folder, "-o", tmp_path / "page.html", "--force").status == 0
+        assert "canary" not in (tmp_path / "page.html").read_text() + before[1].output
+    assert "canarymessage" in before[0].output
+
+
+def test_a_bundle_is_redacted_again_whatever_it_says_of_itself(trace, tmp_path):
+    write_bundle(trace, tmp_path / "bug.zip", "all")
+    shutil.unpack_archive(tmp_path / "bug.zip", tmp_path / "bug")
+    manifest = tmp_path / "bug" / "bundle.json"
+    manifest.write_text(manifest.read_text().replace('"text": "all"', '"text": "none"'))
+    assert "walrus" in ranktrace("check", tmp_path / "bug").output
+    assert "walrus" not in ranktrace("check", tmp_path / "bug", "--format", "markdown").output
 
 
 def test_two_bundles_share_no_digest(trace, tmp_path):
@@ -149,13 +163,6 @@ def test_text_is_held_only_for_the_samples_opted_in(trace, tmp_path, text, shown
     texts = {sample: ranktrace("show", tmp_path / "bug.zip", "--sample", sample).output for sample in (4, 5)}
     assert [sample for sample in texts if f"Case {sample}: the walrus" in texts[sample]] == shown
     assert "canarymessage" not in contents(tmp_path / "bug.zip")[0]
-
-
-def test_every_kind_of_event_is_decided_on():
-    assert SHAPES.keys() - KEPT_KEYS.keys() == {"tokenizer-file"}
-    assert all(
-        set(keys.split()) <= {key.rstrip("?") for key in SHAPES.get(kind, ())} for kind, keys in KEPT_KEYS.items()
-    )
 
 
 def test_bundle_is_not_left_half_written(trace, tmp_path):

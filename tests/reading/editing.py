@@ -7,7 +7,7 @@ import polars as pl
 import pyarrow as pa
 
 from ranktrace.arrow_files import Encoder
-from ranktrace_analyzer.bundling.redaction import as_arrow
+from ranktrace_analyzer.redaction.views import as_arrow
 from traces.cases import FOLDER
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from ranktrace import snapshot
+from ranktrace import digest, snapshot
 from ranktrace.digest import LANES, digest_rows
 from ranktrace.snapshot import take
 
@@ -32,6 +32,18 @@ def test_torch_numpy_lists_and_strided_copies_agree(monkeypatch, fold_elements):
         for same in (tensor, strided, as_numpy(tensor), tensor.flatten(1).tolist()):
             assert take(same).digests().tolist() == expected, seed
         assert take(tensor[-1:]).digests().tolist() == expected[-1:], seed
+
+
+@pytest.mark.parametrize("most", [50, LANES + 7, 3 * LANES])
+def test_a_value_that_is_digested_in_blocks_has_the_same_digests(monkeypatch, most):
+    tensors = [random_tensor(seed) for seed in range(60)]
+    expected = [digest_rows(as_numpy(tensor)).tolist() for tensor in tensors]
+    monkeypatch.setattr(snapshot, "FOLD_ELEMENTS", most)
+    monkeypatch.setattr(digest, "BLOCK_WORDS", most)
+    for tensor, digests in zip(tensors, expected):
+        strided = tensor.transpose(1, -1).contiguous().transpose(1, -1)
+        for same in (tensor, strided, as_numpy(tensor), as_numpy(strided)):
+            assert take(same, room=0).digests().tolist() == digests
 
 
 def test_padding_with_minus_100_changes_nothing_and_any_other_edit_does():

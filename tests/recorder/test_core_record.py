@@ -108,3 +108,29 @@ def test_a_folder_that_cannot_be_written_is_refused_before_the_job_starts(lab):
 def test_a_command_that_does_not_exist_leaves_no_launch_behind(lab):
     assert "cannot run no-such-command" in lab.record("no-such-command").finish(2).errors
     assert not list((lab.folder / "trace").iterdir())
+
+
+def test_a_library_that_does_not_load_is_named_before_the_job_starts(lab):
+    (lab.folder / "site").mkdir()
+    (lab.folder / "site" / "xxhash.py").write_text("raise ImportError('built for another machine')")
+    job = lab.record("touch", "ran", environment={"PYTHONPATH": str(lab.folder / "site")}).finish(2)
+    assert "needs xxhash, which does not load (built for another machine)" in job.errors
+    assert "-m pip install --upgrade xxhash" in job.errors and not (lab.folder / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    "arguments, reason",
+    [
+        (["--role", "user", "true"], "ROLE=MARKER"),
+        (["--layout", "dp", "true"], "NAME=SIZE"),
+        (["--"], "give the COMMAND"),
+    ],
+)
+def test_bad_usage_is_refused(lab, arguments, reason):
+    assert reason in lab.command(*RANKTRACE, "record", *arguments).finish(2).errors
+
+
+@pytest.mark.parametrize("separator", [[], ["--"]])
+def test_the_commands_own_options_are_left_to_it(lab, separator):
+    job = lab.command(*RANKTRACE, "record", "-o", "trace", *separator, "echo", "-o", "--", "--help", "--role")
+    assert job.finish().output == "-o -- --help --role\n"

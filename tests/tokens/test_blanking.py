@@ -7,12 +7,12 @@ import pytest
 from torch import nn
 
 from ranktrace.format.tables import BLANK
-from ranktrace_analyzer.bundling.tokens import blank_sequences, public_tokenizer
 from tests.tokens import builders as b
 from tests.tokens import templates
 from tests.tokens.builders import say
 from tests.tokens.chat_jinja import QWEN_SYSTEM
 from tests.tokens.recorded import bundled, record
+from tests.truth import named_samples
 
 
 def kept_rows(trace):
@@ -36,7 +36,7 @@ def test_the_default_system_prompt_is_neither_in_the_rows_nor_in_the_event(tmp_p
     trace = record(tmp_path, lambda: b.fit_chat("qwen", b.sft_rows("qwen")))
     assert QWEN_SYSTEM in templates.encode("qwen", b.chat(0)).text
     assert "helpful" not in templates.tokenizer_for("qwen").decode(kept_rows(trace)[0])
-    assert "helpful" not in json.dumps(public_tokenizer(trace.run.events("tokenizer")[0] | {"template": QWEN_SYSTEM}))
+    assert "helpful" not in json.dumps(bundled(trace).run.events("tokenizer"))
 
 
 def test_a_short_first_line_after_bos_is_no_role(tmp_path):
@@ -53,7 +53,7 @@ def test_a_short_first_line_after_bos_is_no_role(tmp_path):
 def test_with_no_tokenizer_the_models_special_ids_stay_only_at_the_edges(tmp_path):
     rows = [b.whole([b.BOS, 9, *random.Random(i).choices(range(1, 6), k=30), b.EOS]) for i in b.ALL]
     trace = record(tmp_path, lambda: b.fit(b.llama(), b.loader(rows, b.pad)))
-    assert kept_rows(trace) == [[b.BOS, b.EOS, b.EOS]] * b.N
+    assert kept_rows(trace) == [[b.BOS, b.EOS]] * b.N
 
 
 def test_ids_past_another_tokenizer_and_a_small_embedding_are_not_kept(tmp_path):
@@ -69,12 +69,18 @@ def test_ids_past_another_tokenizer_and_a_small_embedding_are_not_kept(tmp_path)
         )
 
     trace = record(tmp_path, job)
-    assert kept_rows(trace) == [[len(templates.pretrained(b.BERT))]] * b.N
+    assert kept_rows(trace) == [[b.VOCAB]] * b.N  # which says only that the row passes the embedding
     assert not trace.check().faults
 
 
-def test_chosen_rows_keep_their_text(tmp_path):
-    run = record(tmp_path, lambda: b.fit_chat("phi", b.sft_rows("phi"))).run
-    ((rank, chunk),) = run.chunks("sequences")
-    blanked = blank_sequences(run, rank, chunk, [row == 2 for row in range(len(chunk))])
-    assert [new == old for new, old in zip(blanked.to_pylist(), chunk.to_pylist())] == [row == 2 for row in b.ALL]
+def test_the_name_of_an_unknown_role_is_blanked_unless_the_template_was_shown_it(tmp_path):
+    def job():
+        chats = [[say("user", b.text(i)), say("Zoe Moore" if i % 2 else "gpt", b.text(i))] for i in b.ALL]
+        tokenizer = templates.tokenizer_for("chatml")
+        texts = [tokenizer.apply_chat_template(chat, tokenize=False) for chat in chats]
+        b.fit_chat("chatml", [b.whole(tokenizer(text)["input_ids"]) for text in texts])
+
+    trace = record(tmp_path, job)
+    kept = [templates.tokenizer_for("chatml").decode(row) for row in kept_rows(trace)]
+    assert all("gpt" in text for text in kept[::2]) and not any("Z" in text or "Moore" in text for text in kept)
+    assert named_samples(bundled(trace).check()) == named_samples(trace.check()) == {"role-unknown": set(b.ALL)}

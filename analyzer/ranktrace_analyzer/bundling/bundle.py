@@ -1,5 +1,6 @@
 """Makes a bundle: whole if it fits, and otherwise with the full run's findings and the batches around them."""
 
+import contextlib
 import os
 import tempfile
 from collections.abc import Callable, Iterator
@@ -7,14 +8,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, Literal
 
+from ranktrace.format.events import EVENTS
 from ranktrace.format.tables import FORMAT_VERSION
-from ranktrace_analyzer.bundling.archive import Cut, TooLargeError, write_archive
-from ranktrace_analyzer.bundling.events import KEPT_KEYS
-from ranktrace_analyzer.bundling.redaction import Redaction
-from ranktrace_analyzer.bundling.selection import Selection, samples_in_findings
+from ranktrace_analyzer.bundling.archive import Cut, TooLargeError, add_manifest, write_runs
+from ranktrace_analyzer.bundling.carrying import outcomes_to_carry
 from ranktrace_analyzer.checking import Report, check_runs
 from ranktrace_analyzer.errors import RanktraceError
 from ranktrace_analyzer.findings import MOST_SAMPLES
+from ranktrace_analyzer.redaction.selection import Selection, samples_in_findings
+from ranktrace_analyzer.redaction.views import Redaction
 from ranktrace_analyzer.rendering.as_json import report_as_json
 from ranktrace_analyzer.rules import built_in_rules
 from ranktrace_analyzer.run import Run
@@ -42,46 +44,63 @@ def _runs_to_keep(trace: Trace) -> list[Run]:
     return [*saving[-1:], *trace.attempts]
 
 
-def _cuts(runs: list[Run], report: Report) -> Iterator[tuple[Cut, int]]:
+def _cuts(judged: list[Run], written: list[Run], report: Report) -> Iterator[tuple[Cut, int]]:
     """Ever smaller selections, each with how many samples of a finding it keeps."""
-    most_kinds = {*KEPT_KEYS, "tokenizer-file"}
-    for most, kinds in ((50, most_kinds), (3, most_kinds - {"loss", "random", "result", "metric"})):
-        yield Cut(samples_in_findings(runs, report.findings, most, 2), kinds), most
+    twins = dict(zip(judged, written))
+    for most, kinds in ((50, set(EVENTS)), (3, set(EVENTS) - {"loss", "random", "result", "metric"})):
+        places = samples_in_findings(judged, report.findings, most, 2).places
+        yield Cut(Selection(places={(twins[run], rank): own for (run, rank), own in places.items()}), kinds), most
     yield Cut(Selection(), {"process", "end"}), 0
 
 
-def _write(file: IO[bytes], trace: Trace, text: Text, limit: int | None, on_step: Callable[[str], None]) -> Bundle:
-    kept_text = Selection(everything=text == "all")
-    if text == "findings":
-        kept_text = samples_in_findings(trace.attempts, trace.check(on_rule=on_step).findings, MOST_SAMPLES, None)
-    redaction = Redaction(_runs_to_keep(trace), kept_text)
-    manifest: dict[str, Any] = {"format": FORMAT_VERSION, "text": text}
-    batches = [run.table("batches", "samples")["samples"] for run in trace.attempts]
-    samples = int(sum(each.cast(int).sum() for each in batches))
-    if trace.carried is not None:
-        manifest["cut"] = trace.carried
-    if limit is None or samples * _FEWEST_BYTES_A_SAMPLE <= limit:
-        try:
-            write_archive(file, redaction, manifest, limit, None, on_step)
-            return Bundle(file.tell(), text, kept_text.samples, trace.carried and trace.carried["left_out"])  # type: ignore[arg-type]
-        except TooLargeError:
-            pass
-    if trace.carried is not None:
-        raise RanktraceError(f"{trace.path} was already cut to size; make a smaller bundle from the trace itself")
-    # Checked as redacted, so that the findings quote nothing that the bundle may not hold.
-    runs = redaction.runs[-len(trace.attempts) :]
-    report = check_runs(runs, list(built_in_rules().values()), on_rule=on_step)
-    whole = f"{count_of(sum(map(len, batches)), 'batch')} and {count_of(samples, 'delivery', 'deliveries')}"
-    for cut, most in _cuts(runs, report):
-        kept = f"only the batches that hold the first {most} samples of each finding" if cut.batches.has_any else "none"
-        left_out = f"of the run's {whole}, it keeps {kept}"
-        manifest["cut"] = {"left_out": left_out, "report": report_as_json(report)}
-        try:
-            write_archive(file, redaction, manifest, limit, cut, on_step)
-            return Bundle(file.tell(), text, kept_text.samples, left_out)
-        except TooLargeError:
-            pass
-    raise RanktraceError(f"even the findings alone take more than {limit:,} bytes; raise --max-size")
+class _Writing:
+    def __init__(self, trace: Trace, text: Text, limit: int | None, on_step: Callable[[str], None]) -> None:
+        self._trace, self._text, self._limit, self._on_step = trace, text, limit, on_step
+        self._kept_text = Selection(everything=text == "all")
+        if text == "findings":
+            findings = trace.check(on_rule=on_step).findings
+            self._kept_text = samples_in_findings(trace.attempts, findings, MOST_SAMPLES, None)
+        self._redaction = Redaction(_runs_to_keep(trace), self._kept_text if self._kept_text.has_any else None)
+        self._manifest = {"format": FORMAT_VERSION, "text": text}
+
+    def write(self, file: IO[bytes]) -> Bundle:
+        batches = [run.table("batches", "samples")["samples"] for run in self._trace.attempts]
+        samples = int(sum(each.cast(int).sum() for each in batches))
+        if self._limit is None or samples * _FEWEST_BYTES_A_SAMPLE <= self._limit:
+            with contextlib.suppress(TooLargeError):
+                return self._whole(file)
+        if self._trace.carried is not None:
+            raise RanktraceError(
+                f"{self._trace.path} was already cut to size; make a smaller bundle from the trace itself"
+            )
+        whole = f"{count_of(sum(map(len, batches)), 'batch')} and {count_of(samples, 'delivery', 'deliveries')}"
+        return self._cut(file, whole)
+
+    def _finish(self, file: IO[bytes], extra: dict[str, Any]) -> Bundle:
+        add_manifest(file, self._manifest | extra, self._limit)
+        left_out = extra["cut"]["left_out"] if "cut" in extra else None
+        return Bundle(file.tell(), self._text, self._kept_text.samples, left_out)
+
+    def _whole(self, file: IO[bytes]) -> Bundle:
+        write_runs(file, self._redaction.bundled, self._limit, None, self._on_step)
+        if (cut := self._trace.shareable_cut()) is not None:
+            return self._finish(file, {"cut": cut})
+        file.flush()
+        carried = outcomes_to_carry(Path(file.name), self._redaction.unquoted, self._kept_text.has_any, self._on_step)
+        return self._finish(file, {"carried": carried})
+
+    def _cut(self, file: IO[bytes], whole: str) -> Bundle:
+        # Checked as redacted, so that the findings quote nothing that the bundle may not hold.
+        last = slice(-len(self._trace.attempts), None)
+        judged, written = self._redaction.with_text[last], self._redaction.bundled
+        report = check_runs(judged, list(built_in_rules().values()), on_rule=self._on_step)
+        for cut, most in _cuts(judged, written[last], report):
+            kept = f"only the batches that hold the first {most} samples of each finding"
+            left_out = f"of the run's {whole}, it keeps {kept if cut.batches.has_any else 'none'}"
+            with contextlib.suppress(TooLargeError):
+                write_runs(file, written, self._limit, cut, self._on_step)
+                return self._finish(file, {"cut": {"left_out": left_out, "report": report_as_json(report)}})
+        raise RanktraceError(f"even the findings alone take more than {self._limit:,} bytes; raise --max-size")
 
 
 def write_bundle(
@@ -92,10 +111,12 @@ def write_bundle(
     on_step: Callable[[str], None] = lambda step: None,
 ) -> Bundle:
     """The file appears whole or not at all."""
+    if trace.carried is not None and trace.text_was_chosen and text != "all":
+        raise RanktraceError(f"{trace.path} was cut to size with text in its findings; bundle the trace itself")
     try:
         with tempfile.TemporaryDirectory(dir=path.parent, prefix=".ranktrace-") as scratch:
             with open(Path(scratch, "bundle.zip"), "w+b") as file:
-                bundle = _write(file, trace, text, limit, on_step)
+                bundle = _Writing(trace, text, limit, on_step).write(file)
             os.replace(file.name, path)
     except OSError as error:
         raise RanktraceError(f"cannot write {path}: {error.strerror}") from None

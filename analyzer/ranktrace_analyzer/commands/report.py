@@ -42,7 +42,7 @@ def report(
 ) -> None:
     """Write the findings, with pictures, as one HTML page that opens offline.
 
-    A trace folder is redacted as a default bundle is, unless --text is given. A bundle is shown as it is.
+    It is redacted as a default bundle is, unless --text is given. A bundle made with text is shown as it is.
     """
     from ranktrace_analyzer.rendering.html import render_html
     from ranktrace_analyzer.rendering.text import summary_line
@@ -51,7 +51,7 @@ def report(
     refuse_to_overwrite(output, force)
     with progress("reporting") as step:
         opened = Trace(trace, run=run_number, layout=layout, after=after)
-        shown = opened if text or opened.is_bundle else opened.redacted()
+        shown = opened if text or opened.text_was_chosen else opened.redacted()
         checked = shown.check(on_rule=step)
         step("drawing")
         page = render_html(checked, shown.run, shown.holds_text).encode()

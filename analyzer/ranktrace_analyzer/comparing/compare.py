@@ -130,7 +130,7 @@ def diff(
             found.doubts.append(f"{side}: {error}")
     if found.doubts:
         return found
-    by_digest = traces[0].run.info.get("keyed") == traces[1].run.info.get("keyed")
+    by_digest = traces[0].run.shares_digests(traces[1].run)
     if not by_digest:
         found.not_compared.append(
             "the content of samples, ordinary tokens, large seeds and the values of results: a bundle's digests match "

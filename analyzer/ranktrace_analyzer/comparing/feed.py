@@ -6,9 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 
+from ranktrace_analyzer.derived.deliveries import PART_SHIFT
 from ranktrace_analyzer.run import Run
-
-PART_SHIFT = 48  # an id is a root dataset's number, above an index in it
 
 
 @dataclass(eq=False)

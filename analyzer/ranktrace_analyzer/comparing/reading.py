@@ -6,9 +6,9 @@ import numpy as np
 import polars as pl
 
 from ranktrace.digest import mix
-from ranktrace_analyzer.comparing.feed import PART_SHIFT, Feed
+from ranktrace_analyzer.comparing.feed import Feed
 from ranktrace_analyzer.comparing.token_prints import TOKEN_ASPECTS, row_prints
-from ranktrace_analyzer.derived.deliveries import REMOVED, deliveries
+from ranktrace_analyzer.derived.deliveries import PART_SHIFT, REMOVED, deliveries
 from ranktrace_analyzer.derived.epochs import Epoch, Loader, loaders, used_loaders
 from ranktrace_analyzer.derived.layout import layout_of, one_rank_a_replica
 from ranktrace_analyzer.derived.steps import PASS, batches_of

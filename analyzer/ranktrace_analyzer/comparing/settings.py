@@ -4,11 +4,11 @@ from typing import Any
 
 from deepdiff import DeepDiff
 
-from ranktrace_analyzer.bundling.events import SMALL_INTEGER
 from ranktrace_analyzer.comparing.comparison import Setting
 from ranktrace_analyzer.derived.epochs import Loader, used_loaders
 from ranktrace_analyzer.derived.layout import CLAIMED_RANK
 from ranktrace_analyzer.derived.structures import structures_of
+from ranktrace_analyzer.redaction.events import SMALL_SEED
 from ranktrace_analyzer.run import Run
 
 Facts = dict[str, Any]
@@ -23,7 +23,7 @@ def _loader(loader: Loader, by_digest: bool) -> Facts:
     facts["samplers"] = " > ".join(layer["kind"] for layer in info["chain"])
     for layer in info["chain"]:
         own = {name: value for name, value in layer["settings"].items() if name not in CLAIMED_RANK}
-        if not by_digest and abs(own.get("seed", 0)) >= SMALL_INTEGER:
+        if not by_digest and abs(own.get("seed", 0)) >= SMALL_SEED:
             own["seed"] = "(hidden)"
         facts.setdefault(layer["kind"], own)
     return facts

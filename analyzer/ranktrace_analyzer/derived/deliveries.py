@@ -4,11 +4,16 @@ import numpy as np
 import polars as pl
 
 from ranktrace_analyzer.derived.epochs import Epoch
+from ranktrace_analyzer.derived.indices import keyed_passes
 from ranktrace_analyzer.derived.passes import Pass, passes
 from ranktrace_analyzer.derived.steps import step_of
 from ranktrace_analyzer.run import Run, derived
 
 UNKNOWN_ROW, REMOVED = -1, -2
+
+# A sample as one number: its root dataset's place, above its index there.
+PART_SHIFT = 44
+ROOT_INDEX = pl.col("part").cast(pl.Int64) * 2**PART_SHIFT + pl.col("sample")
 
 _USUAL = ("batch", "slot", "row", "position", "part", "sample", "content", "tag")
 _FROM_FEEDER = ("position", "part", "sample", "roles")
@@ -31,7 +36,15 @@ def _index(run: Run) -> tuple[np.ndarray | None, dict[tuple[int, int], tuple[int
 
 
 def of_passes(run: Run, chosen: list[Pass], *columns: str) -> pl.DataFrame:
-    """The rows of the samples table for these passes, as they were recorded."""
+    """The rows of the samples table for these passes. Where they drew keys, `position` and `sample` are -1."""
+    rows = as_recorded(run, chosen, *columns)
+    numbers = [name for name in columns if name in ("position", "sample")]
+    if numbers and any((each.rank, each.id) in keyed_passes(run) for each in chosen):
+        return rows.with_columns(pl.repeat(-1, len(rows), dtype=pl.Int64).alias(name) for name in numbers)
+    return rows
+
+
+def as_recorded(run: Run, chosen: list[Pass], *columns: str) -> pl.DataFrame:
     table = run.table("samples", *columns)
     order, spans = _index(run)
     own = [spans[each.rank, each.id] for each in chosen if (each.rank, each.id) in spans]
@@ -69,11 +82,17 @@ def _dispatched(run: Run, epoch: Epoch, feeder: Pass, columns: list[str]) -> pl.
 def deliveries(run: Run, epoch: Epoch, *columns: str) -> pl.DataFrame:
     """`rank` and some columns of the samples table, sorted by rank, batch and slot."""
     wanted = list(columns or _USUAL)
-    if epoch.first.info["source"] == "dispatch":
+    # A bundle has too little content for that join, so it holds the result.
+    if epoch.first.info["source"] == "dispatch" and run.has_values:
         feeders = (_feeders(run).get((rank, each.id)) for rank, each in epoch.passes.items())
         if feeder := next(filter(None, feeders), None):
             return _dispatched(run, epoch, feeder, wanted)
     return of_passes(run, list(epoch.passes.values()), *wanted)
+
+
+def has_indices(run: Run, epoch: Epoch) -> bool:
+    """Whether its samples were drawn by index: not from a stream, and not by key."""
+    return not epoch.first.info["stream"] and not (deliveries(run, epoch, "position")["position"] == -1).all()
 
 
 def place_of(run: Run, epoch: Epoch, rank: int, batch: int) -> str:

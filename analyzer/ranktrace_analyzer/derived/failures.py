@@ -73,3 +73,7 @@ def fatal_failures(run: Run) -> list[Failure]:
         outside = (_fatal_of(helper.events("failure"), None, status) for helper in run.helpers)
         found = [each for each in outside if each and each.event["type"] not in _LAUNCHER_ERRORS and not each.waited]
     return sorted(found, key=lambda failure: (failure.waited, failure.origin["time"]))
+
+
+def has_failed(run: Run) -> bool:
+    return bool(fatal_failures(run) or exit_status(run))

@@ -1,5 +1,6 @@
 """Each rank's passes over its loaders: how far each got, and whether it trained."""
 
+import functools
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -39,7 +40,7 @@ class Pass:
         """The outermost sampler that is of one of these classes."""
         return next((layer for layer in self.info["chain"] if {layer["kind"], *layer["bases"]} & {*kinds}), None)
 
-    @property
+    @functools.cached_property
     def roots(self) -> tuple[tuple[str, int | None, int], ...]:
         """The datasets whose indices name its samples. Ranks that build the same datasets agree on these."""
         return tuple((root["kind"], root["length"], root["ordinal"]) for root in self.info["roots"])

@@ -1,8 +1,9 @@
-"""The files of a trace, in a folder or in a zip. Nothing is ever extracted."""
+"""The files of a trace, in a folder, a zip or a tar. No name in an archive ever becomes a path on disk."""
 
 import io
 import os
 import stat
+import tarfile
 import zipfile
 import zlib
 from collections.abc import Iterator
@@ -12,15 +13,22 @@ from typing import IO
 
 from ranktrace_analyzer.errors import RanktraceError
 from ranktrace_analyzer.reading import limits
+from ranktrace_analyzer.reading.tars import is_tar, repacked
 
 _USUAL_METHODS = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
 _ZIP_IN_ZIP_GROWTH = 10
-_DAMAGE = (OSError, EOFError, zipfile.BadZipFile, zlib.error, NotImplementedError, RuntimeError, ValueError)
+_DAMAGE = (OSError, EOFError, zipfile.BadZipFile, tarfile.TarError, zlib.error, RuntimeError, ValueError)
+_SIGNS_OF_A_TRACE = ("events.arrow", "bundle.json", "launch-*.json", "*/events.arrow")
 
 
 def _is_wanted(path: str) -> bool:
     # macOS adds a `._name` beside every file that it copies or zips.
     return path.endswith((".arrow", ".json")) and not PurePosixPath(path).name.startswith("._")
+
+
+def _leads_to_trace(link: Path) -> bool:
+    """A trace folder may also hold links to data or checkpoints, which would take long to go through."""
+    return any(next(link.glob(pattern), None) for pattern in _SIGNS_OF_A_TRACE)
 
 
 class Source:
@@ -33,10 +41,15 @@ class Source:
         self._members: dict[str, zipfile.ZipInfo] = {}
         if not path.exists():
             raise RanktraceError(f"{path} does not exist")
-        if not path.is_dir() and not (path.is_file() and zipfile.is_zipfile(path)):
-            raise RanktraceError(f"{path} is neither a trace folder nor a whole zip file")
         try:
-            self.sizes = self._list_folder() if path.is_dir() else self._list_archive()
+            if path.is_dir():
+                self.sizes = self._list_folder()
+            elif path.is_file() and is_tar(path):
+                self.sizes = self._list_archive(repacked(path, _is_wanted))
+            elif path.is_file() and zipfile.is_zipfile(path):
+                self.sizes = self._list_archive(zipfile.ZipFile(path))
+            else:
+                raise RanktraceError(f"{path} is neither a trace folder nor a whole zip or tar file")
         except _DAMAGE as error:
             raise RanktraceError(f"cannot read {path}: {error}") from None
         self.budget = limits.Budget(path.stat().st_size if self._archive else sum(self.sizes.values()))
@@ -53,8 +66,14 @@ class Source:
 
     def _list_folder(self) -> dict[str, int]:
         sizes, seen = {}, 0
-        for folder, subfolders, names in os.walk(self.path):
-            relative = Path(folder).relative_to(self.path)
+        entered = set()  # links may form a ring
+        for folder, subfolders, names in os.walk(self.path, followlinks=True):
+            relative, real = Path(folder).relative_to(self.path), os.path.realpath(folder)
+            is_stray_link = relative.parts and os.path.islink(folder) and not _leads_to_trace(Path(folder))
+            if real in entered or is_stray_link:
+                subfolders.clear()
+                continue
+            entered.add(real)
             if len(relative.parts) >= limits.DEEPEST_FOLDER:
                 subfolders.clear()
             seen += len(names) + 1
@@ -65,8 +84,8 @@ class Source:
                     sizes[(relative / name).as_posix()] = file.stat().st_size
         return sizes
 
-    def _list_archive(self) -> dict[str, int]:
-        self._archive = zipfile.ZipFile(self.path)
+    def _list_archive(self, archive: zipfile.ZipFile) -> dict[str, int]:
+        self._archive = archive
         # Artifact stores zip whatever they are given, a zip too.
         files = [
             member for member in self._archive.infolist() if not member.is_dir() and "__MACOSX" not in member.filename

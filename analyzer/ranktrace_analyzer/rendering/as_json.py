@@ -5,7 +5,7 @@ from typing import Any
 
 from ranktrace_analyzer.checking import Report
 from ranktrace_analyzer.evidence import Evidence
-from ranktrace_analyzer.findings import Finding
+from ranktrace_analyzer.findings import Finding, Outcome, Skipped, Verified
 
 
 def evidence_as_json(evidence: list[Evidence]) -> list[dict[str, Any]]:
@@ -17,6 +17,15 @@ def _finding(finding: Finding) -> dict[str, Any]:
     fields["evidence"] = evidence_as_json(finding.evidence)
     del fields["follows"]
     return fields
+
+
+def outcomes_as_json(outcomes: list[Outcome]) -> dict[str, Any]:
+    """For a bundle to carry."""
+    return {
+        "findings": [_finding(each) | {"follows": each.follows} for each in outcomes if isinstance(each, Finding)],
+        "verified": [each.statement for each in outcomes if isinstance(each, Verified)],
+        "skipped": [each.reason for each in outcomes if isinstance(each, Skipped)],
+    }
 
 
 def report_as_json(report: Report) -> dict[str, Any]:

@@ -24,7 +24,7 @@ def _wrap(lead: str, text: str, indent: int | None = None) -> list[str]:
 
 def finding_notes(finding: Finding) -> list[str]:
     follows = [f"this follows from {finding.cause}"] if finding.cause else []
-    carried = ["found in the full run; this bundle was cut to size and cannot show it again"] if finding.carried else []
+    carried = ["found in the full run; this bundle holds too little to show it again"] if finding.carried else []
     return [*follows, *finding.notes, *carried]
 
 

@@ -28,6 +28,7 @@ class Column:
 
 @dataclass(eq=False)
 class Result:
+    id: int  # of its event
     name: str
     how: str  # `saved`, `named` by the user, `returned` or `scored` by a library, or `local` to each rank
     site: str
@@ -41,21 +42,26 @@ class Result:
         return self.ranks[0]
 
 
+def _column(name: str, blocks: dict[str, list[np.ndarray]]) -> Column:
+    """A long column was recorded a block at a time."""
+    return Column(name, {kind: own[0] if len(own) == 1 else np.concatenate(own) for kind, own in blocks.items()})
+
+
 @derived
 def results(run: Run) -> list[Result]:
     """In each rank's order. A result that several ranks hold alike is given once."""
     if not run.events("result"):
         return []
     table = values(run)
-    views: dict[tuple[int, int], dict[str, dict[str, np.ndarray]]] = defaultdict(lambda: defaultdict(dict))
+    views: dict[tuple[int, int], dict[str, dict[str, list[np.ndarray]]]] = defaultdict(lambda: defaultdict(dict))
     own = table.index.filter(pl.col("kind").str.starts_with("result")).sort("start")
     for rank, owner, name, kind, start, size in own.select("rank", "owner", "name", "kind", "start", "size").rows():
-        views[rank, owner][name][kind] = table.digests[start : start + size]
+        views[rank, owner][name].setdefault(kind, []).append(table.digests[start : start + size])
     found: list[Result] = []
     earlier: dict[tuple[object, ...], Result] = {}
     for event in run.events("result"):
         named = views.get((event["rank"], event["id"]), {})
-        columns = [Column(name, kinds) for name, kinds in named.items() if "result" in kinds]
+        columns = [_column(name, kinds) for name, kinds in named.items() if "result" in kinds]
         heads = (column.views["result"][:16].tobytes() for column in columns)
         twin = earlier.get(key := (event["id"], event["site"], event["how"], *heads))
         if twin and all(np.array_equal(a.views["result"], b.views["result"]) for a, b in zip(twin.columns, columns)):
@@ -63,6 +69,6 @@ def results(run: Run) -> list[Result]:
         else:
             pass_id, batch = event["place"]
             facts = event.get("name") or "", event["how"], event["site"], event["time"], (pass_id, batch)
-            earlier[key] = Result(*facts, [event["rank"]], columns)
+            earlier[key] = Result(event["id"], *facts, [event["rank"]], columns)
             found.append(earlier[key])
     return found

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ranktrace_analyzer.derived.deliveries import REMOVED, deliveries
+from ranktrace_analyzer.derived.deliveries import PART_SHIFT, REMOVED, deliveries
 from ranktrace_analyzer.derived.epochs import Epoch
 from ranktrace_analyzer.run import Run, derived
 
@@ -135,7 +135,7 @@ def evaluated(run: Run, epoch: Epoch) -> Evaluated | None:
     # Ranks that draw the same positions may each hold a part of the data.
     if rank[0] != rank[-1] and 2 * (np.bincount(key) > 1).sum() > key.max() + 1:
         if not _agree(key, sample).all():
-            root = (column("part").astype(np.int64) << 48) + sample
+            root = (column("part").astype(np.int64) << PART_SHIFT) + sample
             key = _dense(root)
             has_order = bool(((np.diff(root) > 0) == (np.diff(position) > 0))[np.diff(rank) == 0].all())
         elif 4 * (~_agree(key, column("content"))).sum() > len(key) - key.max():

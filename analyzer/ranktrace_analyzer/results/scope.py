@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from ranktrace_analyzer.derived.epochs import used_loaders
-from ranktrace_analyzer.findings import Skipped
+from ranktrace_analyzer.findings import NEEDS_VALUES, Skipped
 from ranktrace_analyzer.results.matching import Match
 from ranktrace_analyzer.results.origins import Origin, origins
 from ranktrace_analyzer.run import Run, derived
@@ -88,6 +88,8 @@ def scope(run: Run) -> Scope:
         match, what = origin.match, f"the result at {origin.result.site}"
         if origin.unfinished:
             found.reasons[f"{what} follows an evaluation that the trace does not show to its end on every rank"] = None
+        elif match is None and not run.has_values:
+            found.reasons[NEEDS_VALUES] = None
         elif match is None or match.pattern == "dataset" and not match.decided or _is_bare_index(origin, match):
             found.reasons[f"the rows of {what} could not be tied to samples; if they are predictions, {NAME_THEM}"] = (
                 None

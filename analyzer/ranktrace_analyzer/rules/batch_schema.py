@@ -1,6 +1,7 @@
 from collections.abc import Iterator
 
 from ranktrace.format.tables import DECODER
+from ranktrace_analyzer.derived.batch_keys import data_paths
 from ranktrace_analyzer.derived.deliveries import place_of
 from ranktrace_analyzer.derived.epochs import Loader, epoch_of_pass, used_loaders
 from ranktrace_analyzer.derived.failures import Failure, fatal_failures
@@ -42,9 +43,10 @@ def _misuse(run: Run, failure: Failure) -> Finding | None:
     )
 
 
-def _difference(usual: Use, odd: Use) -> tuple[str, Severity] | None:
+def _difference(run: Run, usual: Use, odd: Use) -> tuple[str, Severity] | None:
     one, other = ({path: (dtype, ndim) for path, dtype, ndim in use.structure["fields"]} for use in (usual, odd))
-    for path in one.keys() & other.keys():
+    data = data_paths(run, usual.structure) | data_paths(run, odd.structure)
+    for path in sorted((one.keys() & other.keys()) - data):
         # A list of lists becomes an array whenever its rows happen to have one length.
         if one[path] != other[path] and one[path][0] not in _NOT_ARRAYS and other[path][0] not in _NOT_ARRAYS:
             index = 0 if one[path][0] != other[path][0] else 1
@@ -53,6 +55,8 @@ def _difference(usual: Use, odd: Use) -> tuple[str, Severity] | None:
     # Numbered entries may be one a sample, and so vary with the batch.
     named = [{path for path in fields if not any(map(str.isdecimal, path.split(".")))} for fields in (one, other)]
     absent = named[0] - {*other, *odd.structure["containers"]}, named[1] - {*one, *usual.structure["containers"]}
+    if absent[0] | absent[1] <= data:  # a dict with an entry for each sample
+        return None
     lacks, gains = (sorted(f"`{path}`" for path in paths) for paths in absent)
     if lacks and gains:
         return f"there is {join_words(gains)} in place of {join_words(lacks)}", "warning"
@@ -83,11 +87,11 @@ def _judge(run: Run, loader: Loader) -> Iterator[Outcome]:
     uses = structures_of(run, loader)
     findings = []
     for use in uses:
-        where = place_of(run, use.epoch, use.rank, use.batch) if use is not uses[0] or _labels_misfit(run, use) else ""
         if message := _labels_misfit(run, use):
+            where = place_of(run, use.epoch, use.rank, use.batch)
             help = "put the prompt and the answer in one row, and mask the prompt's labels with -100"
             findings.append(Finding(message, ranks=use.ranks, dataset=loader.name, where=where, help=help))
-        elif difference := _difference(uses[0], use):
+        elif difference := _difference(run, uses[0], use):
             rows = {
                 f"{count_of(each.count, 'batch')}": [describe(each.structure, each.shapes, True)]
                 for each in (uses[0], use)
@@ -99,7 +103,7 @@ def _judge(run: Run, loader: Loader) -> Iterator[Outcome]:
                     ranks=use.ranks,
                     dataset=loader.name,
                     count=use.count,
-                    where=where,
+                    where=place_of(run, use.epoch, use.rank, use.batch),
                     evidence=[Table(rows)],
                     help="make the dataset return the same fields and types for every sample",
                 )
@@ -130,8 +134,8 @@ def batch_schema(run: Run) -> Iterator[Outcome]:
 
     ## What it leaves alone
 
-    Labels that the step makes itself; preference and generation batches; unused loaders. An optional field that only
-    some batches have is a note.
+    Labels that the step makes itself; preference and generation batches; unused loaders; a dict whose keys are data,
+    such as one entry for each sample. An optional field that only some batches have is a note.
     """
     misuses = [finding for failure in fatal_failures(run) if (finding := _misuse(run, failure))]
     if misuses:

@@ -3,6 +3,7 @@ from collections.abc import Iterator
 
 from ranktrace_analyzer.derived.epochs import epoch_of_pass
 from ranktrace_analyzer.derived.failures import Failure, exit_status, fatal_failures, frame_name
+from ranktrace_analyzer.derived.indices import fetched_indices
 from ranktrace_analyzer.derived.stops import describe_batch, describe_stops, stops
 from ranktrace_analyzer.evidence import Lines
 from ranktrace_analyzer.findings import Finding, Outcome, Skipped, Verified
@@ -31,7 +32,7 @@ def _fetching(run: Run, failure: Failure) -> tuple[str, list[int], str | None]:
         return "", [], None
     if fetch := failure.fetch:
         epoch = epoch_of_pass(run).get((failure.rank, fetch["place"][0]))
-        samples = [sample for sample in fetch["samples"] if sample >= 0]
+        samples = [sample for sample in fetched_indices(run, failure.rank, fetch) if sample >= 0]
         samples = [fetch["index"]] if fetch.get("index") in samples else samples
         worker = f" in loader worker {fetch['worker']}" if fetch["worker"] >= 0 else ""
         what = name_numbers("sample", samples) if samples else f"batch {fetch['place'][1]}"

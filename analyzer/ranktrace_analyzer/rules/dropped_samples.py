@@ -3,7 +3,7 @@ from collections.abc import Iterator
 import numpy as np
 import polars as pl
 
-from ranktrace_analyzer.derived.deliveries import REMOVED, deliveries, place_of
+from ranktrace_analyzer.derived.deliveries import REMOVED, deliveries, has_indices, place_of
 from ranktrace_analyzer.derived.epochs import Epoch, Loader, epochs, used_loaders
 from ranktrace_analyzer.derived.layout import CLAIMED_WORLD, layout_of
 from ranktrace_analyzer.findings import Finding, Outcome, Skipped, Verified
@@ -99,6 +99,8 @@ def _unread(run: Run, loader: Loader) -> Iterator[Outcome]:
         read = f"all but at most {dropped:,} (drop_last) of" if dropped else "all"
         finished = count_of(len(sound), "finished epoch" if loader.phase == "train" else "finished pass")
         yield Verified(f"{finished} read {read} {sound[0].length:,} {loader.name} samples")
+    elif not loader.first.info["stream"] and loader.first.batches and not has_indices(run, loader.epochs[0]):
+        yield Skipped(f"the {loader.name} loader draws keys and not indices, so there is no list to compare with")
     elif loader.first.info["length"] is None:
         yield Skipped(f"the {loader.name} data is a stream, with no list of samples to compare with")
     elif not any(epoch.finished for epoch in loader.epochs):

@@ -5,7 +5,7 @@ import polars as pl
 from ranktrace_analyzer.derived.deliveries import deliveries
 from ranktrace_analyzer.derived.epochs import Epoch, used_loaders
 from ranktrace_analyzer.derived.layout import layout_of, one_rank_a_replica
-from ranktrace_analyzer.findings import Finding, Outcome, Skipped, Verified
+from ranktrace_analyzer.findings import NEEDS_VALUES, Finding, Outcome, Skipped, Verified
 from ranktrace_analyzer.rules import rule
 from ranktrace_analyzer.run import Run
 from ranktrace_analyzer.shards.claims import claims_of, draws_random_numbers
@@ -68,7 +68,10 @@ def _judge(run: Run, epoch: Epoch) -> Outcome | None:
     if found := one_content(run, epoch):
         return found
     tally = tally_of(run, epoch)
-    if tally is not None and tally.relation != "own":
+    by_index = tally is not None and tally.relation != "own"
+    if not run.has_values and not (by_index and len(one_rank_a_replica(run, epoch)) > 1):
+        return Skipped(NEEDS_VALUES)
+    if tally is not None and by_index:
         outcome = _repeats_by_index(run, epoch, tally)
     elif found := repeats_by_content(run, epoch):
         outcome = found

@@ -2,7 +2,7 @@ from collections.abc import Iterator
 
 import polars as pl
 
-from ranktrace_analyzer.derived.deliveries import deliveries, place_of
+from ranktrace_analyzer.derived.deliveries import deliveries, has_indices, place_of
 from ranktrace_analyzer.derived.epochs import Epoch, used_loaders
 from ranktrace_analyzer.derived.layout import Layout, layout_of
 from ranktrace_analyzer.findings import Finding, Outcome, Skipped, Verified
@@ -22,9 +22,9 @@ def _batches_are_replaced(run: Run, epoch: Epoch, layout: Layout, rank: int) -> 
 
 def _compare(run: Run, epoch: Epoch, layout: Layout) -> tuple[Finding | None, int]:
     """The first mismatch, and how many batches were compared."""
-    indexed, alike = not epoch.first.info["stream"], not layout.slices_sequences and not layout.has_stages
+    indexed, alike = has_indices(run, epoch), not layout.slices_sequences and not layout.has_stages
     columns = ["sample"] * indexed + ["content"] * alike
-    if not columns:
+    if not columns or not (indexed or run.has_values):
         return None, 0
     batches = (
         deliveries(run, epoch, "batch", "slot", *columns)

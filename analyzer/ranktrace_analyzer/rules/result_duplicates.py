@@ -9,11 +9,12 @@ from ranktrace_analyzer.results.describing import name_samples
 from ranktrace_analyzer.results.matching import Match
 from ranktrace_analyzer.results.padding import DROP_BY_ID, describe_padding, early_padding, padded_metrics, padded_steps
 from ranktrace_analyzer.results.scope import NAME_THEM, Traced, by_cause, held, scope
-from ranktrace_analyzer.rules import rule
+from ranktrace_analyzer.rules import rule, tells_of_values
 from ranktrace_analyzer.run import Run
 from ranktrace_analyzer.wording import agree, count_of, name_ranks
 
 
+@tells_of_values
 @rule
 def result_duplicates(run: Run) -> Iterator[Outcome]:
     """Final results count a sample twice.

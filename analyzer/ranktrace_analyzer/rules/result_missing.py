@@ -8,11 +8,12 @@ from ranktrace_analyzer.results import describing
 from ranktrace_analyzer.results.columns import results
 from ranktrace_analyzer.results.evaluated import Evaluated
 from ranktrace_analyzer.results.scope import Traced, by_cause, held, scope
-from ranktrace_analyzer.rules import rule
+from ranktrace_analyzer.rules import rule, tells_of_values
 from ranktrace_analyzer.run import Run
 from ranktrace_analyzer.wording import agree, count_of, name_ranks
 
 
+@tells_of_values
 @rule
 def result_missing(run: Run) -> Iterator[Outcome]:
     """Final results lack samples that were evaluated.

@@ -13,10 +13,11 @@ from ranktrace_analyzer.results.identifiers import carries_ids, is_labelled
 from ranktrace_analyzer.results.matching import Match, match_beside
 from ranktrace_analyzer.results.origins import Origin
 from ranktrace_analyzer.results.scope import NAME_THEM, Traced, by_cause, scope
-from ranktrace_analyzer.rules import rule
+from ranktrace_analyzer.rules import rule, tells_of_values
 from ranktrace_analyzer.run import Run, derived
 
 
+@tells_of_values
 @rule
 def result_order(run: Run) -> Iterator[Outcome]:
     """Final results are not in dataset order and carry no ids.

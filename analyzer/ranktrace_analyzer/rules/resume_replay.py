@@ -35,7 +35,7 @@ def _judge(run: Run, epoch: Epoch, checkpoint: Checkpoint) -> Outcome:
         return _after_whole_epoch(run, epoch, checkpoint)
     column, claims = identity_column(run, epoch, checkpoint.run), claims_of(run, epoch)
     if column is None:
-        return Skipped("a stream cannot be compared across bundles that were keyed apart; check the two traces")
+        return Skipped("these samples have no indices, and a bundle lacks their contents; check the two traces")
     columns, unused = ("batch", "sample", "content"), thrown_away(run, epoch.first)
     before = deliveries(checkpoint.run, checkpoint.epoch, *columns).filter(pl.col("batch") < checkpoint.batches)
     after = deliveries(run, epoch, *columns).filter(pl.col("batch") >= unused)

@@ -5,12 +5,12 @@ import polars as pl
 
 from ranktrace_analyzer.derived.deliveries import deliveries, place_of
 from ranktrace_analyzer.derived.epochs import Loader, used_loaders
-from ranktrace_analyzer.derived.failures import exit_status, fatal_failures
+from ranktrace_analyzer.derived.failures import fatal_failures, has_failed
 from ranktrace_analyzer.derived.passes import passes
-from ranktrace_analyzer.findings import Finding, Outcome, Verified
+from ranktrace_analyzer.findings import NEEDS_VALUES, Finding, Outcome, Skipped, Verified
 from ranktrace_analyzer.rules import rule
 from ranktrace_analyzer.run import Run
-from ranktrace_analyzer.tokens.consumers import consumer_of
+from ranktrace_analyzer.tokens.consumers import consumer_of, ranges_matter
 from ranktrace_analyzer.tokens.offenders import Offenders, how_many, of_loader, readable, skipped, unread
 from ranktrace_analyzer.tokens.rows import Rows
 from ranktrace_analyzer.tokens.scanned import Scan, shows
@@ -27,7 +27,7 @@ def _first_past(limit: int, rows: Rows) -> tuple[int, int]:
 
 def _ended_run(run: Run, first: pl.DataFrame) -> bool:
     """Whether the run failed at one of these batches. A model that went on past them has some way to handle them."""
-    if not (fatal_failures(run) or exit_status(run)):
+    if not has_failed(run):
         return False
     places = first.unique("rank", keep="first").select("rank", "pass_id", "batch").iter_rows()
     later = ((passes(run)[rank, pass_id], batch) for rank, pass_id, batch in places)
@@ -105,10 +105,11 @@ def _classes(run: Run, loader: Loader) -> Iterator[Outcome]:
         return
     rows = pl.concat(rows for _, rows in wrong)
     rank, _, batch, _, value = rows.row(0)
+    example = "" if run.is_redacted else f", such as {value}"
     count = rows["sample"].n_unique() if rows["sample"][0] >= 0 else len(rows)
     yield Finding(
         f"{count_of(count, 'sample')} {agree(count, 'has', 'have')} a class that the model's "
-        f"{count_of(outputs, 'output')} cannot give, such as {value}",
+        f"{count_of(outputs, 'output')} cannot give{example}",
         severity="error" if _ended_run(run, rows) else "note",
         ranks=rows["rank"].unique().to_list(),
         dataset=loader.name,
@@ -144,6 +145,12 @@ def token_out_of_range(run: Run) -> Iterator[Outcome]:
 
     Added tokens above `vocab_size` that the embedding has room for; negative placeholders for images.
     """
+    if run.is_redacted and not ranges_matter(run):
+        if readable(run) or any(consumer_of(run, loader).class_losses for loader in used_loaders(run)):
+            yield Skipped(NEEDS_VALUES)
+        else:
+            yield from unread(run)
+        return
     yield from unread(run)
     for scan in readable(run):
         yield from _ids(run, scan)

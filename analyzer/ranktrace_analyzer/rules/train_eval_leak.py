@@ -3,14 +3,14 @@ from dataclasses import dataclass
 
 import polars as pl
 
-from ranktrace_analyzer.derived.deliveries import deliveries
+from ranktrace_analyzer.derived.deliveries import ROOT_INDEX, deliveries
 from ranktrace_analyzer.derived.epochs import Epoch, Loader, epochs, used_loaders
 from ranktrace_analyzer.evidence import Table
-from ranktrace_analyzer.findings import Finding, Outcome, Skipped, Verified
-from ranktrace_analyzer.rules import rule
+from ranktrace_analyzer.findings import NEEDS_VALUES, Finding, Outcome, Skipped, Verified
+from ranktrace_analyzer.rules import rule, tells_of_values
 from ranktrace_analyzer.run import Run, derived
 from ranktrace_analyzer.shards.claims import claims_of, draws_random_numbers
-from ranktrace_analyzer.shards.tally import ROOT_INDEX, tally_of
+from ranktrace_analyzer.shards.tally import tally_of
 from ranktrace_analyzer.shards.witnesses import SHOWN_SAMPLES
 from ranktrace_analyzer.wording import count_of
 
@@ -57,13 +57,16 @@ def _tags_keep_apart(run: Run, evaluation: Epoch, training: list[Epoch]) -> bool
     return not any(deliveries(run, each, "tag")["tag"].is_in(evaluated.implode()).any() for each in training)
 
 
-def _overlap(run: Run, evaluation: Epoch, training: list[Epoch]) -> _Overlap:
+def _overlap(run: Run, evaluation: Epoch, training: list[Epoch]) -> _Overlap | None:
+    """None where it would take contents that a bundle lacks."""
     first = training[0]
     tally = tally_of(run, first)
     # Indices name the same samples only within one dataset object, and only if every rank holds the same one.
     by_index = all(each.first.roots == evaluation.first.roots for each in training) and tally is not None
     stable = not any(draws_random_numbers(run, each) for each in (*training, evaluation))
-    by_index = by_index and not stable and tally is not None and tally.relation == "shared"
+    by_index = by_index and not (stable and run.has_values) and tally is not None and tally.relation == "shared"
+    if not by_index and not run.has_values:
+        return None
     column = "tag" if run.info["id_field"] else "content"
     key = (ROOT_INDEX + 1 if by_index else pl.col(column)).alias("key")
 
@@ -109,6 +112,7 @@ def _finding(overlap: _Overlap) -> Finding:
     )
 
 
+@tells_of_values
 @rule
 def train_eval_leak(run: Run) -> Iterator[Outcome]:
     """Evaluated samples were trained on.
@@ -132,11 +136,14 @@ def train_eval_leak(run: Run) -> Iterator[Outcome]:
     Scoring the whole training set, or a part of it beside a held-out set; reference passes before training; k-fold.
     An overlap under 1%, or one that the data's own duplicates explain, is a note.
     """
-    overlaps = []
+    compared = []
     for loader in used_loaders(run):
         latest = max(reversed(loader.epochs), key=lambda epoch: epoch.first.batches)
         if loader.phase == "evaluate" and (training := _training_before(run, latest)):
-            overlaps.append(_overlap(run, latest, training))
+            compared.append(_overlap(run, latest, training))
+    overlaps = list(filter(None, compared))
+    if len(overlaps) < len(compared):
+        yield Skipped(NEEDS_VALUES)
     has_held_out = any(2 * len(each.leaked) < each.evaluated for each in overlaps)
     for overlap in overlaps:
         name, is_all = overlap.epoch.loader.name, len(overlap.leaked) >= _NEARLY_ALL * overlap.evaluated > 0
@@ -148,7 +155,10 @@ def train_eval_leak(run: Run) -> Iterator[Outcome]:
                 yield Verified(f"{overlap.evaluated - len(overlap.leaked):,} {name} samples were not trained on")
         elif overlap.is_blind:
             yield Skipped("fetching is random, so contents cannot be matched; name sample ids with `record --id-field`")
+        elif not run.has_values:
+            indices = count_of(overlap.evaluated, f"{name} index", f"{name} indices")
+            yield Verified(f"none of {indices} was trained on")
         else:
             yield Verified(f"none of {count_of(overlap.evaluated, f'{name} sample')} was trained on")
-    if not overlaps:
+    if not compared:
         yield Skipped("needs an evaluation after training")

@@ -3,7 +3,7 @@ from collections.abc import Iterator
 import polars as pl
 
 from ranktrace_analyzer.derived.epochs import Epoch, used_loaders
-from ranktrace_analyzer.derived.failures import exit_status, fatal_failures
+from ranktrace_analyzer.derived.failures import has_failed
 from ranktrace_analyzer.derived.passes import Pass
 from ranktrace_analyzer.evidence import Table
 from ranktrace_analyzer.findings import Finding, Outcome, Skipped, Verified
@@ -23,7 +23,7 @@ def _made_up_for_it(run: Run, short: Pass, ahead: Pass) -> bool:
     """A loop may stop all ranks together, feed the short one dummy batches, or vary its micro-batches a step."""
     if ahead.calls <= short.calls and (ahead.calls or ahead.batches == short.batches + 1):
         return True
-    if fatal_failures(run) or exit_status(run) or not all(process.ended for process in run.processes.values()):
+    if has_failed(run) or not all(process.ended for process in run.processes.values()):
         return False
     steps = run.table("calls", "step").group_by("rank").agg(pl.col("step").max())
     return steps["step"].n_unique() == 1

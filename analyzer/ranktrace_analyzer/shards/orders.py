@@ -4,7 +4,7 @@ import math
 
 import polars as pl
 
-from ranktrace_analyzer.derived.deliveries import deliveries
+from ranktrace_analyzer.derived.deliveries import deliveries, has_indices
 from ranktrace_analyzer.derived.epochs import Epoch
 from ranktrace_analyzer.run import Run
 
@@ -13,10 +13,10 @@ _NEGLIGIBLE = math.log(1e-6)
 
 
 def identity_column(run: Run, epoch: Epoch, other_run: Run) -> str | None:
-    """The column that tells an epoch's samples apart in both runs. Bundles that were keyed apart share no digest."""
-    if not epoch.first.info["stream"]:
+    """The column that tells an epoch's samples apart in both runs."""
+    if has_indices(run, epoch):
         return "sample"
-    return "content" if run.info.get("keyed") == other_run.info.get("keyed") else None
+    return "content" if run.shares_digests(other_run) else None
 
 
 def same_order(run: Run, epoch: Epoch, other_run: Run, other: Epoch) -> bool | None:

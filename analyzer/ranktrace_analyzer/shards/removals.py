@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from ranktrace_analyzer.derived.epochs import Loader, loaders
 from ranktrace_analyzer.derived.failures import fatal_failures
+from ranktrace_analyzer.derived.indices import fetched_indices
 from ranktrace_analyzer.findings import Finding
 from ranktrace_analyzer.run import Run
 from ranktrace_analyzer.wording import count_of, name_numbers
@@ -47,6 +48,6 @@ def skipped_batches(run: Run, loader: Loader) -> Iterator[Finding]:
             severity="note",
             ranks=[event["rank"] for event in caught],
             dataset=loader.name,
-            samples=[sample for event in caught for sample in event["samples"]],
+            samples=[sample for event in caught for sample in fetched_indices(run, event["rank"], event)],
             where=f"{loader.site}, {loader.name} loader",
         )

@@ -7,7 +7,7 @@ from typing import Literal
 import numpy as np
 import polars as pl
 
-from ranktrace_analyzer.derived.deliveries import deliveries
+from ranktrace_analyzer.derived.deliveries import ROOT_INDEX, deliveries
 from ranktrace_analyzer.derived.epochs import Epoch
 from ranktrace_analyzer.derived.layout import layout_of, one_rank_a_replica
 from ranktrace_analyzer.derived.passes import Pass
@@ -17,7 +17,6 @@ from ranktrace_analyzer.run import Run, derived
 from ranktrace_analyzer.shards.claims import claims_of, draws_random_numbers
 
 BINS = 96
-ROOT_INDEX = pl.col("part").cast(pl.Int64) * 2**48 + pl.col("sample")
 
 # Whether an index names one sample on every rank (`shared`), or each rank has its `own` dataset.
 Relation = Literal["shared", "own", "unknown"]

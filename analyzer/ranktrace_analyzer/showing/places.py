@@ -4,8 +4,9 @@ from collections.abc import Iterator
 
 import polars as pl
 
-from ranktrace_analyzer.derived.deliveries import REMOVED, deliveries
+from ranktrace_analyzer.derived.deliveries import REMOVED, as_recorded, deliveries
 from ranktrace_analyzer.derived.epochs import Epoch, epoch_of_pass, loaders
+from ranktrace_analyzer.derived.indices import keyed_passes
 from ranktrace_analyzer.derived.steps import BATCH, batches_of, step_of
 from ranktrace_analyzer.errors import RanktraceError
 from ranktrace_analyzer.evidence import Evidence, Lines, Table
@@ -34,6 +35,13 @@ def _places(run: Run, found: list[tuple[Epoch, dict]]) -> Table:
     return Table(rows, caption=f"and {len(found) - _SHOWN_PLACES:,} more" if len(found) > _SHOWN_PLACES else "")
 
 
+def _drawn(run: Run, epoch: Epoch, is_keyed: bool, columns: tuple[str, ...]) -> pl.DataFrame:
+    """A sample that was drawn by its record number is looked up by that."""
+    if is_keyed:
+        return as_recorded(run, list(epoch.passes.values()), *columns)
+    return deliveries(run, epoch, *columns)
+
+
 def sample_sections(run: Run, sample: str, rank: int | None) -> Iterator[Section]:
     """`sample` is a root index, or else a value of the id field."""
     is_index = sample.isascii() and sample.isdecimal() and int(sample) < 2**63
@@ -42,7 +50,8 @@ def sample_sections(run: Run, sample: str, rank: int | None) -> Iterator[Section
     columns = ("batch", "slot", "row", "sample", "content", *["id"] * (not is_index or bool(run.info["id_field"])))
     shown = False
     for loader in loaders(run):
-        frames = ((epoch, deliveries(run, epoch, *columns).filter(wanted)) for epoch in loader.epochs)
+        is_keyed = (loader.first.rank, loader.first.id) in keyed_passes(run)
+        frames = ((epoch, _drawn(run, epoch, is_keyed, columns).filter(wanted)) for epoch in loader.epochs)
         if found := [(epoch, each) for epoch, frame in frames for each in frame.iter_rows(named=True)]:
             shown, first = True, found[0][1]
             name = ", ".join(

@@ -4,6 +4,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 from ranktrace_analyzer.derived.epochs import Loader, epoch_of_pass
+from ranktrace_analyzer.derived.failures import has_failed
 from ranktrace_analyzer.reading.processes import Event
 from ranktrace_analyzer.run import Run, derived
 
@@ -84,3 +85,8 @@ def _consumers(run: Run) -> dict[Loader, Consumer]:
 
 def consumer_of(run: Run, loader: Loader) -> Consumer:
     return _consumers(run)[loader]
+
+
+def ranges_matter(run: Run) -> bool:
+    """Whether an id that is out of range may be a fault. Otherwise it may be a number that the model never embeds."""
+    return has_failed(run) or bool(run.events("tokenizer"))

@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, get_args
 
 import polars as pl
 
@@ -34,7 +34,12 @@ class Labelling:
         return self.causal or self.convention == "seq2seq"
 
 
+UNKNOWN_LABELLING = Labelling("unknown", None, False, False, False)
+
+
 def _convention(loader: Loader, consumer: Consumer, sums: Counter[str]) -> Convention:
+    if loader.first.info.get("convention") in get_args(Convention):  # a bundle's counts do not show it
+        return loader.first.info["convention"]
     kinds = " ".join(str(model["kind"]) for model in consumer.models)
     if sums["decoder"]:
         return "seq2seq" if consumer.encoder_decoder else "unknown"

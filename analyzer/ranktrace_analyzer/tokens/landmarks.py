@@ -1,4 +1,4 @@
-"""Finds the tokens that give a row its structure. The rules read no others, and a default bundle keeps just these."""
+"""Finds the tokens that give a row its structure. The rules read no others, and a default bundle keeps no others."""
 
 import functools
 from typing import NamedTuple
@@ -132,11 +132,3 @@ class Landmarks:
             moved[going] += 1
             going = going[self.are(moved[going], bits) & (moved[going] < limits[going])]
         return moved
-
-    def kept(self) -> np.ndarray:
-        """The positions that a bundle keeps: special tokens, headers, and the white space that touches them."""
-        start, end, _ = self.headers
-        special = self.where(SPECIAL)
-        leads = self.skip(end, self.offsets[self.row_of(start) + 1], SPECIAL | SPACE)
-        beside = np.concatenate([special + 1, start - 1]).clip(0, max(len(self.tokens) - 1, 0))
-        return np.concatenate([special, spread(start, leads), beside[self.are(beside, SPACE)]])

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from ranktrace_analyzer.derived.deliveries import place_of
+from ranktrace_analyzer.derived.deliveries import PART_SHIFT, ROOT_INDEX, place_of
 from ranktrace_analyzer.derived.epochs import epoch_of_pass
 from ranktrace_analyzer.evidence import Evidence
 from ranktrace_analyzer.findings import MOST_SAMPLES, Finding, Outcome, Skipped
 from ranktrace_analyzer.run import Run
 from ranktrace_analyzer.tokens.rows import Rows
-from ranktrace_analyzer.tokens.samples import IDENTITY, PART, census, with_samples
+from ranktrace_analyzer.tokens.samples import census, with_samples
 from ranktrace_analyzer.tokens.scan import find_signs, scans
 from ranktrace_analyzer.tokens.scanned import KEY, Scan, shows
 from ranktrace_analyzer.tokens.signs import Sign
@@ -99,7 +99,7 @@ class Offenders:
         found = [np.zeros(0, np.int64)]
         for piece in self.rows.select(*KEY[:3], "slot").iter_slices(_PIECE):
             named = with_samples(self.run, self.scan.loader, piece, "part", "sample").filter(pl.col("sample") >= 0)
-            found.append(named.select(IDENTITY).to_series().to_numpy())
+            found.append(named.select(ROOT_INDEX).to_series().to_numpy())
         identities = np.concatenate(found)
         del found
         identities.sort()
@@ -114,8 +114,8 @@ class Offenders:
 
     def _samples(self) -> list[int]:
         """The first root indices of each dataset."""
-        parts = self._identities.searchsorted(np.arange(self._identities.max(initial=0) // PART + 1) * PART)
-        return [identity % PART for at in parts for identity in self._identities[at : at + MOST_SAMPLES].tolist()]
+        parts, samples = np.divmod(self._identities, 2**PART_SHIFT)
+        return samples[np.arange(len(parts)) - parts.searchsorted(parts) < MOST_SAMPLES].tolist()
 
     def subject(self, singular: str = "", plural: str = "") -> str:
         """`2 of 23 samples have`, with the verb that agrees."""

@@ -7,6 +7,7 @@ import polars as pl
 
 from ranktrace_analyzer.derived.deliveries import deliveries, place_of
 from ranktrace_analyzer.derived.epochs import Loader, epoch_of_pass
+from ranktrace_analyzer.derived.indices import fetched_indices
 from ranktrace_analyzer.evidence import Table
 from ranktrace_analyzer.findings import Finding, Outcome, Verified
 from ranktrace_analyzer.reading.processes import Event
@@ -38,8 +39,8 @@ def in_failed_fetches(run: Run) -> Iterator[Finding]:
         if event["how"] == "fetch" and (held := _failing_conversation(event)):
             epoch = epoch_of_pass(run).get((event["rank"], event["place"][0]))
             # The innermost dataset's index is a root index if the batch asked for it.
-            asked = event["samples"]
-            sample = event["index"] if event["index"] in asked else asked[0] if len(asked) == 1 else -1
+            asked = fetched_indices(run, event["rank"], event)
+            sample = event["index"] if event.get("index") in asked else asked[0] if len(asked) == 1 else -1
             found[epoch and epoch.loader].append((event, epoch, sample, *held))
     for loader, failures in found.items():
         event, epoch, sample, names, _ = failures[0]

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 import polars as pl
 
-from ranktrace_analyzer.derived.deliveries import deliveries
+from ranktrace_analyzer.derived.deliveries import ROOT_INDEX, deliveries
 from ranktrace_analyzer.run import Run
-from ranktrace_analyzer.tokens.samples import IDENTITY, census, with_samples
+from ranktrace_analyzer.tokens.samples import census, with_samples
 from ranktrace_analyzer.tokens.scanned import KEY, Scan
 
 _COMPARED = ("rank", "epoch", "length", "digest", "roles")
@@ -19,14 +19,14 @@ def visits(run: Run, scan: Scan, rows: pl.DataFrame, kept: pl.Expr | bool = True
     if not len(repeated):
         return
     is_repeated = (
-        IDENTITY.is_in(repeated.implode()) if 2 * len(repeated) < census(run, loader).samples else pl.lit(True)
+        ROOT_INDEX.is_in(repeated.implode()) if 2 * len(repeated) < census(run, loader).samples else pl.lit(True)
     )
     if len(loader.epochs) == 1:  # only padding repeats, in a batch or two
         batches = deliveries(run, loader.epochs[0], "batch", "part", "sample").filter(is_repeated)["batch"]
         rows = rows.filter(pl.col("batch").is_in(batches.unique().implode()))
     places = rows.lazy().with_row_index("at").filter(kept).select("at", *KEY[:3], "slot").collect()
     named = with_samples(run, loader, places, "part", "sample").filter(is_repeated, pl.col("sample") >= 0)
-    named = named.select("at", "epoch", identity=IDENTITY)
+    named = named.select("at", "epoch", identity=ROOT_INDEX)
     del places
     # A dataset that is built afresh for an epoch may number its samples afresh.
     roots = {epoch.first.roots: epoch.number for epoch in loader.epochs}

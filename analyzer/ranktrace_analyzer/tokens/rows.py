@@ -54,6 +54,12 @@ class Rows:
             return np.zeros(len(column), np.int32)
         return (column.fill_null(0) if column.null_count() else column).to_numpy()
 
+    @cached_property
+    def holds_foreign_ids(self) -> bool:
+        """Whether some id is past the tokenizer's."""
+        size = self.vocabulary.size
+        return size is not None and bool(self.landmarks.tokens.max(initial=0) >= size or self.frame["foreign"].any())
+
     def _placed(self, name: str, shift: int = 0) -> tuple[np.ndarray, np.ndarray]:
         """The positions in a list column, and the row of each."""
         offsets, values = lists_of(self.frame[name])

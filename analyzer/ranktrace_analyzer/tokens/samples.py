@@ -6,12 +6,10 @@ from typing import NamedTuple
 import numpy as np
 import polars as pl
 
-from ranktrace_analyzer.derived.deliveries import deliveries
+from ranktrace_analyzer.derived.deliveries import ROOT_INDEX, deliveries
 from ranktrace_analyzer.derived.epochs import Loader
 from ranktrace_analyzer.run import Run, derived
 
-PART = 2**44  # more than any index
-IDENTITY = pl.col("part").cast(pl.Int64) * PART + pl.col("sample")
 _PIECE = 500_000
 _FEW = 4096  # rows; for so few, it pays to pick out their batches first
 
@@ -23,7 +21,7 @@ class Census(NamedTuple):
 
 @derived
 def census(run: Run, loader: Loader) -> Census:
-    known = (deliveries(run, epoch, "part", "sample").select(IDENTITY) for epoch in loader.epochs)
+    known = (deliveries(run, epoch, "part", "sample").select(ROOT_INDEX) for epoch in loader.epochs)
     identities = np.concatenate([frame.to_series().to_numpy() for frame in known])
     identities.sort()
     if not len(identities) or identities[0] < 0:

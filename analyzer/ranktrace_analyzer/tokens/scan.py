@@ -47,7 +47,7 @@ def _row_signs(rows: Rows, scan: Scan) -> Iterator[tuple[Sign, np.ndarray]]:
         yield Sign.PAD_PAST_EMBEDDING, (rows.column("padding_max") >= consumer.embeddings) & ~rows.decoder
     tokens, filled = rows.landmarks.tokens, np.flatnonzero(np.diff(rows.offsets))
     top = int(tokens.max(initial=0))
-    scan.sums["foreign"] += vocabulary.size is not None and top >= vocabulary.size
+    scan.sums["foreign"] += rows.holds_foreign_ids
     if consumer.embeddings and top >= consumer.embeddings:
         past = np.zeros(len(rows.start), bool)
         past[filled] = np.maximum.reduceat(tokens, rows.start[filled]) >= consumer.embeddings

@@ -94,10 +94,7 @@ class Scan:
     @property
     def fits_tokenizer(self) -> bool:
         """Whether the tokenizer seems to have made the ids, so that a token's absence means something."""
-        size, embeddings = self.vocabulary.size, self.consumer.embeddings
-        if size is None or self.sums["foreign"]:
-            return False
-        return embeddings is None or 0.9 * size <= embeddings <= 1.1 * size + 1024
+        return not self.sums["foreign"] and self.vocabulary.fits(self.consumer.embeddings)
 
     @property
     def stops_known(self) -> bool:

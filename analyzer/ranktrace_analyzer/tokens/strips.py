@@ -12,7 +12,7 @@ from ranktrace.format.tables import BLANK
 from ranktrace_analyzer.derived.epochs import epoch_of_pass
 from ranktrace_analyzer.evidence import HIDDEN, Strip, Token
 from ranktrace_analyzer.run import Run, derived
-from ranktrace_analyzer.tokens.conventions import Labelling, labellings
+from ranktrace_analyzer.tokens.conventions import UNKNOWN_LABELLING, labellings
 from ranktrace_analyzer.tokens.roles import ROLE_NAMES
 from ranktrace_analyzer.tokens.rows import Rows
 from ranktrace_analyzer.tokens.turns import Turns
@@ -75,7 +75,7 @@ def fetch_rows(run: Run, rank: int, pass_id: int, **key: int) -> Iterator[Rows]:
     """Read some rows of one batch again, one at a time."""
     epoch = epoch_of_pass(run).get((rank, pass_id))
     labelling = labellings(run).get(epoch.loader) if epoch else None
-    labelling = labelling or Labelling("unknown", None, False, False, False)
+    labelling = labelling or UNKNOWN_LABELLING
     vocabulary, found = vocabularies(run).get((rank, pass_id), Vocabulary()), False
     for chunk in run.processes[rank].chunks("sequences", BARE["sequences"].names) if rank in run.processes else ():
         frame = pl.DataFrame(chunk).filter(pass_id=pass_id, **key).with_columns(rank=rank)

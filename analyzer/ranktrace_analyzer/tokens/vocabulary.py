@@ -57,6 +57,12 @@ class Vocabulary:
     def has_special_headers(self) -> bool:
         return any(marker.ids[marker.anchor] in self.special for marker in self.markers)
 
+    def fits(self, embeddings: int | None) -> bool:
+        """Whether it is a tokenizer's, and of the size of a model's embedding."""
+        if self.size is None:
+            return False
+        return embeddings is None or 0.9 * self.size <= embeddings <= 1.1 * self.size + 1024
+
     def kinds(self, tokens: np.ndarray) -> np.ndarray:
         """The bits of each token."""
         return self._table.take(np.add(tokens, 1, dtype=np.intp), mode="clip")

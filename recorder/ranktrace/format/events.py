@@ -26,7 +26,7 @@ Place = tuple[int, int]  # a pass and a batch
 class _ProcessOptions(TypedDict, total=False):
     master: Private[int | None]
     keyed: Reduced[int]  # in a bundle: digests compare only with those under the same key
-    withheld: Reduced[bool]  # in a bundle: it does not show which samples or values are equal
+    redacted: Reduced[bool]  # in a bundle of format 2 or later, which does not show which values are equal
 
 
 class Process(_ProcessOptions):
@@ -125,7 +125,7 @@ class Structure(_StructureOptions):
     id: Reduced[int]
     containers: Reduced[dict[str, str]]
     fields: Reduced[list[tuple[str, str, int]]]
-    streams: Public[list[Stream]]
+    streams: Reduced[list[Stream]]
     class_label: Reduced[str | None]
 
 

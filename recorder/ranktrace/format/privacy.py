@@ -8,4 +8,5 @@ class Privacy(Enum):
     TIME = "counted from the start of the run"
     RENAMED = "renamed; equal values stay equal"
     REDUCED = "reduced to structure"  # by the analyzer's function for that column or key; with none, it is left out
+    DIGEST = "0, or a number that tells only which sample it is"
     PRIVATE = "left out"

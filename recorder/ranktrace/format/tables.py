@@ -44,7 +44,7 @@ def _table(about: str, /, **columns: Column) -> Table:
     return Table(about, columns)
 
 
-PUBLIC, REDUCED, PRIVATE = Privacy.PUBLIC, Privacy.REDUCED, Privacy.PRIVATE
+PUBLIC, REDUCED, DIGEST, PRIVATE = Privacy.PUBLIC, Privacy.REDUCED, Privacy.DIGEST, Privacy.PRIVATE
 ANY: Bounds = (-math.inf, math.inf)
 COUNT: Bounds = (0, math.inf)
 
@@ -89,8 +89,8 @@ TABLES: dict[str, Table] = {
         position=Column(pa.int64(), REDUCED, "The index that the sampler drew; -1 in a stream.", ANY),
         part=Column(pa.int32(), PUBLIC, "Which of the pass's root datasets holds it.", ANY),
         sample=Column(pa.int64(), REDUCED, "Its index in that root dataset; -1 in a stream.", ANY),
-        content=Column(pa.uint64(), REDUCED, "Digest of its arrays, or of its text if it has none; 0 if unknown.", ANY),
-        tag=Column(pa.uint64(), REDUCED, "Digest of its scalars and names, or of its id field; 0 if it has none.", ANY),
+        content=Column(pa.uint64(), DIGEST, "Digest of its arrays, or of its text if it has none; 0 if unknown.", ANY),
+        tag=Column(pa.uint64(), DIGEST, "Digest of its scalars and names, or of its id field; 0 if it has none.", ANY),
         label=Column(pa.int64(), REDUCED, "Its class label."),
         roles=Column(pa.string(), REDUCED, "The roles of a conversation in the fetched sample, joined by commas."),
         id=Column(pa.string(), PRIVATE, "The value of the field named by `record --id-field`."),
@@ -105,7 +105,7 @@ TABLES: dict[str, Table] = {
         length=Column(pa.int32(), REDUCED, "Real tokens.", (0, LONGEST_ROW)),
         padding=Column(pa.int32(), PUBLIC, "Padding positions; null when no mask or length tells them apart."),
         constant_tail=Column(pa.int32(), REDUCED, "Length of the final run of one repeated token."),
-        digest=Column(pa.uint64(), REDUCED, "Digest of the real tokens."),
+        digest=Column(pa.uint64(), DIGEST, "Digest of the real tokens."),
         tokens=Column(
             _POSITIONS, REDUCED, f"The real token ids; null past the token cap. A bundle blanks them to {BLANK}."
         ),
@@ -180,7 +180,7 @@ TABLES: dict[str, Table] = {
         batch=_BATCH_IF_ANY,
         owner=Column(pa.int32(), PUBLIC, "The call, collective or result; -1 for none.", ANY),
         name=Column(pa.string(), REDUCED, "The field or column.", ANY),
-        digests=Column(pa.list_(pa.uint64()), REDUCED, "One digest a row.", ANY),
+        digests=Column(pa.list_(pa.uint64()), DIGEST, "One digest a row.", ANY),
     ),
     "records": _table(
         "Conversations given to `ranktrace.records`, or found in a list in a failing frame.",

@@ -1,0 +1,55 @@
+"""Works out what a whole bundle must carry, by checking the file that was written beside the run that it stands for."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from ranktrace_analyzer.checking import outcomes_of
+from ranktrace_analyzer.findings import Finding, Outcome
+from ranktrace_analyzer.reading.attempts import Attempt
+from ranktrace_analyzer.reading.processes import Process
+from ranktrace_analyzer.reading.sources import Source
+from ranktrace_analyzer.rendering.as_json import outcomes_as_json
+from ranktrace_analyzer.rules import Rule, built_in_rules
+from ranktrace_analyzer.run import Run
+
+
+def _as_written(path: Path, runs: list[Run]) -> list[Run]:
+    source = Source(path)
+    written: list[Run] = []
+    for index, run in enumerate(runs, 1):
+        ranks = {rank: Process(source, f"attempt-{index}/rank-{rank}") for rank in run.ranks}
+        own = Run(Attempt(run.world, ranks, run.helpers), run.statuses, None)
+        own.earlier, own.is_last = list(written), run.is_last
+        written.append(own)
+    return written
+
+
+def _gist(outcome: Outcome, with_words: bool) -> Any:
+    if not isinstance(outcome, Finding):
+        return outcome
+    words = (outcome.message, outcome.notes, outcome.help) if with_words else ()
+    return outcome.severity, outcome.dataset, outcome.ranks, outcome.samples, outcome.count, outcome.follows, words
+
+
+def _differs(rule: Rule, said: list[Outcome], written: Run, with_words: bool) -> bool:
+    return [_gist(each, with_words) for each in said] != [_gist(each, with_words) for each in rule.check(written)]
+
+
+def outcomes_to_carry(
+    path: Path, unquoted: list[Run], holds_text: bool, on_step: Callable[[str], None]
+) -> dict[str, dict[str, Any]]:
+    """By run id and rule. Where a bundle holds text, a finding's words may rightly differ: they quote it."""
+    carried: dict[str, dict[str, Any]] = {}
+    for run, written in zip(unquoted, _as_written(path, unquoted)):
+        said = {}
+        for name, rule in built_in_rules().items():
+            on_step(name)
+            said[name] = list(outcomes_of(rule, run))
+        run.forget()
+        for name, rule in built_in_rules().items():
+            on_step(f"{name}, on the bundle")
+            if _differs(rule, said[name], written, not holds_text):
+                carried.setdefault(run.info["run"], {})[name] = outcomes_as_json(said[name])
+        written.forget()
+    return carried

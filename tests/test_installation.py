@@ -18,8 +18,10 @@ from traces.record import record
 TRAINS = """
 import numpy, torch
 model = torch.nn.Linear(1, 1)
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
 for batch in torch.utils.data.DataLoader(torch.arange(8.0)[:, None], 2):
-    model(batch)
+    model(batch).sum().backward()
+    optimizer.step()
 print("numpy", numpy.__version__)
 """
 JOB = "import analyzer, recorder, ranktrace; print(analyzer.OWNER, recorder.OWNER, ranktrace.__file__)" + TRAINS

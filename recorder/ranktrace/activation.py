@@ -8,8 +8,8 @@ from collections.abc import Iterable
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
+from _ranktrace_tripwire import INSTALLERS  # importing it begins to watch the job's imports
 from ranktrace import patching, state
-from ranktrace._boot._ranktrace_tripwire import INSTALLERS  # importing it begins to watch the job's imports
 from ranktrace.settings import NEEDED_LIBRARIES, VARIABLE, Settings, python_version
 
 if TYPE_CHECKING:

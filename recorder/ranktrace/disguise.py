@@ -8,7 +8,7 @@ torch.compile and pickle treat only those as they treat the original.
 import functools
 import inspect
 from collections.abc import Callable
-from types import CellType, CodeType, FunctionType
+from types import CellType, CodeType, FunctionType, MethodType
 from typing import Any, TypeVar
 
 import wrapt
@@ -59,8 +59,10 @@ class _Native(wrapt.ObjectProxy):
 
 
 class _NativeMethod(_Native):
+    """For one that does bind, as numpy's functions and the methods of pybind11 do."""
+
     def __get__(self, instance: Any, owner: Any = None) -> Any:
-        return self if instance is None else functools.partial(self, instance)
+        return self if instance is None else MethodType(self, instance)
 
 
 def _form(code: CodeType) -> tuple[Any, ...]:
@@ -102,25 +104,25 @@ def _front_source(code: CodeType, defaults: int) -> str:
 
 
 @functools.cache
-def _front_code(source: str, name: str) -> CodeType:
+def _front_code(source: str) -> CodeType:
     made: dict[str, Any] = {}
     exec(compile(source, _UNCOUNTED_FILE, "exec"), made)
-    return made["enclose"](None).__code__.replace(co_name=name)
+    return made["enclose"](None).__code__
 
 
 def _front(original: FunctionType, wrapper: Callable[..., Any]) -> FunctionType:
     source = _front_source(original.__code__, len(original.__defaults__ or ()))
-    code = _front_code(source, original.__code__.co_name)
-    return FunctionType(code, original.__globals__, closure=(CellType(wrapper),))
+    return FunctionType(_front_code(source), original.__globals__, closure=(CellType(wrapper),))
 
 
-def disguised(wrapper: Callable[..., Any], original: Any, is_method: bool = False) -> Any:
+def disguised(wrapper: Callable[..., Any], original: Any) -> Any:
     """What to put in the place of `original`, so that its calls go to `wrapper`."""
     uncounted(wrapper)
     if not isinstance(original, FunctionType):
-        return (_NativeMethod if is_method else _Native)(original, wrapper)
+        return (_NativeMethod if hasattr(type(original), "__get__") else _Native)(original, wrapper)
     fits = _form(wrapper.__code__) == _form(original.__code__)
     front: Any = functools.wraps(original)(wrapper if fits else _front(original, wrapper))
+    front.__code__ = front.__code__.replace(co_name=original.__code__.co_name)
     front.__wrapped__ = getattr(original, "__wrapped__", original)  # `inspect.getsource` follows this
     front.__defaults__, front.__kwdefaults__ = original.__defaults__, original.__kwdefaults__
     front.__prepare_scriptable__ = lambda: original  # TorchScript compiles the original instead

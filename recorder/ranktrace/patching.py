@@ -55,16 +55,16 @@ def replace(owner: Any, name: str, wrap: Callable[[Any], Callable[..., Any]], *a
     if original is None:
         state.missing_hooks.append(f"{getattr(owner, '__name__', owner)}.{name}")
         return
-    wrapper = stand_in(wrap(original), original, is_method=isinstance(owner, type))
+    wrapper = stand_in(wrap(original), original)
     replaced.append((wrapper, original))
     for holder in (owner, *also):
         if holder is owner or getattr(holder, name, None) is original:
             setattr(holder, name, wrapper)
 
 
-def stand_in(wrapper: Callable[..., Any], original: Any, is_method: bool = False) -> Any:
+def stand_in(wrapper: Callable[..., Any], original: Any) -> Any:
     """`wrapper`, as neither the job nor torch.compile can tell it from `original`."""
-    front = disguised(uncompiled(wrapper), original, is_method)
+    front = disguised(uncompiled(wrapper), original)
     uncompiled(front if type(front) is FunctionType else type(front).__call__)
     return front
 

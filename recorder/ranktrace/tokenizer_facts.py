@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import functools
 import itertools
+import sys
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -43,7 +45,9 @@ class _Used:
         self.twin: Any = object.__new__(type(tokenizer))
         object.__setattr__(self.twin, "__dict__", vars(tokenizer))
 
-    def _let_go(self, reference: Any) -> None:
+    def _let_go(self, reference: Any, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if is_finalizing():  # this module's own names may be gone by then
+            return
         recording = state.recording
         if self is _latest and recording is not None and not recording.is_worker:
             state.attempt(self.describe, recording)
@@ -84,8 +88,9 @@ def announce(tokenizer: Any, template: str | None = None) -> None:
 
 
 def forget() -> None:
-    global _latest
-    _latest = None
+    """A description holds for one recording, whose `--role` markers are part of it."""
+    global _latest, _used
+    _latest, _used = None, SideTable()
 
 
 def record(recording: Recording) -> int | None:

@@ -250,7 +250,7 @@ def chats(world):
 
 
 def two_ranks(world):
-    """Scores, labels, indices and a loss are gathered, and the rows are saved in the ranks' order with their indices."""
+    """Scores, labels, indices and a loss are gathered. The rows are saved in the ranks' order, with indices."""
     rank = int(os.fork() == 0)
     dist.init_process_group("gloo", init_method=f"file://{os.getcwd()}/rendezvous", rank=rank, world_size=2)
     rows = list(zip(world.floats(64), world.numbers(64, 0, 3), range(64)))

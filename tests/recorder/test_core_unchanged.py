@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from ranktrace._boot._ranktrace_tripwire import INSTALLERS
+from _ranktrace_tripwire import INSTALLERS
 from tests.recorder.harness import RUN_JOB
 
 
@@ -76,7 +76,8 @@ def test_a_child_that_never_imports_torch_runs_as_it_would_unrecorded(lab, own_c
     environment = {"PYTHONPATH": str(lab.folder / "site"), "PYTHONDONTWRITEBYTECODE": "1"}
     bare, recorded = lab.command(*command, environment=environment), lab.record(*command, environment=environment)
     assert recorded.finish().said == bare.finish().said and len(bare.said) == len(pythons)
-    assert recorded.errors.splitlines()[:-1] == bare.errors.splitlines()
+    # `record` is itself a Python, and ends with a line of its own.
+    assert recorded.errors.splitlines()[int(own_customization) : -1] == bare.errors.splitlines()
 
 
 def test_a_child_that_imports_only_datasets_does_not_load_the_recorder(lab):

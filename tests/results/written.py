@@ -60,12 +60,13 @@ class Job:
     def evaluate(self, shares, batch_size=4, salt=0, stream=False, roots=None, linked=True, **channels):
         """Each rank predicts its share. `channels` maps a kind of value to a function of the samples."""
         pass_id, length = self._number("pass"), None if stream else max(map(np.max, shares)) + 1
+        root_length = length if roots is None else max(roots) + 1
         for rank, share in enumerate(map(np.asarray, shares)):
             edges = np.append(np.arange(0, len(share), batch_size), len(share))
             batches, sizes = np.arange(len(edges) - 1), np.diff(edges)
             count, (batch, slot) = len(batches), np.divmod(np.arange(len(share)), batch_size)
             loader = {"loader": 0, "site": "job.py:1", "source": "loader", "chain": [], "view": None, "stream": stream}
-            root = {"kind": "Points", "length": length, "ordinal": 0, "processed": False}
+            root = {"kind": "Points", "length": root_length, "ordinal": 0, "processed": False}
             self.event(rank, "pass", id=pass_id, phase="evaluate", length=length, roots=[root], **loader)
             self._add(
                 rank,

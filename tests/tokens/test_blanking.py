@@ -82,5 +82,6 @@ def test_the_name_of_an_unknown_role_is_blanked_unless_the_template_was_shown_it
 
     trace = record(tmp_path, job)
     kept = [templates.tokenizer_for("chatml").decode(row) for row in kept_rows(trace)]
-    assert all("gpt" in text for text in kept[::2]) and not any("Z" in text or "Moore" in text for text in kept)
+    assert sum("gpt" in text for text in kept) == b.N / 2
+    assert not any("Z" in text or "Moore" in text for text in kept)
     assert named_samples(bundled(trace).check()) == named_samples(trace.check()) == {"role-unknown": set(b.ALL)}

@@ -2,13 +2,9 @@
 
 import pytest
 
-from tests.tokens.recorded import bundled, record
+from tests.tokens.recorded import record
 from tests.tokens.scenarios import SCENARIOS
-
-
-def essentials(report):
-    findings = [(each.rule, each.severity, each.ranks, each.samples, each.count) for each in report.findings]
-    return findings, {result.rule: result.status for result in report.rules}
+from tests.truth import assert_bundle_agrees
 
 
 @pytest.mark.parametrize("name", SCENARIOS)
@@ -23,4 +19,4 @@ def test_scenario(name, tmp_path):
     if scenario.samples is not None:
         named = {sample for finding in report.faults if finding.rule == scenario.rule for sample in finding.samples}
         assert sorted(named) == scenario.samples
-    assert essentials(bundled(trace).check()) == essentials(report)
+    assert_bundle_agrees(trace, report, tmp_path / "bundle.zip")

@@ -77,7 +77,9 @@ def _spaces(rows: Rows, special: np.ndarray) -> Iterator[Kept]:
     ids = marks.tokens[special]
     for token in np.unique(ids[:: len(ids) // (16 * _VOTERS) + 1]):
         yield from _usual_spaces(rows, special[ids == token] + 1, is_edge, _LONGEST_GAP)
-    for own in (role == each for each in np.flatnonzero(np.bincount(role))):
+    # A role may have several headers, as a question has after a system prompt and after a reply.
+    kind = marks.tokens[end - 1].astype(np.int64) << 8 | role
+    for own in (kind == each for each in np.unique(kind)):
         yield from _usual_spaces(rows, end[own], is_edge, _LONGEST_GAP)
         yield from _usual_spaces(rows, start[own][~is_edge[start[own]]] - 1, is_edge, 1)
 

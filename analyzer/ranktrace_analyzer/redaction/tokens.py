@@ -106,12 +106,15 @@ def _counts(owner: Owner, treatment: _Treatment, frame: pl.DataFrame) -> pl.Data
     """A label equals a neighbouring token by chance where the text repeats one. Only the convention is kept."""
     frame = _without_signs(owner, treatment, frame)
     labelling, labels = _labelling(owner.scope.run, treatment), pl.col("labels")
+    # Labels from before the loss showed its ignore value still count it, so only `same` or `next` tells the targets.
+    is_stale = pl.lit(False) if labelling.ignore is None else pl.col("ignore") != labelling.ignore
     counts = {"same": labels * 0, "next": labels * 0}
     if labelling.causal:
         name = "same" if labelling.convention == "aligned" else "next"
-        # Labels from before the loss showed its ignore value still count it, so only this count tells the targets.
-        is_stale = pl.lit(False) if labelling.ignore is None else pl.col("ignore") != labelling.ignore
         counts[name] = pl.when(is_stale).then(name).otherwise(labels)
+    else:  # a decoder's tokens are its labels
+        targets = pl.when(pl.col("side") == DECODER).then("same").otherwise(labels)
+        counts["same"] = pl.when(is_stale).then(targets).otherwise(labels * 0)
     return frame.with_columns(**counts)
 
 

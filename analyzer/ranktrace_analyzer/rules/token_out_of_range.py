@@ -146,7 +146,7 @@ def token_out_of_range(run: Run) -> Iterator[Outcome]:
     Added tokens above `vocab_size` that the embedding has room for; negative placeholders for images.
     """
     if run.is_redacted and not ranges_matter(run):
-        if readable(run) or any(consumer_of(run, loader).class_losses for loader in used_loaders(run)):
+        if readable(run) or any(structure["class_label"] for structure in run.events("structure")):
             yield Skipped(NEEDS_VALUES)
         else:
             yield from unread(run)

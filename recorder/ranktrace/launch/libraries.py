@@ -23,7 +23,7 @@ import sys
 sys.path[:] = [entry for entry in sys.path if entry]
 import importlib.util, json
 problems = {}
-if sys.argv[1] == "own" or sys.version_info >= (3, 10) and importlib.util.find_spec("torch"):
+if sys.argv[1] == sys.prefix + sys.version or sys.version_info >= (3, 10) and importlib.util.find_spec("torch"):
     for name in sys.argv[2:]:
         try:
             __import__(name)
@@ -56,7 +56,7 @@ def _mending(problems: dict[str, str], numpy_version: str) -> list[str]:
 
 def require_libraries(command: Sequence[str]) -> None:
     python = _python_of(command[0])
-    probe = [python, "-c", _PROBE, "own" if python == sys.executable else "other", *NEEDED_LIBRARIES]
+    probe = [python, "-c", _PROBE, sys.prefix + sys.version, *NEEDED_LIBRARIES]
     try:
         done = subprocess.run(probe, stdin=subprocess.DEVNULL, capture_output=True, timeout=_PATIENCE_SECONDS)
         problems, numpy_version = json.loads(done.stdout.splitlines()[-1])

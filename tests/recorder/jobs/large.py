@@ -67,7 +67,7 @@ def wide_samples():
 
 
 def batches_read_ahead():
-    rows = torch.ones(4, 100_000, dtype=torch.int64)
+    rows = torch.ones(4, 100_000, dtype=torch.float64)
     held = [batch for _ in range(12) for batch in DataLoader(range(8), collate_fn=lambda _: {"other": rows[:, 1:].T})]
     assert len(held) == 96
 

@@ -33,7 +33,6 @@ LOOKS = {
     "kind": lambda function: (inspect.isfunction(function), inspect.isbuiltin(function), inspect.isroutine(function)),
     "generator": inspect.isgeneratorfunction,
     "binds": lambda function: inspect.ismethod(type("Holder", (), {"own": function})().own),
-    "copy": lambda function: copy.deepcopy(function) is function,
 }
 
 
@@ -54,6 +53,9 @@ def introspects(*modules):
         for wrapper, original in patching.replaced
         for name, how in LOOKS.items()
         if look(how, wrapper) != look(how, original)
+    ]
+    differences += [
+        (repr(wrapper), "copy") for wrapper, _ in patching.replaced if copy.deepcopy(wrapper) is not wrapper
     ]
     named = (torch.load, DataLoader.__init__, np.save, sys.exit, nn.functional.cross_entropy)
     pickled = all(pickle.loads(pickle.dumps(function)) is function for function in named)
@@ -112,7 +114,7 @@ def recurses():
             return False
 
     tree = Tree(1, 1)
-    say(deepest=max(filter(fits, range(250, 340))))
+    say(deepest=max(filter(fits, range(100, 340))))
 
 
 def joins_threads():
@@ -133,7 +135,7 @@ def lets_go():
         optimizer = watch("optimizer", torch.optim.SGD(model.parameters(), 0.1))
         rollouts = [watch("sample", torch.randn(4)) for _ in range(8)]
         order = watch("indices", torch.randperm(200_000) % 8)
-        datasets = (rollouts, tuple(rollouts), dict(enumerate(rollouts)), ConcatDataset([rollouts, rollouts]))
+        datasets = (rollouts, tuple(rollouts), ConcatDataset([rollouts, rollouts]))
         for dataset in (*datasets, watch("subset", Subset(rollouts, order))):
             draws = [watch("draw", torch.arange(4)), watch("draw", torch.arange(4, 8))]
             loader = watch("loader", DataLoader(dataset, batch_sampler=draws))

@@ -40,19 +40,19 @@ class RanktraceFinder:
         self._asking: set[str] = set()  # another finder may ask all the others too
 
     def find_spec(self, name: str, path: "Any" = None, target: "Any" = None) -> "ModuleSpec | None":
-        if name == "ranktrace":
-            return self._find_recorder()
+        if name in ("ranktrace", "_ranktrace_tripwire"):
+            return self._find_own(name)
         spec = self._ask_others(name, path) if name in INSTALLERS else None
         if spec is not None and spec.loader is not None:
             spec.loader = _ReportingLoader(spec.loader)  # type: ignore[assignment]
         return spec
 
-    def _find_recorder(self) -> "ModuleSpec | None":
-        """By path, because the job's Python may not be the one that ranktrace is installed in."""
-        here = os.path.dirname(os.path.abspath(__file__))
-        if os.path.basename(here) != "_boot":  # this is the installed copy, which ranktrace.pth imports
-            return None
-        return self._ask_others("ranktrace", [os.path.dirname(os.path.dirname(here))])
+    def _find_own(self, name: str) -> "ModuleSpec | None":
+        """Beside this file, if the job's Python is not one that ranktrace is installed in."""
+        spec = self._ask_others(name, None)
+        if spec is not None and spec.has_location:  # a mere folder of that name has none
+            return spec
+        return self._ask_others(name, [os.path.dirname(os.path.abspath(__file__))])
 
     def _ask_others(self, name: str, path: "Any") -> "ModuleSpec | None":
         if name in self._asking:

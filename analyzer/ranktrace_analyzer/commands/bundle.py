@@ -19,9 +19,9 @@ if TYPE_CHECKING:
     from ranktrace_analyzer.bundling.bundle import Bundle, Text
 
 _STRUCTURE = (
-    "sample indices, lengths, masks, shapes and which samples are equal; special tokens and role names; names of "
-    "fields, classes, functions and source files; sampler settings and library versions; of a failure, its type and "
-    "the names, types, lengths and small integers of its locals"
+    "which indices were drawn, filtered out and saved, and in what order; lengths, masks and shapes; the template's "
+    "special tokens and role names; the code's names for fields, classes, functions and files; sampler settings and "
+    "library versions; the type and place of a failure; and what the findings say"
 )
 _NEVER = "exception messages, source code, the chat template, paths, arguments, the environment, or host and user names"
 
@@ -30,7 +30,7 @@ def _disclosure(bundle: "Bundle") -> dict[str, str]:
     whose = {"findings": f"the {count_of(bundle.text_samples, 'sample')} in findings", "all": "EVERY sample"}
     lines = {"It discloses": _STRUCTURE}
     if bundle.text == "none" or bundle.text == "findings" and not bundle.text_samples:
-        lines["It does not hold"] = f"sample text, labels or ids, digests that a guess could match, {_NEVER}"
+        lines["It does not hold"] = f"sample text, labels, targets, ids or predictions, or which are equal; {_NEVER}"
     else:
         lines["It ALSO discloses"] = f"the text, labels and ids of {whose[bundle.text]}, and the tokenizer"
         lines["It does not hold"] = _NEVER

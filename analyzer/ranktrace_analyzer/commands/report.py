@@ -17,8 +17,8 @@ from ranktrace_analyzer.errors import RanktraceError
 from ranktrace_analyzer.wording import printable
 
 _REDACTED = (
-    "It is redacted: it quotes no sample text, sample id, exception message, source line or path, and shows nothing "
-    "that a default bundle would not."
+    "It is redacted: it quotes no sample text, label, sample id, exception message, source line or path, and shows "
+    "nothing that a default bundle would not."
 )
 _WITH_TEXT = "It may QUOTE {}. Read it before you post it."
 

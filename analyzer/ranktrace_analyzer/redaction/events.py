@@ -32,10 +32,10 @@ def _keep(event: Event, *keys: str) -> Event:
 
 
 def _sampler(summary: Event) -> Event:
-    """How long its lists are, and those of its numbers that are named as settings."""
+    """Its switches, how long its lists are, and those of its numbers that are named as settings."""
     attributes = {}
     for name, own in summary.get("attributes", {}).items():
-        if "value" in own and _SETTING.fullmatch(name):
+        if "value" in own and (type(own["value"]) is bool or _SETTING.fullmatch(name)):
             attributes[name] = _keep(own, "type", "value")
         elif "length" in own and own["type"] != "str" and name.isidentifier():
             attributes[name] = _keep(own, "type", "length")

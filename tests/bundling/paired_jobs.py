@@ -272,6 +272,79 @@ def two_ranks(world):
     os.wait()
 
 
+def objects(world):
+    """Names, and predictions by name, go through object collectives, whose pickles differ in size."""
+    rank = int(os.fork() == 0)
+    dist.init_process_group("gloo", init_method=f"file://{os.getcwd()}/rendezvous", rank=rank, world_size=2)
+    dist.broadcast_object_list(names := world.names(16), 0)
+    rows, model = list(zip(world.floats(16), names)), nn.Linear(4, 3).eval()
+    with torch.no_grad():
+        for x, who in DataLoader(rows, 4, sampler=DistributedSampler(rows, shuffle=False)):
+            dist.all_gather_object(gathered := [None, None], dict(zip(who, model(x).argmax(1).tolist())))
+            dist.all_reduce(model(x).sum())
+    torch.save(gathered, f"{names[rank]}.pt")
+    dist.barrier()
+    if rank:
+        os._exit(0)
+    os.wait()
+
+
+def trainer(world):
+    """A text classifier on a Hugging Face dataset, which is evaluated and then predicts."""
+    import transformers
+    from datasets import Dataset as Table
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained("openai-community/gpt2", pad_token="<|endoftext|>")
+    words = (" fever", " cough", " rash", " none", " pain", " 7")
+    texts = ["".join(words[each] for each in world.numbers(9 + at % 4, 0, 6)) for at in range(32)]
+    table = Table.from_dict({"text": texts, "label": world.numbers(32, 0, 3), "who": world.names(32)})
+    split = table.map(lambda row: tokenizer(row["text"])).train_test_split(0.25, seed=0)
+    sizes = {"n_embd": 4, "n_head": 1, "n_layer": 1, "num_labels": 3, "pad_token_id": tokenizer.pad_token_id}
+    model = transformers.GPT2ForSequenceClassification(transformers.GPT2Config(**sizes))
+    options = transformers.TrainingArguments("out", num_train_epochs=2, eval_strategy="epoch", report_to=[])
+    fitting = transformers.Trainer(
+        model,
+        options,
+        train_dataset=split["train"],
+        eval_dataset=split["test"],
+        processing_class=tokenizer,
+        compute_metrics=lambda seen: {"accuracy": (seen.predictions.argmax(1) == seen.label_ids).mean()},
+    )
+    fitting.train()
+    np.save("classes.npy", fitting.predict(split["test"]).predictions.argmax(1))
+
+
+def preferences_and_packs(world):
+    model = nn.Sequential(nn.Embedding(40, 4), nn.Linear(4, 40))
+    chosen, rejected = world.integers(16, 24, 0, 40), world.integers(16, 24, 0, 40)
+    pairs = [{"chosen_input_ids": one, "rejected_input_ids": other} for one, other in zip(chosen, rejected)]
+    fit(model, DataLoader(pairs, 4), lambda batch: sum(model(side).sum() for side in batch.values()), epochs=1)
+
+    positions = torch.arange(24) % 8
+    packs = [
+        {"input_ids": row, "position_ids": positions, "labels": row.masked_fill(positions == 0, -100)}
+        for row in world.integers(16, 24, 0, 40)
+    ]
+
+    def loss_of(batch):
+        return cross_entropy(model(batch["input_ids"])[:, :-1].flatten(0, 1), batch["labels"][:, 1:].flatten())
+
+    fit(model, DataLoader(packs, 4, shuffle=True), loss_of)
+
+
+def translation(world):
+    model = nn.Sequential(nn.Embedding(40, 4), nn.Linear(4, 40))
+    rows = [
+        {"input_ids": source, "decoder_input_ids": target[:-1], "labels": target[1:]}
+        for source, target in zip(world.integers(24, 18, 0, 40), world.integers(24, 13, 0, 40))
+    ]
+
+    def loss_of(batch):
+        return cross_entropy(model(batch["decoder_input_ids"]).flatten(0, 1), batch["labels"].flatten())
+
+    fit(model, DataLoader(rows, 4, shuffle=True), loss_of)
+
+
 JOBS = {
     job.__name__: job
     for job in (
@@ -289,6 +362,10 @@ JOBS = {
         stream,
         chats,
         two_ranks,
+        objects,
+        trainer,
+        preferences_and_packs,
+        translation,
     )
 }
 

@@ -94,7 +94,10 @@ class _Writing:
         last = slice(-len(self._trace.attempts), None)
         judged, written = self._redaction.with_text[last], self._redaction.bundled
         report = check_runs(judged, list(built_in_rules().values()), on_rule=self._on_step)
-        for cut, most in _cuts(judged, written[last], report):
+        cuts = list(_cuts(judged, written[last], report))
+        for run in judged:
+            run.forget()
+        for cut, most in cuts:
             kept = f"only the batches that hold the first {most} samples of each finding"
             left_out = f"of the run's {whole}, it keeps {kept if cut.batches.has_any else 'none'}"
             with contextlib.suppress(TooLargeError):

@@ -18,8 +18,10 @@ _PLACE = ("pass_id", "batch", "slot")
 _DRAWN = ("position", "part", "sample", "roles")
 
 
-def _is_steady(visits: pl.DataFrame, *keys: str) -> bool:
-    return visits.n_unique(keys) == visits.n_unique([*keys, "content"])
+def _is_steady(keys: np.ndarray, contents: np.ndarray) -> bool:
+    """Whether each key has only one content. Pairs are counted as single numbers, which takes little memory."""
+    distinct = pl.Series(keys).n_unique()
+    return distinct == len(keys) or distinct == pl.Series(mix(keys) + contents).n_unique()
 
 
 @derived
@@ -35,8 +37,9 @@ def _datasets(run: Run) -> dict[tuple[int, int], int]:
         visits = pl.concat(
             own.filter(pl.col("sample") >= 0).select("rank", "content", key=ROOT_INDEX) for own in frames
         )
-        is_shared = _is_steady(visits, "key")
-        if is_shared or _is_steady(visits, "key", "rank"):
+        keys, contents = visits["key"].to_numpy().view(np.uint64), visits["content"].to_numpy()
+        is_shared = _is_steady(keys, contents)
+        if is_shared or _is_steady(mix(keys) + visits["rank"].to_numpy().astype(np.uint64), contents):
             for epoch in group:
                 for rank, each in epoch.passes.items():
                     found[rank, each.id] = number * run.world + (0 if is_shared else rank)

@@ -68,7 +68,8 @@ def in_records(run: Run) -> Iterator[Outcome]:
     parts = []
     for rank, chunk in run.chunks("records"):
         records = pl.DataFrame(chunk).drop_nulls(["name", "roles"]).with_columns(rank=rank)
-        totals.update({(rank, name): count for name, count in records["name"].value_counts().iter_rows()})
+        counts = records.group_by("name", maintain_order=True).len()
+        totals.update({(rank, name): count for name, count in counts.iter_rows()})
         parts.append(matching(records, first_repeat, "roles"))
     for name in dict.fromkeys(name for _, name in totals):
         total = count_of(max(count for (_, each), count in totals.items() if each == name), "conversation")

@@ -7,6 +7,7 @@ torch.compile and pickle treat only those as they treat the original.
 
 import functools
 import inspect
+import linecache
 from collections.abc import Callable
 from types import CellType, CodeType, FunctionType, MethodType
 from typing import Any, TypeVar
@@ -19,6 +20,8 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 # `warnings` does not count frames whose file name holds both of these words, so a warning names the wrapper's caller.
 _UNCOUNTED_FILE = f"{RECORDER_FOLDER}<wrapper, skipped like importlib._bootstrap>"
+# Many files share that name. Without this entry, a traceback would quote its lines from whichever it met first.
+linecache.cache[_UNCOUNTED_FILE] = (0, None, [], _UNCOUNTED_FILE)
 _KIND_FLAGS = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS | inspect.CO_GENERATOR
 
 

@@ -1,5 +1,7 @@
 """Gathers that deliver other values than were sent, or that the ranks enter differently."""
 
+import time
+
 import torch
 import torch.distributed as dist
 from common import CLASSES, RANKS, Points, classifier, gather, main, report, scenario, sharded
@@ -71,6 +73,19 @@ def one_stays_out(rank):
     if rank != 2:
         gather(logits)
     dist.barrier()
+
+
+@scenario(timeout=4)
+def one_stays_out_and_is_stopped(rank):
+    logits = local_logits()
+    try:
+        if rank != 2:
+            time.sleep(2)
+            gather(logits)
+        dist.barrier()
+    except RuntimeError:
+        time.sleep(60 if rank else 2)  # the launcher stops the others when rank 0 fails
+        raise
 
 
 @scenario

@@ -27,7 +27,7 @@ def test_every_wrapped_function_looks_like_its_original(lab, libraries):
     assert facts["wrapped"] >= (75 if libraries else 35)
 
 
-@pytest.mark.parametrize("job", ["chooses_options_by_signature", "warns", "joins_threads"])
+@pytest.mark.parametrize("job", ["chooses_options_by_signature", "warns", "fails", "joins_threads"])
 def test_the_job_sees_what_it_would_unrecorded(lab, job):
     bare, recorded = both(lab, f"unchanged:{job}")
     assert recorded == bare

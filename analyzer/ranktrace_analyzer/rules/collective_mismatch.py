@@ -118,6 +118,12 @@ def _differing(run: Run, disagreement: dict[str, Any]) -> Finding:
     )
 
 
+def _is_deadlock(run: Run, team: int) -> bool:
+    """Whether all entered as many calls and none left its last. They were stuck before any of them was stopped."""
+    last = entries(run).filter(team=team).group_by("rank").agg(pl.col("left").last(), calls=pl.len())
+    return len(last) == len(groups(run).members[team]) and last["calls"].n_unique() == 1 and "exit" not in last["left"]
+
+
 def _never_entered(run: Run, team: int, counts: dict[int, int]) -> Outcome:
     turn = min(counts.values())
     calls = _calls(run, team, turn)
@@ -138,7 +144,8 @@ def _never_entered(run: Run, team: int, counts: dict[int, int]) -> Outcome:
             f"the trace of {name_ranks(places.get(None, absent))} ends before the collective at {calls[0]['site']}"
         )
     crashed = any(is_own_fault(each) for rank in run.ranks for each in failures_of(run, rank))
-    crashed |= gave_up and not timed_out and not all(process.ended for process in run.processes.values())
+    if gave_up and not timed_out and not _is_deadlock(run, team):
+        crashed |= not all(process.ended for process in run.processes.values())
     (instead, ranks), *others = places.items()
     return Finding(
         f"{name_ranks(absent)} never entered the {calls[0]['op']} that {name_ranks(waiting)} waited in: "

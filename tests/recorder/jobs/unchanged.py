@@ -7,6 +7,7 @@ import inspect
 import pickle
 import sys
 import threading
+import traceback
 import typing
 import warnings
 import weakref
@@ -100,6 +101,15 @@ def warns():
         loader.batch_sampler.sampler.data_source = Deprecated(8)
         len(loader)
     say(warnings=[(str(each.message), each.filename, each.lineno) for each in caught])
+
+
+def fails():
+    try:
+        list(DataLoader(range(4), collate_fn=lambda _: torch.load("absent.pt")))
+    except FileNotFoundError as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        inspect.getinnerframes(error.__traceback__)
+        say(quoted=[(frame.name, frame.line) for frame in frames if frame.line])
 
 
 def recurses():

@@ -92,7 +92,7 @@ def trace_format():
 
 
 def rule_page(rule):
-    source = f"analyzer/ranktrace_analyzer/rules/{rule.name.replace('-', '_')}.py"
+    source = f"analyzer/{rule.check.__module__.replace('.', '/')}.py"
     shown = [f"[{each}](../../traces/{each}.txt)" for each in examples() if rule.name in each.finds]
     example = f"\n## Examples\n\n{', '.join(shown)}\n" if shown else ""
     return f"{NOTICE.format(source=source)}\n# {rule.name}\n\n{rule.about}\n{example}"

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 # The job's module, and the function that hooks it.
 INSTALLERS = {
     "torch": "hooks:install",
-    "torch._dynamo.eval_frame": "patching:hide_from_dynamo",
+    "torch._dynamo.eval_frame": "runtime.patching:hide_from_dynamo",
     "torch.distributed.algorithms.join": "hooks.layout:install_join",
     "torch.distributed.device_mesh": "hooks.layout:install_mesh",
     "accelerate.accelerator": "adapters.accelerate:install_accelerator",

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from ranktrace_analyzer import Trace
-from tests.truth import assert_truth
+from tests.support.truth import assert_truth
 from traces.cases import FOLDER, examples
 from traces.record import record
 

@@ -6,8 +6,8 @@ import polars as pl
 import pytest
 
 from ranktrace_analyzer import Trace, diff
-from tests.commands.running import ranktrace
-from tests.truth import assert_bundle_agrees, named_samples
+from tests.support.commands import ranktrace
+from tests.support.truth import assert_bundle_agrees, named_samples
 from traces.cases import FOLDER
 
 TRACE, BUNDLE = FOLDER / "format-1" / "trace", FOLDER / "format-1" / "bundle.zip"

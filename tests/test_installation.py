@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from ranktrace.settings import NEEDED_LIBRARIES
-from tests.commands.running import ranktrace
+from tests.support.commands import ranktrace
 from traces.cases import FOLDER, examples
 from traces.record import record
 

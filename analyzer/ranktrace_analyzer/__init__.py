@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Any
 from ranktrace_analyzer.errors import RanktraceError
 
 if TYPE_CHECKING:
-    from ranktrace_analyzer.checking import Report
+    from ranktrace_analyzer.checking.checker import Report
     from ranktrace_analyzer.comparing.compare import diff
-    from ranktrace_analyzer.comparing.comparison import Comparison, Difference
-    from ranktrace_analyzer.findings import Finding, Skipped, Verified
+    from ranktrace_analyzer.findings.differences import Comparison, Difference
+    from ranktrace_analyzer.findings.outcomes import Finding, Skipped, Verified
+    from ranktrace_analyzer.reading.run import Run
     from ranktrace_analyzer.rules import Rule, rule
-    from ranktrace_analyzer.run import Run
     from ranktrace_analyzer.trace import Trace
 
 __all__ = [
@@ -31,15 +31,15 @@ __all__ = [
 
 # Imported on first use, so that `ranktrace record` does not wait for polars.
 _HOMES = {
-    "Comparison": "comparing.comparison",
-    "Difference": "comparing.comparison",
-    "Finding": "findings",
-    "Report": "checking",
+    "Comparison": "findings.differences",
+    "Difference": "findings.differences",
+    "Finding": "findings.outcomes",
+    "Report": "checking.checker",
     "Rule": "rules",
-    "Run": "run",
-    "Skipped": "findings",
+    "Run": "reading.run",
+    "Skipped": "findings.outcomes",
     "Trace": "trace",
-    "Verified": "findings",
+    "Verified": "findings.outcomes",
     "diff": "comparing.compare",
     "rule": "rules",
 }

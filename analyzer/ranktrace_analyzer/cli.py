@@ -16,7 +16,7 @@ from ranktrace_analyzer.commands.record import record
 from ranktrace_analyzer.commands.report import report
 from ranktrace_analyzer.commands.show import show
 from ranktrace_analyzer.errors import EmptyTraceError, RanktraceError
-from ranktrace_analyzer.wording import printable
+from ranktrace_analyzer.findings.wording import printable
 
 UNREADABLE, INCONCLUSIVE, INTERRUPTED = 2, 3, 130
 

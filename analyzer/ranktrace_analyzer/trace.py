@@ -9,16 +9,16 @@ from typing import Any
 import polars as pl
 
 from ranktrace.format.tables import FORMAT_VERSION, TABLES
-from ranktrace_analyzer.carried import MANIFEST, carried_outcomes, carried_report, without_quotations
-from ranktrace_analyzer.checking import Report, check_runs
+from ranktrace_analyzer.checking.carried import MANIFEST, carried_outcomes, carried_report, without_quotations
+from ranktrace_analyzer.checking.checker import Report, check_runs
 from ranktrace_analyzer.errors import EmptyTraceError, RanktraceError
 from ranktrace_analyzer.reading import limits
 from ranktrace_analyzer.reading.attempts import Attempt, find_recordings
 from ranktrace_analyzer.reading.migrations import check_format
 from ranktrace_analyzer.reading.processes import Process, parse_json
+from ranktrace_analyzer.reading.run import Run
 from ranktrace_analyzer.reading.sources import Source
 from ranktrace_analyzer.rules import Rule, built_in_rules, find_rule
-from ranktrace_analyzer.run import Run
 
 
 def _read_json(source: Source, name: str) -> dict[str, Any]:
@@ -103,7 +103,7 @@ class Trace:
         """A table of the trace format, for all ranks and attempts, with `rank` and `attempt` columns added."""
         if name not in TABLES:
             raise RanktraceError(f"there is no table named {name}; the tables are {', '.join(TABLES)}")
-        from ranktrace_analyzer.scanning import scan_table
+        from ranktrace_analyzer.reading.lazy import scan_table
 
         return scan_table(self.attempts, name)
 

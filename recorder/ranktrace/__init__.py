@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from typing import Any
 
-from ranktrace import state
+from ranktrace.runtime import state
 from ranktrace.settings import VARIABLE, Settings
 
 __all__ = ["records", "results", "start"]
@@ -36,7 +36,7 @@ def start(
 def results(name: str, values: Any, ids: Any = None) -> None:
     """Name the final predictions, one row a sample, with their dataset indices or sample ids if they have any."""
     if state.recording is not None:
-        from ranktrace.outcomes import record_result
+        from ranktrace.capture.predictions import record_result
 
         columns = {"values": values} if ids is None else {"values": values, "ids": ids}
         state.attempt(record_result, state.recording, name, "named", columns)

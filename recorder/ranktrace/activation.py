@@ -9,11 +9,11 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from _ranktrace_tripwire import INSTALLERS  # importing it begins to watch the job's imports
-from ranktrace import patching, state
+from ranktrace.runtime import patching, state
 from ranktrace.settings import NEEDED_LIBRARIES, VARIABLE, Settings, python_version
 
 if TYPE_CHECKING:
-    from ranktrace.recording import Recording
+    from ranktrace.runtime.recording import Recording
 
 _hooked: set[str] = set()
 _has_started = False  # hooks go in from the first recording on, and stay
@@ -65,13 +65,13 @@ def stop(error: BaseException | None = None) -> None:
     if state.recording is not None:
         state.attempt(state.recording.close, error)
     state.settings = state.recording = None
-    if facts := sys.modules.get("ranktrace.tokenizer_facts"):
+    if facts := sys.modules.get("ranktrace.capture.tokenizer_facts"):
         facts.forget()  # the next recording may be of other data
 
 
 def add_records(name: str, records: Iterable[Any], id_key: str | None) -> None:
     if recording := _begin():
-        from ranktrace.conversations import record_conversations
+        from ranktrace.capture.conversations import record_conversations
 
         record_conversations(recording, name, records, id_key)
 
@@ -85,7 +85,7 @@ def _set_variable(name: str, value: str | None) -> None:
 
 def _begin() -> "Recording | None":
     if state.recording is None and state.settings is not None:
-        from ranktrace.recording import Recording
+        from ranktrace.runtime.recording import Recording
 
         state.recording = Recording(state.settings)
     return state.recording

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 from ranktrace_analyzer import Trace
-from tests.forking import record_forked
-from tests.truth import assert_bundle_agrees, assert_truth
+from tests.support.forking import record_forked
+from tests.support.truth import assert_bundle_agrees, assert_truth
 from traces.cases import tomllib
 
 FOLDER = Path(__file__).parent

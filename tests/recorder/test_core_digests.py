@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 import torch
 
-from ranktrace import digest, snapshot
-from ranktrace.digest import LANES, digest_rows
-from ranktrace.snapshot import take
+from ranktrace.format import digest
+from ranktrace.format.digest import LANES, digest_rows
+from ranktrace.tensors import snapshot
+from ranktrace.tensors.snapshot import take
 
 WIDTHS = [1, 2, 77, LANES - 1, LANES, LANES + 1, 2 * LANES, 3 * LANES + 5]
 DTYPES = ["float32", "float64", "float16", "bfloat16", "int64", "int32", "uint8", "bool"]

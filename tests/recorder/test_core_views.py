@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.utils.data import ConcatDataset, Subset
 
-from ranktrace.views import view_of
+from ranktrace.capture.datasets import view_of
 
 
 def nested(rng, lists, depth=0):

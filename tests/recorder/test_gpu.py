@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from ranktrace.snapshot import take
+from ranktrace.tensors.snapshot import take
 from tests.recorder.harness import assert_clean, finish, passed, wait_for
 from tests.recorder.test_core_digests import random_tensor
 

@@ -11,11 +11,11 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 
-from ranktrace.arrow_files import BARE, Encoder, build_from_rows
-from ranktrace_analyzer.carried import MANIFEST
+from ranktrace.format.arrow import BARE, Encoder, build_from_rows
+from ranktrace_analyzer.checking.carried import MANIFEST
 from ranktrace_analyzer.reading.processes import Process
+from ranktrace_analyzer.reading.run import Run
 from ranktrace_analyzer.redaction.selection import Selection
-from ranktrace_analyzer.run import Run
 
 _LEVEL = 5
 _SLOW_TO_TRY = 10  # for a trace so many times the limit, the first ranks decide whether the rest would fit

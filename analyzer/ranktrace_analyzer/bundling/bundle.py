@@ -12,16 +12,16 @@ from ranktrace.format.events import EVENTS
 from ranktrace.format.tables import FORMAT_VERSION
 from ranktrace_analyzer.bundling.archive import Cut, TooLargeError, add_manifest, write_runs
 from ranktrace_analyzer.bundling.carrying import outcomes_to_carry
-from ranktrace_analyzer.checking import Report, check_runs
+from ranktrace_analyzer.checking.checker import Report, check_runs
 from ranktrace_analyzer.errors import RanktraceError
-from ranktrace_analyzer.findings import MOST_SAMPLES
+from ranktrace_analyzer.findings.outcomes import MOST_SAMPLES
+from ranktrace_analyzer.findings.wording import count_of
+from ranktrace_analyzer.reading.run import Run
 from ranktrace_analyzer.redaction.selection import Selection, samples_in_findings
 from ranktrace_analyzer.redaction.views import Redaction
 from ranktrace_analyzer.rendering.as_json import report_as_json
 from ranktrace_analyzer.rules import built_in_rules
-from ranktrace_analyzer.run import Run
 from ranktrace_analyzer.trace import Trace
-from ranktrace_analyzer.wording import count_of
 
 DEFAULT_LIMIT = 25_000_000  # what GitHub takes as an attachment
 _FEWEST_BYTES_A_SAMPLE = 4

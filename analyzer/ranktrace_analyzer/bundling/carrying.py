@@ -4,14 +4,14 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from ranktrace_analyzer.checking import outcomes_of
-from ranktrace_analyzer.findings import Finding, Outcome
+from ranktrace_analyzer.checking.checker import outcomes_of
+from ranktrace_analyzer.findings.outcomes import Finding, Outcome
 from ranktrace_analyzer.reading.attempts import Attempt
 from ranktrace_analyzer.reading.processes import Process
+from ranktrace_analyzer.reading.run import Run
 from ranktrace_analyzer.reading.sources import Source
 from ranktrace_analyzer.rendering.as_json import outcomes_as_json
 from ranktrace_analyzer.rules import Rule, built_in_rules
-from ranktrace_analyzer.run import Run
 
 
 def _as_written(path: Path, runs: list[Run]) -> list[Run]:

@@ -13,7 +13,7 @@ from ranktrace_analyzer.commands.options import (
     trace_argument,
 )
 from ranktrace_analyzer.commands.progress import progress
-from ranktrace_analyzer.wording import count_of, printable
+from ranktrace_analyzer.findings.wording import count_of, printable
 
 if TYPE_CHECKING:
     from ranktrace_analyzer.bundling.bundle import Bundle, Text

@@ -39,7 +39,7 @@ def check(
     Exits 0 if clean, 1 on any error or warning, 2 if it cannot read the trace, and 3 if inconclusive.
     Markdown is made for a public issue, so without --text it quotes nothing that a default bundle would not.
     """
-    from ranktrace_analyzer.checking import Report
+    from ranktrace_analyzer.checking.checker import Report
     from ranktrace_analyzer.trace import Trace
 
     is_public = style == "markdown" and not text

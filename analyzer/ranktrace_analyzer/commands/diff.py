@@ -16,7 +16,8 @@ def diff(a: Path, b: Path, style: str) -> None:
 
     Exits 0 if equal, 1 if different, 2 if it cannot read a trace, and 3 if inconclusive.
     """
-    from ranktrace_analyzer.comparing import compare, rendering
+    from ranktrace_analyzer.comparing import compare
+    from ranktrace_analyzer.rendering import comparison as rendering
 
     with progress("comparing") as step:
         comparison = compare.diff(a, b, on_step=step)

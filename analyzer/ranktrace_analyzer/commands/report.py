@@ -14,7 +14,7 @@ from ranktrace_analyzer.commands.options import (
 )
 from ranktrace_analyzer.commands.progress import progress
 from ranktrace_analyzer.errors import RanktraceError
-from ranktrace_analyzer.wording import printable
+from ranktrace_analyzer.findings.wording import printable
 
 _REDACTED = (
     "It is redacted: it quotes no sample text, label, sample id, exception message, source line or path, and shows "

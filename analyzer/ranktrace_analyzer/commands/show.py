@@ -5,7 +5,7 @@ import click
 from ranktrace_analyzer.commands.options import layout_option, run_option, trace_argument
 from ranktrace_analyzer.commands.progress import progress
 from ranktrace_analyzer.errors import RanktraceError
-from ranktrace_analyzer.wording import printable
+from ranktrace_analyzer.findings.wording import printable
 
 
 @click.command()

@@ -5,7 +5,6 @@ from collections.abc import Callable
 
 import polars as pl
 
-from ranktrace_analyzer.comparing.comparison import Comparison, Difference
 from ranktrace_analyzer.comparing.contents import compare_contents
 from ranktrace_analyzer.comparing.feed import Feed
 from ranktrace_analyzer.comparing.joining import Join
@@ -17,9 +16,10 @@ from ranktrace_analyzer.comparing.samples import compare_samples
 from ranktrace_analyzer.comparing.settings import changes
 from ranktrace_analyzer.comparing.timeline import SIDES, timeline_of
 from ranktrace_analyzer.errors import EmptyTraceError
-from ranktrace_analyzer.evidence import Table
+from ranktrace_analyzer.findings.differences import Comparison, Difference
+from ranktrace_analyzer.findings.evidence import Table
+from ranktrace_analyzer.findings.wording import count_of
 from ranktrace_analyzer.trace import Trace
-from ranktrace_analyzer.wording import count_of
 
 
 def _align_resumed(both: list[Profile], by_digest: bool, found: Comparison) -> None:

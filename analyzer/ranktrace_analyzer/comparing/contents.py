@@ -2,14 +2,14 @@
 
 import numpy as np
 
-from ranktrace_analyzer.comparing.comparison import Aspect, Comparison
 from ranktrace_analyzer.comparing.feed import Feed
 from ranktrace_analyzer.comparing.joining import Join, first_mismatch, name_samples
 from ranktrace_analyzer.comparing.timeline import SIDES, Timeline
-from ranktrace_analyzer.evidence import Evidence
-from ranktrace_analyzer.tokens.rows import Rows
-from ranktrace_analyzer.tokens.strips import excerpt, fetch_rows
-from ranktrace_analyzer.wording import agree, count_of
+from ranktrace_analyzer.derived.tokens.rows import Rows
+from ranktrace_analyzer.derived.tokens.strips import excerpt, fetch_rows
+from ranktrace_analyzer.findings.differences import Aspect, Comparison
+from ranktrace_analyzer.findings.evidence import Evidence
+from ranktrace_analyzer.findings.wording import agree, count_of
 
 _ASPECTS: tuple[Aspect, ...] = ("tokens", "masks", "content")
 _OTHER = {"tokens": "other tokens", "masks": "other labels, masks or pack boundaries", "content": "other content"}

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 
-from ranktrace_analyzer.derived.deliveries import PART_SHIFT
-from ranktrace_analyzer.run import Run
+from ranktrace_analyzer.derived.samples.deliveries import PART_SHIFT
+from ranktrace_analyzer.reading.run import Run
 
 
 @dataclass(eq=False)

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ranktrace.digest import mix
-from ranktrace_analyzer.results.matching import Match
-from ranktrace_analyzer.results.origins import Origin, origins
-from ranktrace_analyzer.results.scope import scope
-from ranktrace_analyzer.run import Run
+from ranktrace.format.digest import mix
+from ranktrace_analyzer.derived.results.matching import Match
+from ranktrace_analyzer.derived.results.origins import Origin, origins
+from ranktrace_analyzer.derived.results.scope import scope
+from ranktrace_analyzer.reading.run import Run
 
 CLASSES = " (top classes)"
 

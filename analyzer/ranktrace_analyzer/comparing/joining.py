@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ranktrace_analyzer.wording import agree, count_of, list_numbers
+from ranktrace_analyzer.findings.wording import agree, count_of, list_numbers
 
 _LISTED = 4096
 

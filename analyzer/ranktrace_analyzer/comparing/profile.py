@@ -8,9 +8,9 @@ from ranktrace_analyzer.comparing.feed import Feed
 from ranktrace_analyzer.comparing.finals import Final, finals_of
 from ranktrace_analyzer.comparing.resuming import begins_restored
 from ranktrace_analyzer.comparing.settings import Facts, settings_of, structure_of
-from ranktrace_analyzer.derived.epochs import loaders
-from ranktrace_analyzer.derived.failures import fatal_failures
-from ranktrace_analyzer.run import Run
+from ranktrace_analyzer.derived.loaders.epochs import loaders
+from ranktrace_analyzer.derived.ranks.failures import fatal_failures
+from ranktrace_analyzer.reading.run import Run
 
 
 @dataclass(eq=False)

@@ -5,16 +5,16 @@ from collections.abc import Iterator
 import numpy as np
 import polars as pl
 
-from ranktrace.digest import mix
+from ranktrace.format.digest import mix
 from ranktrace_analyzer.comparing.feed import Feed
 from ranktrace_analyzer.comparing.token_prints import TOKEN_ASPECTS, row_prints
-from ranktrace_analyzer.derived.deliveries import PART_SHIFT, REMOVED, deliveries
-from ranktrace_analyzer.derived.epochs import Epoch, Loader, loaders, used_loaders
-from ranktrace_analyzer.derived.layout import layout_of, one_rank_a_replica
-from ranktrace_analyzer.derived.steps import PASS, batches_of
-from ranktrace_analyzer.run import Run
-from ranktrace_analyzer.shards.tally import tally_of
-from ranktrace_analyzer.tokens.columns import blocks, by_pass
+from ranktrace_analyzer.derived.loaders.epochs import Epoch, Loader, loaders, used_loaders
+from ranktrace_analyzer.derived.loaders.layout import layout_of, one_rank_a_replica
+from ranktrace_analyzer.derived.loaders.steps import PASS, batches_of
+from ranktrace_analyzer.derived.samples.deliveries import PART_SHIFT, REMOVED, deliveries
+from ranktrace_analyzer.derived.samples.tally import tally_of
+from ranktrace_analyzer.derived.tokens.columns import blocks, by_pass
+from ranktrace_analyzer.reading.run import Run
 
 _COLUMNS = ("pass_id", "batch", "slot", "row", "part", "sample", "content", "tag")
 _KEPT = {"owner": np.int32, "slot": np.int32, "ids": np.int64, "content": np.uint64, "reached": bool}

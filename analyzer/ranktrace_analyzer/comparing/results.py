@@ -6,13 +6,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ranktrace_analyzer.comparing.comparison import Comparison, Difference
 from ranktrace_analyzer.comparing.finals import CLASSES, Final
 from ranktrace_analyzer.comparing.joining import Join, first_mismatch, name_samples
 from ranktrace_analyzer.comparing.samples import side_by_side
 from ranktrace_analyzer.comparing.timeline import SIDES
-from ranktrace_analyzer.evidence import Evidence, Table
-from ranktrace_analyzer.wording import agree, count_of
+from ranktrace_analyzer.findings.differences import Comparison, Difference
+from ranktrace_analyzer.findings.evidence import Evidence, Table
+from ranktrace_analyzer.findings.wording import agree, count_of
 
 _BEFORE, _SHOWN = 4, 16
 

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from ranktrace.digest import mix
+from ranktrace.format.digest import mix
 from ranktrace_analyzer.comparing.feed import Feed
-from ranktrace_analyzer.derived.epochs import epochs
-from ranktrace_analyzer.run import Run
+from ranktrace_analyzer.derived.loaders.epochs import epochs
+from ranktrace_analyzer.reading.run import Run
 
 
 def begins_restored(run: Run) -> bool:

@@ -4,11 +4,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ranktrace_analyzer.comparing.comparison import Comparison, Difference
 from ranktrace_analyzer.comparing.joining import Join, first_mismatch, name_samples, sorted_pairs
 from ranktrace_analyzer.comparing.timeline import SIDES, Timeline
-from ranktrace_analyzer.evidence import Table
-from ranktrace_analyzer.wording import agree, count_of
+from ranktrace_analyzer.findings.differences import Comparison, Difference
+from ranktrace_analyzer.findings.evidence import Table
+from ranktrace_analyzer.findings.wording import agree, count_of
 
 _SHOWN = 16
 

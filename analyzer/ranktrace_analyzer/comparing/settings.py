@@ -4,12 +4,12 @@ from typing import Any
 
 from deepdiff import DeepDiff
 
-from ranktrace_analyzer.comparing.comparison import Setting
-from ranktrace_analyzer.derived.epochs import Loader, used_loaders
-from ranktrace_analyzer.derived.layout import CLAIMED_RANK
-from ranktrace_analyzer.derived.structures import structures_of
+from ranktrace_analyzer.derived.loaders.epochs import Loader, used_loaders
+from ranktrace_analyzer.derived.loaders.layout import CLAIMED_RANK
+from ranktrace_analyzer.derived.loaders.structures import structures_of
+from ranktrace_analyzer.findings.differences import Setting
+from ranktrace_analyzer.reading.run import Run
 from ranktrace_analyzer.redaction.events import SMALL_SEED
-from ranktrace_analyzer.run import Run
 
 Facts = dict[str, Any]
 

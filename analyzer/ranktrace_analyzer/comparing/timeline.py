@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from ranktrace_analyzer.comparing.comparison import Aspect, Comparison, Difference
 from ranktrace_analyzer.comparing.feed import Feed
 from ranktrace_analyzer.comparing.joining import dense
-from ranktrace_analyzer.wording import count_of
+from ranktrace_analyzer.findings.differences import Aspect, Comparison, Difference
+from ranktrace_analyzer.findings.wording import count_of
 
 SIDES = ("A", "B")
 

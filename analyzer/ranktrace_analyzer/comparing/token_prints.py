@@ -5,11 +5,11 @@ from collections.abc import Iterator
 import numpy as np
 import polars as pl
 
-from ranktrace.digest import mix
+from ranktrace.format.digest import mix
 from ranktrace.format.tables import BLANK
-from ranktrace_analyzer.run import Run
-from ranktrace_analyzer.tokens.columns import blocks, lists_of
-from ranktrace_analyzer.tokens.rows import MARKS
+from ranktrace_analyzer.derived.tokens.columns import blocks, lists_of
+from ranktrace_analyzer.derived.tokens.rows import MARKS
+from ranktrace_analyzer.reading.run import Run
 
 TOKEN_ASPECTS = ("tokens", "masks")
 _PLACE = ("pass_id", "batch", "slot")

@@ -11,7 +11,7 @@ from typing import IO, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from ranktrace.arrow_files import build
+from ranktrace.format.arrow import build
 from ranktrace_analyzer.errors import RanktraceError
 from ranktrace_analyzer.reading import limits
 from ranktrace_analyzer.reading.column_limits import impossible_column

@@ -8,7 +8,7 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 
-from ranktrace.arrow_files import BARE
+from ranktrace.format.arrow import BARE
 from ranktrace.format.tables import FORMAT_VERSION
 from ranktrace_analyzer.errors import RanktraceError
 from ranktrace_analyzer.reading import limits

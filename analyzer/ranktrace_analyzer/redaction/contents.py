@@ -9,10 +9,10 @@ from collections import defaultdict
 import numpy as np
 import polars as pl
 
-from ranktrace.digest import mix
-from ranktrace_analyzer.derived.deliveries import ROOT_INDEX, deliveries
-from ranktrace_analyzer.derived.epochs import Epoch, epoch_of_pass, loaders
-from ranktrace_analyzer.run import Run, derived
+from ranktrace.format.digest import mix
+from ranktrace_analyzer.derived.loaders.epochs import Epoch, epoch_of_pass, loaders
+from ranktrace_analyzer.derived.samples.deliveries import ROOT_INDEX, deliveries
+from ranktrace_analyzer.reading.run import Run, derived
 
 _PLACE = ("pass_id", "batch", "slot")
 _DRAWN = ("position", "part", "sample", "roles")

@@ -11,13 +11,13 @@ from ranktrace.format import events as declared
 from ranktrace.format.keys import keys_of
 from ranktrace.format.privacy import Privacy
 from ranktrace.format.tables import FORMAT_VERSION
-from ranktrace_analyzer.derived.epochs import epoch_of_pass
-from ranktrace_analyzer.derived.failures import has_failed
-from ranktrace_analyzer.derived.indices import fetched_indices
+from ranktrace_analyzer.derived.loaders.epochs import epoch_of_pass
+from ranktrace_analyzer.derived.ranks.failures import has_failed
+from ranktrace_analyzer.derived.samples.indices import fetched_indices
+from ranktrace_analyzer.derived.tokens.conventions import labellings
 from ranktrace_analyzer.reading.processes import Event, Process
 from ranktrace_analyzer.redaction.names import field_names, public_paths, public_role, public_roles
 from ranktrace_analyzer.redaction.scope import Scope
-from ranktrace_analyzer.tokens.conventions import labellings
 
 SMALL_SEED = 100_000  # a larger one may be a digest or a time
 _FEWEST_COMPARED = 16  # values; fewer may equal a field by chance

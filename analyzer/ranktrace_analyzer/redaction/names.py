@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from typing import Any
 
-from ranktrace_analyzer.derived.batch_keys import (
+from ranktrace_analyzer.derived.loaders.batch_keys import (
     is_data,
     is_usual_name,
     is_usual_word,
@@ -12,9 +12,9 @@ from ranktrace_analyzer.derived.batch_keys import (
     recurring_keys,
     steps_to,
 )
+from ranktrace_analyzer.derived.tokens.roles import role_named
 from ranktrace_analyzer.reading.processes import Event
-from ranktrace_analyzer.run import Run, derived
-from ranktrace_analyzer.tokens.roles import role_named
+from ranktrace_analyzer.reading.run import Run, derived
 
 _ID_WORD = re.compile(r"\w?u?u?ids?|\w*names?", re.IGNORECASE)
 _NO_ROLE, _TO_BE_GENERATED = "?", "..."

@@ -10,14 +10,14 @@ from collections import Counter, defaultdict
 import numpy as np
 import pyarrow as pa
 
-from ranktrace.arrow_files import build_from_rows
-from ranktrace_analyzer.results.disorder import first_misplaced
-from ranktrace_analyzer.results.evaluated import Evaluated
-from ranktrace_analyzer.results.identifiers import carries_ids
-from ranktrace_analyzer.results.matching import Match
-from ranktrace_analyzer.results.origins import Origin, origins
-from ranktrace_analyzer.results.scope import scope
-from ranktrace_analyzer.run import Run, derived
+from ranktrace.format.arrow import build_from_rows
+from ranktrace_analyzer.derived.results.evaluated import Evaluated
+from ranktrace_analyzer.derived.results.identifiers import carries_ids
+from ranktrace_analyzer.derived.results.matching import Match
+from ranktrace_analyzer.derived.results.origins import Origin, origins
+from ranktrace_analyzer.derived.results.scope import scope
+from ranktrace_analyzer.reading.run import Run, derived
+from ranktrace_analyzer.rules.results.disorder import first_misplaced
 
 _RAW = ("output", "scored")
 

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
+from ranktrace_analyzer.reading.run import Run
 from ranktrace_analyzer.redaction.names import Numbering
 from ranktrace_analyzer.redaction.selection import Selection
-from ranktrace_analyzer.run import Run
 
 
 @dataclass(frozen=True)

@@ -7,10 +7,10 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 
-from ranktrace_analyzer.derived.deliveries import deliveries
-from ranktrace_analyzer.derived.epochs import loaders
-from ranktrace_analyzer.findings import Finding
-from ranktrace_analyzer.run import Run
+from ranktrace_analyzer.derived.loaders.epochs import loaders
+from ranktrace_analyzer.derived.samples.deliveries import deliveries
+from ranktrace_analyzer.findings.outcomes import Finding
+from ranktrace_analyzer.reading.run import Run
 
 
 @dataclass

@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 import polars as pl
 
-from ranktrace_analyzer.derived.epochs import epoch_of_pass
-from ranktrace_analyzer.derived.indices import keyed_passes
-from ranktrace_analyzer.derived.passes import passes
+from ranktrace_analyzer.derived.loaders.epochs import epoch_of_pass
+from ranktrace_analyzer.derived.loaders.passes import passes
+from ranktrace_analyzer.derived.samples.indices import keyed_passes
+from ranktrace_analyzer.derived.tokens.consumers import consumer_of, ranges_matter
 from ranktrace_analyzer.redaction.names import public_collection_name, public_column_name, public_roles
 from ranktrace_analyzer.redaction.scope import Scope
-from ranktrace_analyzer.tokens.consumers import consumer_of, ranges_matter
 
 
 @dataclass

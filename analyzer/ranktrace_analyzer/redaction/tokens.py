@@ -8,17 +8,17 @@ import polars as pl
 import pyarrow as pa
 
 from ranktrace.format.tables import BLANK, DECODER, TABLES
-from ranktrace_analyzer.derived.epochs import Loader, epoch_of_pass
-from ranktrace_analyzer.derived.failures import has_failed
-from ranktrace_analyzer.derived.structures import structure_at
+from ranktrace_analyzer.derived.loaders.epochs import Loader, epoch_of_pass
+from ranktrace_analyzer.derived.loaders.structures import structure_at
+from ranktrace_analyzer.derived.ranks.failures import has_failed
+from ranktrace_analyzer.derived.tokens.columns import blocks, by_pass
+from ranktrace_analyzer.derived.tokens.consumers import Consumer, consumer_of, ranges_matter
+from ranktrace_analyzer.derived.tokens.conventions import UNKNOWN_LABELLING, Labelling, labellings
+from ranktrace_analyzer.derived.tokens.rows import Rows
+from ranktrace_analyzer.derived.tokens.vocabulary import SPECIAL, Vocabulary, vocabularies
+from ranktrace_analyzer.reading.run import Run, derived
 from ranktrace_analyzer.redaction.landmarks import blanked, is_most, is_tokenized
 from ranktrace_analyzer.redaction.tables import Owner, Reducer
-from ranktrace_analyzer.run import Run, derived
-from ranktrace_analyzer.tokens.columns import blocks, by_pass
-from ranktrace_analyzer.tokens.consumers import Consumer, consumer_of, ranges_matter
-from ranktrace_analyzer.tokens.conventions import UNKNOWN_LABELLING, Labelling, labellings
-from ranktrace_analyzer.tokens.rows import Rows
-from ranktrace_analyzer.tokens.vocabulary import SPECIAL, Vocabulary, vocabularies
 
 _USUAL_IGNORE = -100
 

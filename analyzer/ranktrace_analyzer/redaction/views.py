@@ -7,11 +7,12 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 
-from ranktrace.arrow_files import BARE
+from ranktrace.format.arrow import BARE
 from ranktrace.format.privacy import Privacy
 from ranktrace.format.tables import TABLES
 from ranktrace_analyzer.reading.attempts import Attempt
 from ranktrace_analyzer.reading.processes import Event, Process, RowFilter
+from ranktrace_analyzer.reading.run import Run
 from ranktrace_analyzer.redaction import tables, tokens
 from ranktrace_analyzer.redaction.contents import with_content_numbers, with_dispatched_indices
 from ranktrace_analyzer.redaction.events import PublicEvents
@@ -19,7 +20,6 @@ from ranktrace_analyzer.redaction.names import Numbering
 from ranktrace_analyzer.redaction.results import public_values
 from ranktrace_analyzer.redaction.scope import Scope
 from ranktrace_analyzer.redaction.selection import Selection
-from ranktrace_analyzer.run import Run
 
 _REDUCERS = tables.REDUCERS | {"sequences": tokens.REDUCERS}
 _PLACE = ("pass_id", "batch", "slot")

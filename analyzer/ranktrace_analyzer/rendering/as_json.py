@@ -3,9 +3,9 @@
 import dataclasses
 from typing import Any
 
-from ranktrace_analyzer.checking import Report
-from ranktrace_analyzer.evidence import Evidence
-from ranktrace_analyzer.findings import Finding, Outcome, Skipped, Verified
+from ranktrace_analyzer.checking.checker import Report
+from ranktrace_analyzer.findings.evidence import Evidence
+from ranktrace_analyzer.findings.outcomes import Finding, Outcome, Skipped, Verified
 
 
 def evidence_as_json(evidence: list[Evidence]) -> list[dict[str, Any]]:

@@ -10,13 +10,13 @@ import jinja2
 from markupsafe import Markup
 
 from ranktrace import __version__
-from ranktrace_analyzer import wording
-from ranktrace_analyzer.checking import Report
+from ranktrace_analyzer.checking.checker import Report
+from ranktrace_analyzer.findings import wording
+from ranktrace_analyzer.reading.run import Run
 from ranktrace_analyzer.rendering import html_evidence
-from ranktrace_analyzer.rendering.html_overview import overview, run_facts
 from ranktrace_analyzer.rendering.markdown import fitting, render_markdown
 from ranktrace_analyzer.rendering.text import finding_notes, skipped_by_reason, summary_line
-from ranktrace_analyzer.run import Run
+from ranktrace_analyzer.showing.pictures import overview, run_facts
 
 _TEMPLATES = Path(__file__).with_name("templates")
 _ROOM_FOR_FINDINGS, _MOST_ENTRIES, _LONGEST_TEXT = 800_000, 200, 1000

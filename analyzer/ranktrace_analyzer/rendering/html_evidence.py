@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ranktrace_analyzer.evidence import Coverage, Order, Strip, Token
-from ranktrace_analyzer.tokens.roles import ROLE_NAMES, role_named
+from ranktrace_analyzer.derived.tokens.roles import ROLE_NAMES, role_named
+from ranktrace_analyzer.findings.evidence import Coverage, Order, Strip, Token
 
 MOST_TOKENS, MOST_COLUMNS, MOST_ROWS = 600, 96, 32
 SHADES = 6

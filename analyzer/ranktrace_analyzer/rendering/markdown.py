@@ -7,10 +7,10 @@ from typing import TypeVar
 import click
 
 from ranktrace import __version__
-from ranktrace_analyzer.checking import Report
-from ranktrace_analyzer.findings import Finding
+from ranktrace_analyzer.checking.checker import Report
+from ranktrace_analyzer.findings.outcomes import Finding
+from ranktrace_analyzer.findings.wording import count_of, printable
 from ranktrace_analyzer.rendering.text import render_finding, skipped_by_reason, summary_line
-from ranktrace_analyzer.wording import count_of, printable
 
 Block = TypeVar("Block", bound=str)
 Entry = TypeVar("Entry")

@@ -5,10 +5,10 @@ from collections import defaultdict
 
 import click
 
-from ranktrace_analyzer.checking import Report
-from ranktrace_analyzer.findings import Finding
+from ranktrace_analyzer.checking.checker import Report
+from ranktrace_analyzer.findings.outcomes import Finding
+from ranktrace_analyzer.findings.wording import count_of, join_words, printable
 from ranktrace_analyzer.rendering.text_evidence import WIDTH, render_evidence
-from ranktrace_analyzer.wording import count_of, join_words, printable
 
 _COLOURS = {"error": "red", "warning": "yellow", "note": "cyan"}
 _VERDICT_COLOURS = {"clean": "green", "faults": "red", "inconclusive": "yellow"}

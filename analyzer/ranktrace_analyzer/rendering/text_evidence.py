@@ -2,8 +2,8 @@
 
 import itertools
 
-from ranktrace_analyzer.evidence import HIDDEN, Coverage, Evidence, Lines, Order, Strip, Table, Token
-from ranktrace_analyzer.wording import printable
+from ranktrace_analyzer.findings.evidence import HIDDEN, Coverage, Evidence, Lines, Order, Strip, Table, Token
+from ranktrace_analyzer.findings.wording import printable
 
 WIDTH = 116
 _ORDER_COLUMNS = 16

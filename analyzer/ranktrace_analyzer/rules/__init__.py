@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from ranktrace_analyzer.errors import RanktraceError
-from ranktrace_analyzer.findings import Outcome
-from ranktrace_analyzer.run import Run
+from ranktrace_analyzer.findings.outcomes import Outcome
+from ranktrace_analyzer.reading.run import Run
 
 
 @dataclass(frozen=True)
@@ -40,8 +40,9 @@ def tells_of_values(marked: Rule) -> Rule:
 
 @functools.cache
 def built_in_rules() -> dict[str, Rule]:
-    modules = [importlib.import_module(f"{__name__}.{found.name}") for found in pkgutil.iter_modules(__path__)]
-    return {value.name: value for module in modules for value in vars(module).values() if isinstance(value, Rule)}
+    modules = [importlib.import_module(found.name) for found in pkgutil.walk_packages(__path__, f"{__name__}.")]
+    found = {value.name: value for module in modules for value in vars(module).values() if isinstance(value, Rule)}
+    return dict(sorted(found.items()))
 
 
 def find_rule(name: str, rules: dict[str, Rule]) -> Rule:

@@ -2,15 +2,15 @@
 
 from collections.abc import Iterator
 
-from ranktrace_analyzer.derived.deliveries import deliveries
-from ranktrace_analyzer.derived.epochs import Loader, loaders
-from ranktrace_analyzer.derived.failures import exit_status, fatal_failures
-from ranktrace_analyzer.derived.layout import known_layout
-from ranktrace_analyzer.derived.structures import describe, structures_of
-from ranktrace_analyzer.run import Run
-from ranktrace_analyzer.shards.tally import tally_of
-from ranktrace_analyzer.tokens.summary import TokenSummary, token_summary
-from ranktrace_analyzer.wording import count_of, name_ranks, percent
+from ranktrace_analyzer.derived.loaders.epochs import Loader, loaders
+from ranktrace_analyzer.derived.loaders.layout import known_layout
+from ranktrace_analyzer.derived.loaders.structures import describe, structures_of
+from ranktrace_analyzer.derived.ranks.failures import exit_status, fatal_failures
+from ranktrace_analyzer.derived.samples.deliveries import deliveries
+from ranktrace_analyzer.derived.samples.tally import tally_of
+from ranktrace_analyzer.derived.tokens.summary import TokenSummary, token_summary
+from ranktrace_analyzer.findings.wording import count_of, name_ranks, percent
+from ranktrace_analyzer.reading.run import Run
 
 Facts = Iterator[tuple[str, str]]
 _SHOWN_EPOCHS, _SHOWN_LOADERS = 5, 20

@@ -4,15 +4,15 @@ from collections.abc import Iterator
 
 import polars as pl
 
-from ranktrace_analyzer.derived.deliveries import REMOVED, as_recorded, deliveries
-from ranktrace_analyzer.derived.epochs import Epoch, epoch_of_pass, loaders
-from ranktrace_analyzer.derived.indices import keyed_passes
-from ranktrace_analyzer.derived.steps import BATCH, batches_of, step_of
+from ranktrace_analyzer.derived.loaders.epochs import Epoch, epoch_of_pass, loaders
+from ranktrace_analyzer.derived.loaders.steps import BATCH, batches_of, step_of
+from ranktrace_analyzer.derived.samples.deliveries import REMOVED, as_recorded, deliveries
+from ranktrace_analyzer.derived.samples.indices import keyed_passes
+from ranktrace_analyzer.derived.tokens.strips import strips_of
 from ranktrace_analyzer.errors import RanktraceError
-from ranktrace_analyzer.evidence import Evidence, Lines, Table
-from ranktrace_analyzer.run import Run
-from ranktrace_analyzer.tokens.strips import strips_of
-from ranktrace_analyzer.wording import count_of
+from ranktrace_analyzer.findings.evidence import Evidence, Lines, Table
+from ranktrace_analyzer.findings.wording import count_of
+from ranktrace_analyzer.reading.run import Run
 
 Section = tuple[str, list[Evidence]]
 _SHOWN_PLACES, _SHOWN_VERSIONS = 50, 3

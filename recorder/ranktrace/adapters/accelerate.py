@@ -7,14 +7,14 @@ from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
 
-from ranktrace import state
+from ranktrace.capture.passes import Captured, Pass
+from ranktrace.capture.predictions import record_column
 from ranktrace.hooks.loader import new_pass
 from ranktrace.hooks.saving import note_state
-from ranktrace.outcomes import record_column
-from ranktrace.passes import Captured, Pass
-from ranktrace.patching import Watch, replace, watch
-from ranktrace.recording import Recording
-from ranktrace.result_columns import columns_of
+from ranktrace.runtime import state
+from ranktrace.runtime.patching import Watch, replace, watch
+from ranktrace.runtime.recording import Recording
+from ranktrace.tensors.columns import columns_of
 
 
 def install_loaders(module: ModuleType) -> None:

@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from ranktrace import views
-from ranktrace.patching import Watch, watch
-from ranktrace.recording import Recording
-from ranktrace.side_table import SideTable
-from ranktrace.sites import caller, is_library, module_of, user_site
-from ranktrace.views import BLOCK, LARGEST_COPY, View, Whole, grouped, new_root, select, select_range
+from ranktrace.capture import datasets as views
+from ranktrace.capture.datasets import BLOCK, LARGEST_COPY, View, Whole, grouped, new_root, select, select_range
+from ranktrace.runtime.patching import Watch, watch
+from ranktrace.runtime.recording import Recording
+from ranktrace.runtime.side_table import SideTable
+from ranktrace.runtime.sites import caller, is_library, module_of, user_site
 
 MOST_NAMED = 1000
 KEPT_INDICES = 2**23  # copied in all, for the tables that outlive the datasets that they were made from

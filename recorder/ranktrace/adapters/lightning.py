@@ -4,9 +4,9 @@ import functools
 from types import ModuleType
 from typing import Any
 
-from ranktrace.outcomes import record_result
-from ranktrace.patching import Watch, watch
-from ranktrace.recording import Recording
+from ranktrace.capture.predictions import record_result
+from ranktrace.runtime.patching import Watch, watch
+from ranktrace.runtime.recording import Recording
 
 
 def install(module: ModuleType) -> None:

@@ -4,11 +4,11 @@ import sys
 from types import ModuleType
 from typing import Any
 
-from ranktrace import state
 from ranktrace.hooks.fetch import watch_worker
 from ranktrace.hooks.saving import note_state
-from ranktrace.patching import Watch, replace, watch
-from ranktrace.recording import Recording
+from ranktrace.runtime import state
+from ranktrace.runtime.patching import Watch, replace, watch
+from ranktrace.runtime.recording import Recording
 
 
 def install(module: ModuleType) -> None:

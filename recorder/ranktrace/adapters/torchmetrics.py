@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from ranktrace import patching, state
-from ranktrace.patching import replace, stand_in, watch, watched_call
-from ranktrace.recording import Recording
-from ranktrace.side_table import SideTable
+from ranktrace.runtime import patching, state
+from ranktrace.runtime.patching import replace, stand_in, watch, watched_call
+from ranktrace.runtime.recording import Recording
+from ranktrace.runtime.side_table import SideTable
 
 # For each metric: the pass that it was last updated in, and the rows that it was given from each batch.
 _updates: SideTable[tuple[int, dict[int, int]]] = SideTable()

@@ -3,9 +3,10 @@
 from types import ModuleType
 from typing import Any
 
-from ranktrace import state, tokenizer_facts
-from ranktrace.patching import Watch, watch
-from ranktrace.recording import Recording
+from ranktrace.capture import tokenizer_facts
+from ranktrace.runtime import state
+from ranktrace.runtime.patching import Watch, watch
+from ranktrace.runtime.recording import Recording
 
 
 def install_tokenizers(module: ModuleType) -> None:
@@ -65,7 +66,7 @@ def _training(recording: Recording, trainer: Any, /, *args: Any, **kwargs: Any) 
 
 
 def _evaluating(recording: Recording, trainer: Any, /, *args: Any, **kwargs: Any) -> Watch:
-    from ranktrace.outcomes import record_result
+    from ranktrace.capture.predictions import record_result
 
     _announce_tokenizer(trainer)
     outer, state.thread.scoring = state.thread.scoring, {}

@@ -2,7 +2,7 @@
 
 from types import ModuleType
 
-from ranktrace import patching
+from ranktrace.runtime import patching
 
 _MODULES = ("exits", "loader", "fetch", "model", "collectives", "saving")
 

@@ -10,13 +10,13 @@ from typing import Any
 
 import torch
 
-from ranktrace import state
-from ranktrace.outcomes import record_column, record_values
-from ranktrace.patching import Watch, watch
-from ranktrace.recording import Recording
-from ranktrace.result_columns import columns_of
-from ranktrace.sites import caller, module_of, user_site
-from ranktrace.snapshot import Snapshot, dtype_name, is_plain, is_tracing, take
+from ranktrace.capture.predictions import record_column, record_values
+from ranktrace.runtime import state
+from ranktrace.runtime.patching import Watch, watch
+from ranktrace.runtime.recording import Recording
+from ranktrace.runtime.sites import caller, module_of, user_site
+from ranktrace.tensors.columns import columns_of
+from ranktrace.tensors.snapshot import Snapshot, dtype_name, is_plain, is_tracing, take
 
 # Values are digested for the first calls of a group and of a line, for all of an evaluation, and now and then after.
 FIRST_CALLS = 64

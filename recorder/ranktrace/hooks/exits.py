@@ -7,8 +7,8 @@ import threading
 from types import ModuleType
 from typing import Any
 
-from ranktrace.patching import Watch, Watcher, watch
-from ranktrace.recording import Recording
+from ranktrace.runtime.patching import Watch, Watcher, watch
+from ranktrace.runtime.recording import Recording
 
 
 def install(torch: ModuleType) -> None:

@@ -6,12 +6,12 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from ranktrace import state
-from ranktrace.failures import describe_failure
-from ranktrace.fetching import Fetched, WatchedCollator
-from ranktrace.patching import Watch, replace, watch
-from ranktrace.randomness import random_generators, random_state
-from ranktrace.recording import Recording
+from ranktrace.capture.failures import describe_failure
+from ranktrace.capture.fetching import Fetched, WatchedCollator
+from ranktrace.capture.randomness import random_generators, random_state
+from ranktrace.runtime import state
+from ranktrace.runtime.patching import Watch, replace, watch
+from ranktrace.runtime.recording import Recording
 
 MOST_UNCLAIMED = 4096  # abandoned passes leave some behind
 

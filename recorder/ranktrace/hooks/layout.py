@@ -3,8 +3,8 @@
 from types import ModuleType
 from typing import Any
 
-from ranktrace.patching import Watch, watch
-from ranktrace.recording import Recording
+from ranktrace.runtime.patching import Watch, watch
+from ranktrace.runtime.recording import Recording
 
 
 def install_mesh(module: ModuleType) -> None:

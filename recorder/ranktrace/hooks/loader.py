@@ -5,16 +5,17 @@ import threading
 from types import ModuleType
 from typing import Any
 
-from ranktrace import state, tokenizer_facts
-from ranktrace.code_keys import files_of
+from ranktrace.capture import tokenizer_facts
+from ranktrace.capture.datasets import is_stream, view_of
+from ranktrace.capture.passes import Captured, LoaderFacts, Pass
+from ranktrace.capture.sampler_chain import describe_chain
+from ranktrace.encode.code_keys import files_of
 from ranktrace.hooks.fetch import take_from_worker
-from ranktrace.passes import Captured, LoaderFacts, Pass
-from ranktrace.patching import Watch, watch
-from ranktrace.recording import Recording
-from ranktrace.sampler_chain import describe_chain
-from ranktrace.side_table import SideTable
-from ranktrace.sites import user_site
-from ranktrace.views import is_stream, view_of
+from ranktrace.runtime import state
+from ranktrace.runtime.patching import Watch, watch
+from ranktrace.runtime.recording import Recording
+from ranktrace.runtime.side_table import SideTable
+from ranktrace.runtime.sites import user_site
 
 _loaders: SideTable[LoaderFacts] = SideTable()
 _sites: SideTable[str] = SideTable()  # by sampler or stream, so that a loader that a library rebuilds keeps its line

@@ -8,20 +8,21 @@ from typing import Any
 
 import torch
 
-from ranktrace import patching, snapshot, state
-from ranktrace.code_keys import files_of
-from ranktrace.containers import mapping_of
-from ranktrace.model_facts import model_number
-from ranktrace.outcomes import record_column, tensors_in
-from ranktrace.passes import BatchRef, Captured, LoaderFacts, Pass
-from ranktrace.patching import Watch, replace, uncompiled, watch, watched_call
-from ranktrace.probes import is_probed, probe
-from ranktrace.recording import Recording
-from ranktrace.result_columns import array_column
-from ranktrace.sites import user_site
-from ranktrace.snapshot import is_tracing
-from ranktrace.views import Whole, new_root
-from ranktrace.writer import encoding
+from ranktrace.capture.datasets import Whole, new_root
+from ranktrace.capture.model_facts import model_number
+from ranktrace.capture.passes import BatchRef, Captured, LoaderFacts, Pass
+from ranktrace.capture.predictions import record_column, tensors_in
+from ranktrace.capture.probes import is_probed, probe
+from ranktrace.encode.code_keys import files_of
+from ranktrace.runtime import patching, state
+from ranktrace.runtime.patching import Watch, replace, uncompiled, watch, watched_call
+from ranktrace.runtime.recording import Recording
+from ranktrace.runtime.sites import user_site
+from ranktrace.runtime.writer import encoding
+from ranktrace.tensors import snapshot
+from ranktrace.tensors.columns import array_column
+from ranktrace.tensors.containers import mapping_of
+from ranktrace.tensors.snapshot import is_tracing
 
 DIGESTED_CALLS = 4  # of one batch; a decoding loop makes hundreds
 RECORDED_CALLS = 64

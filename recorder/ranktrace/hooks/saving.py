@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from ranktrace import state
-from ranktrace.containers import mapping_of
-from ranktrace.digest import digest_bytes
-from ranktrace.outcomes import record_result
-from ranktrace.patching import Watch, watch
-from ranktrace.recording import Recording
-from ranktrace.sites import caller, module_of
+from ranktrace.capture.predictions import record_result
+from ranktrace.format.digest import digest_bytes
+from ranktrace.runtime import state
+from ranktrace.runtime.patching import Watch, watch
+from ranktrace.runtime.recording import Recording
+from ranktrace.runtime.sites import caller, module_of
+from ranktrace.tensors.containers import mapping_of
 
 _WEIGHTS_KEY = re.compile(r"(.*\.)?(weight|bias)|.*state_dict.*|param_groups|model|net|opt|optim(izer)?|.*rng.*")
 _STATE_KEY = re.compile(_WEIGHTS_KEY.pattern + r"|weights|(global_)?step|epoch")

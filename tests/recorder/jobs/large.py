@@ -75,7 +75,7 @@ def batches_read_ahead():
 def measured(name):
     before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     globals()[name]()
-    from ranktrace import state
+    from ranktrace.runtime import state
 
     if state.recording:
         state.recording.write_now(60)
@@ -84,7 +84,8 @@ def measured(name):
 
 def long_result(rows):
     """As many predictions as samples, and more than are digested at once. The last two are swapped."""
-    from ranktrace import outcomes, result_columns
+    from ranktrace.capture import predictions as outcomes
+    from ranktrace.tensors import columns as result_columns
 
     result_columns.MOST_ROWS, outcomes.COPY_BYTES = 1000, 1000
     model = Learner().model

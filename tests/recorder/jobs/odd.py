@@ -94,7 +94,7 @@ MAKERS = {
 
 def batches():
     """Each oddity as a batch, as a sample, and as a model's input and output."""
-    from ranktrace import state
+    from ranktrace.runtime import state
 
     class Echo(nn.Linear):
         def forward(self, value):

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from parts import Learner, Noisy, Numbered, collate, numbers, process_group, say, sharded, wait_for
 from torch.utils.data import DataLoader
 
-from ranktrace import state, writer
+from ranktrace.runtime import state, writer
 
 NOBODY = 65534
 
@@ -121,7 +121,8 @@ def buggy_recorder(function):
 
 def stuck_device():
     """Stands for a GPU that never finishes one batch's copies, which are more than the queue may hold."""
-    from ranktrace import passes, snapshot
+    from ranktrace.capture import passes
+    from ranktrace.tensors import snapshot
 
     class Unfinished(snapshot.Snapshot):
         def ready(self):
@@ -178,7 +179,7 @@ class Preempted(Exception):
 
 def handler_raises():
     """The handler runs while the recorder is at work, as it sometimes must."""
-    from ranktrace import passes
+    from ranktrace.capture import passes
 
     def handler(number, frame):
         raise Preempted

@@ -45,7 +45,7 @@ def look(how, function):
 
 
 def introspects(*modules):
-    from ranktrace import patching, state
+    from ranktrace.runtime import patching, state
 
     for module in modules:
         importlib.import_module(module)

@@ -1,0 +1,1 @@
+"""Runs rules and comes to a verdict."""

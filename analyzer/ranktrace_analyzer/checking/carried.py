@@ -1,0 +1,85 @@
+"""What a bundle carries because it cannot be checked again: some rules' outcomes, or all if it was cut to size."""
+
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from ranktrace_analyzer.checking.checker import Report, RuleResult, add_rule_doubts
+from ranktrace_analyzer.errors import RanktraceError
+from ranktrace_analyzer.findings.evidence import Coverage, Evidence, Lines, Order, Strip, Table, Token
+from ranktrace_analyzer.findings.outcomes import Finding, Outcome, Skipped, Verified
+
+MANIFEST = "bundle.json"
+
+_KINDS = {kind.__name__.lower(): kind for kind in (Table, Lines, Strip, Order, Coverage)}
+
+
+def _evidence(fields: dict[str, Any]) -> Evidence:
+    fields = dict(fields)
+    kind = _KINDS[fields.pop("kind")]
+    if kind is Strip:
+        fields["tokens"] = [Token(*token) for token in fields["tokens"]]
+    return kind(**fields)
+
+
+def _finding(fields: dict[str, Any]) -> Finding:
+    if fields["severity"] not in ("error", "warning", "note"):
+        raise ValueError("unknown severity")
+    finding = Finding(**fields)
+    finding.follows = tuple(finding.follows)
+    finding.evidence, finding.carried = [_evidence(each) for each in fields["evidence"]], True
+    return finding
+
+
+def _result(fields: dict[str, Any]) -> RuleResult:
+    if fields["status"] == "passed":
+        why = "passed on the full run, which this bundle is too small to show"
+        return RuleResult(fields["rule"], unchecked=[why])
+    unchecked = list(map(str, fields["unchecked"]))
+    return RuleResult(fields["rule"], "failed" if fields["status"] == "failed" else "skipped", unchecked=unchecked)
+
+
+@contextmanager
+def _reading() -> Iterator[None]:
+    try:
+        yield
+    except (KeyError, TypeError, ValueError, OverflowError, AttributeError):
+        raise RanktraceError(f"{MANIFEST} is damaged: the findings that it carries cannot be read") from None
+
+
+def _outcomes(fields: dict[str, Any]) -> list[Outcome]:
+    return [
+        *map(_finding, fields["findings"]),
+        *(Verified(str(statement), carried=True) for statement in fields["verified"]),
+        *(Skipped(str(reason)) for reason in fields["skipped"]),
+    ]
+
+
+def carried_outcomes(manifest: dict[str, Any], run_id: str) -> dict[str, list[Outcome]]:
+    """By rule, for one of a bundle's runs."""
+    with _reading():
+        return {rule: _outcomes(fields) for rule, fields in manifest.get("carried", {}).get(run_id, {}).items()}
+
+
+def without_quotations(cut: dict[str, Any], largest_index: int) -> dict[str, Any]:
+    """The findings in a bundle of format 1 may quote names and record numbers. Their rules and ranks do not."""
+    with _reading():
+        findings: list[dict[str, Any]] = [
+            {key: fields[key] for key in ("rule", "severity", "ranks", "dataset", "count", "attempt", "cause")}
+            | {"message": "its words are left out, because a bundle of format 1 may quote data in them", "evidence": []}
+            | {"samples": fields["samples"] if max(fields["samples"], default=0) <= largest_index else []}
+            for fields in cut["report"]["findings"]
+        ]
+        return cut | {"report": cut["report"] | {"findings": findings}}
+
+
+def carried_report(cut: dict[str, Any], chosen: Collection[str], required: Collection[str]) -> Report:
+    with _reading():
+        full = cut["report"]
+        findings = [_finding(fields) for fields in full["findings"] if fields["rule"] in chosen]
+        results = [_result(fields) for fields in full["rules"] if fields["rule"] in chosen]
+        doubts = [f"this bundle was cut to size: {cut['left_out']}", *map(str, full["doubts"])]
+        remark = f"The verdict on the full run, when the bundle was made, was: {full['verdict']}."
+        report = Report(findings, results, doubts, [remark], int(full["attempts"]))
+    add_rule_doubts(report, required)
+    return report

@@ -1,0 +1,119 @@
+"""Each rank's passes over its loaders: how far each got, and whether it trained."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import polars as pl
+
+from ranktrace_analyzer.reading.processes import Event
+from ranktrace_analyzer.reading.run import Run, derived
+
+Phase = Literal["train", "evaluate", "unused"]
+
+
+@dataclass(eq=False)
+class Pass:
+    rank: int
+    id: int
+    info: Event
+    batches: int = 0
+    largest_batch: int = 0  # in samples
+    failed_batches: int = 0  # fetches that raised
+    finished: bool = False  # it ran to its end, and the trace holds all of it
+    phase: Phase = "unused"
+    first_step: int = 0
+    last_step: int = 0
+    calls: int = 0
+    called: int = 0  # batches that reached a model
+    learning: int = 0  # of those, the ones that it got with gradients on
+    joined: bool = False
+    synced: bool = False  # a model that it reached shares gradients with other ranks
+    models: frozenset[int] = frozenset()  # `model` events of its rank, without wrappers such as DDP
+
+    def setting(self, *names: str) -> Any:
+        """The first of these settings that a sampler claims, outermost first."""
+        layers = (layer["settings"] for layer in self.info["chain"])
+        return next((settings[name] for settings in layers for name in names if name in settings), None)
+
+    def layer(self, *kinds: str) -> Event | None:
+        """The outermost sampler that is of one of these classes."""
+        return next((layer for layer in self.info["chain"] if {layer["kind"], *layer["bases"]} & {*kinds}), None)
+
+    @functools.cached_property
+    def roots(self) -> tuple[tuple[str, int | None, int], ...]:
+        """The datasets whose indices name its samples. Ranks that build the same datasets agree on these."""
+        return tuple((root["kind"], root["length"], root["ordinal"]) for root in self.info["roots"])
+
+    @property
+    def shuffles(self) -> bool:
+        """Whether shuffling was asked for."""
+        if (claimed := self.setting("shuffle")) is not None and (claimed or self.layer("DistributedSampler")):
+            return bool(claimed)
+        names = (name for layer in self.info["chain"] for name in (layer["kind"], *layer["bases"]))
+        # A stream that is called random may only make up its data.
+        return any("Shuffl" in name or "Random" in name and not self.info["stream"] for name in names)
+
+
+def _call_summaries(run: Run) -> pl.DataFrame:
+    calls = run.table("calls", "pass_id", "batch", "model", "grad", "training", "joined")
+    batch = pl.col("batch")
+    return calls.group_by("rank", "pass_id").agg(
+        calls=pl.len(),
+        called=batch.n_unique(),
+        with_grad=batch.filter(pl.col("grad")).n_unique(),
+        learning=batch.filter(pl.col("grad") & pl.col("training")).n_unique(),
+        joined=pl.col("joined").any(),
+        models=pl.col("model").unique(),
+    )
+
+
+def _phase(each: Pass) -> Phase:
+    if each.info["phase"] == "evaluate":
+        return "evaluate"
+    if each.called:
+        # By majority: a call on a copy of a batch is credited to the latest batch, which may be another loader's.
+        return "train" if 2 * each.learning > each.called else "evaluate"
+    return "train" if each.last_step > each.first_step else "unused"
+
+
+@derived
+def passes(run: Run) -> dict[tuple[int, int], Pass]:
+    """By rank and pass id, in the order in which each rank began them."""
+    found = {(event["rank"], event["id"]): Pass(event["rank"], event["id"], event) for event in run.events("pass")}
+    found = dict(sorted(found.items()))
+    counts = run.table("batches", "pass_id", "step", "samples").group_by("rank", "pass_id")
+    for rank, pass_id, batches, first, last, largest in counts.agg(
+        pl.len(), first=pl.col("step").min(), last=pl.col("step").max(), largest=pl.col("samples").max()
+    ).iter_rows():
+        if each := found.get((rank, pass_id)):
+            each.batches, each.first_step, each.last_step, each.largest_batch = batches, first, last, largest
+    inner = {(event["rank"], event["id"]): event["inner"] for event in run.events("model")}
+    synced = {(event["rank"], event["id"]) for event in run.events("model") if event["synced"]}
+    for rank, pass_id, calls, called, with_grad, learning, joined, models in _call_summaries(run).iter_rows():
+        if each := found.get((rank, pass_id)):
+            # A model may be fine-tuned in eval mode, to keep dropout off.
+            each.learning = with_grad if each.last_step > each.first_step else learning
+            each.calls, each.called, each.joined = calls, called, joined
+            each.models = frozenset(inner.get((rank, model), model) for model in models)
+            each.synced = any((rank, model) in synced for model in models)
+    for event in run.events("failure"):
+        if event["how"] == "fetch" and (each := found.get((event["rank"], event["place"][0]))):
+            each.failed_batches += 1
+    for event in run.events("pass-end"):
+        if each := found.get((event["rank"], event["id"])):
+            each.finished = event["batches"] == each.batches + each.failed_batches and not run.gaps
+    for each in found.values():
+        each.phase = _phase(each)
+    if not any(each.phase != "unused" for each in found.values()):
+        _guess_phases([each for each in found.values() if each.batches])
+    return found
+
+
+def _guess_phases(delivering: list[Pass]) -> None:
+    """With no model in the run, as in a test of a data pipeline, the shuffled loaders or else the first would train."""
+    loaders = {(each.rank, each.info["loader"]) for each in delivering if each.shuffles}
+    if not loaders:
+        loaders = set({each.rank: each.info["loader"] for each in reversed(delivering)}.items())
+    for each in delivering:
+        each.phase = "train" if (each.rank, each.info["loader"]) in loaders else "evaluate"

@@ -1,0 +1,1 @@
+"""What ranks did together, and how each ended."""

@@ -1,0 +1,80 @@
+"""What was saved beside a result: ids, so that its order does not matter, or labels, so that it matters less."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterator
+
+import numpy as np
+
+from ranktrace_analyzer.derived.results.columns import Column
+from ranktrace_analyzer.derived.results.matching import Match, match_beside, tells_apart
+from ranktrace_analyzer.derived.results.origins import Origin, gives_ids, origins
+from ranktrace_analyzer.reading.run import Run, derived
+
+
+@derived
+def _id_fields(run: Run) -> set[str]:
+    """Batch fields that hold one integer or one text a sample."""
+    fields = (field for event in run.events("structure") for field in event["fields"])
+    return {path for path, dtype, dimensions in fields if dimensions == 1 and "float" not in dtype}
+
+
+def _may_be_ids(column: Column) -> bool:
+    head = column.views["result"][:256]
+    return "result-index" in column.views or column.named_like_ids and 2 * len(np.unique(head)) >= len(head)
+
+
+def holds_ids(run: Run, origin: Origin, match: Match) -> bool:
+    channel = match.channel
+    if gives_ids(origin.result, match.column):
+        return True
+    if channel is None or origin.result.how in ("returned", "scored") or not tells_apart(match.rows, channel):
+        return False
+    if channel.kind == "sent-rows":
+        return _may_be_ids(match.column)
+    return channel.kind == "index" or channel.kind == "field" and channel.name in _id_fields(run)
+
+
+@derived
+def _saved_together(run: Run) -> dict[Hashable, list[Origin]]:
+    found: dict[Hashable, list[Origin]] = defaultdict(list)
+    for origin in origins(run):
+        if origin.result.how in ("saved", "named"):
+            found[origin.result.rank, origin.result.place, len(origin.digests)].append(origin)
+    return found
+
+
+def _companions(run: Run, origin: Origin) -> list[Origin]:
+    """The result, and the files of its length that were saved with it."""
+    together = _saved_together(run).get((origin.result.rank, origin.result.place, len(origin.digests)), [])
+    return together[:16] + [origin] if origin.result.how in ("saved", "named") else [origin]
+
+
+def _in_step_with(run: Run, origin: Origin, match: Match) -> Iterator[tuple[Origin, Match]]:
+    """The columns, in this result or saved with it, whose rows are in the same order. It is one of them."""
+    for other in _companions(run, origin):
+        for each in filter(None, (other.match, *other.beside)):
+            if each is match or each.rows is match.rows and match_beside(run, match, each.column):
+                yield other, each
+
+
+def carries_ids(run: Run, origin: Origin, match: Match) -> bool:
+    if any(holds_ids(run, other, each) for other, each in _in_step_with(run, origin, match)):
+        return True
+    # Ids that never were in a batch, such as file names, cannot be traced.
+    for other in _companions(run, origin):
+        traced = [each.column for each in (other.match, *other.beside) if each]
+        for column in other.result.columns:
+            is_spare = column not in traced and len(column) == len(match.column)
+            if is_spare and (gives_ids(other.result, column) or other.result.how != "returned" and _may_be_ids(column)):
+                return True
+    return False
+
+
+def is_labelled(run: Run, origin: Origin, match: Match) -> bool:
+    """Whether outputs and fields of their batches were kept in one order, so that each row still has its label."""
+    columns = (column for other in _companions(run, origin) for column in other.result.columns)
+    others = [column for column in columns if column is not match.column and len(column) == len(match.column)]
+    if match.channel is not None and match.channel.kind == "field":
+        return bool(others)
+    beside = (match_beside(run, match, column) for column in others)
+    return any(each and each.channel and each.channel.kind in ("field", "scored") for each in beside)

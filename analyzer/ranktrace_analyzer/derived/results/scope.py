@@ -1,0 +1,115 @@
+"""Sorts results into those that stand for a whole evaluation, one rank's shares, and those that cannot be judged."""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from ranktrace_analyzer.derived.loaders.epochs import used_loaders
+from ranktrace_analyzer.derived.results.matching import Match
+from ranktrace_analyzer.derived.results.origins import Origin, origins
+from ranktrace_analyzer.findings.outcomes import NEEDS_VALUES, Skipped
+from ranktrace_analyzer.reading.run import Run, derived
+
+NAME_THEM = "pass the final rows to `ranktrace.results(name, values, ids=indices)`"
+MOST_REASONS = 3
+
+Traced = tuple[Origin, Match]
+
+
+@dataclass
+class Scope:
+    whole: list[Traced] = field(default_factory=list)
+    shares: list[Traced] = field(default_factory=list)
+    reasons: dict[str, None] = field(default_factory=dict)  # why the others were left
+
+    def skips(self) -> Iterator[Skipped]:
+        return map(Skipped, list(self.reasons)[:MOST_REASONS])
+
+
+def held(match: Match) -> np.ndarray:
+    """By key: how many rows of the result hold the sample."""
+    return np.bincount(match.keys, minlength=match.rows.distinct)
+
+
+def _is_share(origin: Origin, match: Match) -> bool:
+    rows = match.rows
+    share = rows.shares.get(origin.result.rank, range(0))
+    if len(match.entries) >= rows.distinct and (match.is_right or held(match).all()):
+        return False
+    if match.pattern == "share":
+        return True
+    return len(match.entries) == len(share) and bool(np.isin(rows.key[share.start : share.stop], match.keys).all())
+
+
+def _is_excerpt(match: Match) -> bool:
+    """A short result was picked on purpose, unless what it lacks is the end of the last step, or whole ranks."""
+    rows = match.rows
+    if len(match.entries) >= rows.distinct:
+        return False
+    lost = rows.original[held(match) == 0]
+    if match.pattern != "other" and 2 * len(lost) < rows.distinct and rows.batch[lost].min() == rows.batch.max() > 0:
+        return False
+    kept_ranks = rows.rank[rows.original[match.keys]]
+    return len(np.unique(kept_ranks)) < 2 or bool(np.isin(rows.rank[lost], kept_ranks).any())
+
+
+@derived
+def _lengths_by_line(run: Run) -> dict[Hashable, set[int]]:
+    found: dict[Hashable, set[int]] = defaultdict(set)
+    for origin in origins(run):
+        found[origin.result.rank, origin.result.site, origin.result.place[0]].add(len(origin.digests))
+    return found
+
+
+def _is_chunk(run: Run, origin: Origin, match: Match) -> bool:
+    """Saved while the evaluation went on, or followed by a shorter file from the same line."""
+    result, rows, size = origin.result, match.rows, len(match.entries)
+    if size >= rows.distinct:
+        return False
+    own = rows.epoch.passes[result.rank]
+    if result.place[0] == own.id and result.place[1] < own.batches - 1:
+        return True
+    lengths = _lengths_by_line(run)[result.rank, result.site, result.place[0]]
+    return any(rows.distinct - size <= length < size for length in lengths)
+
+
+def _is_bare_index(origin: Origin, match: Match) -> bool:
+    """Indices with nothing beside them, which may as well be a split or a ranking."""
+    alone = sum(len(column) == len(match.column) for column in origin.result.columns) == 1
+    return alone and match.channel is not None and match.channel.kind == "index"
+
+
+@derived
+def scope(run: Run) -> Scope:
+    found = Scope()
+    for origin in origins(run):
+        match, what = origin.match, f"the result at {origin.result.site}"
+        if origin.unfinished:
+            found.reasons[f"{what} follows an evaluation that the trace does not show to its end on every rank"] = None
+        elif match is None and not run.has_values:
+            found.reasons[NEEDS_VALUES] = None
+        elif match is None or match.pattern == "dataset" and not match.decided or _is_bare_index(origin, match):
+            found.reasons[f"the rows of {what} could not be tied to samples; if they are predictions, {NAME_THEM}"] = (
+                None
+            )
+        elif _is_chunk(run, origin, match):
+            found.reasons[f"results at {origin.result.site} are saved in pieces; {NAME_THEM}"] = None
+        elif _is_share(origin, match):
+            found.shares.append((origin, match))
+        elif _is_excerpt(match):
+            found.reasons[f"{what} holds only some of the samples, and was taken for an excerpt"] = None
+        else:
+            found.whole.append((origin, match))
+    if not origins(run) and any(loader.phase == "evaluate" for loader in used_loaders(run)):
+        found.reasons[f"no final result was seen; if predictions are written as CSV, JSON or text, {NAME_THEM}"] = None
+    return found
+
+
+def by_cause(traced: Iterable[Traced], cause: Callable[[Match], Hashable] = lambda match: None) -> list[list[Traced]]:
+    """A job that evaluates every epoch repeats its fault every epoch, and in every file that it saves."""
+    found: dict[Hashable, list[Traced]] = defaultdict(list)
+    for origin, match in traced:
+        found[match.rows.epoch.loader, cause(match)].append((origin, match))
+    return list(found.values())

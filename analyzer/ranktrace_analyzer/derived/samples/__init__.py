@@ -1,0 +1,1 @@
+"""Which samples were delivered where. `identity` decides when two deliveries are one sample."""

@@ -1,0 +1,1 @@
+"""Rules on collectives, and on how a run ends."""

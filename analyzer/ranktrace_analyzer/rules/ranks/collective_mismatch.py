@@ -1,0 +1,159 @@
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+import polars as pl
+
+from ranktrace_analyzer.derived.ranks.absences import failures_of, is_own_fault, last_samples, whereabouts
+from ranktrace_analyzer.derived.ranks.collectives import (
+    data_collectives,
+    disagreements,
+    entries,
+    groups,
+    place_of_call,
+    turn_counts,
+    unmatched_teams,
+)
+from ranktrace_analyzer.findings.evidence import Table
+from ranktrace_analyzer.findings.outcomes import Finding, Outcome, Skipped, Verified
+from ranktrace_analyzer.findings.wording import count_of, name_ranks
+from ranktrace_analyzer.reading.run import Run
+from ranktrace_analyzer.rules import rule
+
+_WAYS = {
+    "op": ("operations", "make every rank call the same collectives in the same order, outside any branch on the rank"),
+    "root": ("root ranks", "pass the same `src` or `dst`, a global rank, on every rank"),
+    "dtype": ("dtypes", "cast to one dtype before the call; an empty tensor is float32 unless told otherwise"),
+    "shape": ("shapes", "exchange sizes first, pad to the largest, gather and unpad; or use `all_gather_object`"),
+}
+
+
+@rule
+def collective_mismatch(run: Run) -> Iterator[Outcome]:
+    """Ranks enter a gather or broadcast differently, or one never enters it.
+
+    ## What it checks
+
+    The nth gather or broadcast of each rank in a group is paired with the nth of the others. They must agree on the
+    operation, its root, and the tensor's shape and dtype. If ranks wait in one that another never entered, it says
+    where that rank was instead.
+
+    ## Usual causes
+
+    - The last batch is shorter on one rank, or each rank pads its tokens to its own longest row.
+    - A gather sits under `if rank == 0`, or after a `continue` that only some ranks take.
+    - A rank with no rows sends an empty tensor of the default dtype.
+
+    ## How to fix it
+
+    Call collectives on every rank, in one order. For unequal shapes, exchange sizes, pad, gather and unpad.
+
+    ## What it leaves alone
+
+    Uneven slots of the right sizes, objects of any size, barriers and reductions, the parameter gathers of FSDP and
+    ZeRO, and a rank whose trace merely ends early.
+    """
+    if not len(data_collectives(run)):
+        return
+    if run.gaps:
+        yield Skipped(f"collectives cannot be paired across ranks, because {run.gaps[0]}")
+        return
+    # After its first disagreement a group is out of step, and the rest follows from that.
+    first = {row["team"]: row for row in disagreements(run).unique("team", keep="first").sort("team").to_dicts()}
+    found: dict[str, Finding] = {}
+    matched = 0
+    for team, counts in enumerate(turn_counts(run)):
+        outcome: Outcome | None = None
+        if team in unmatched_teams(run):
+            outcome = Skipped(f"{name_ranks(counts)} made some collectives in ways that the recorder does not see")
+        elif team in first:
+            outcome = _differing(run, first[team])
+        elif lacking := set(groups(run).members[team]) - set(counts):
+            outcome = Skipped(f"the trace lacks {name_ranks(lacking)}, so their collectives were not compared")
+        elif min(counts.values()) < max(counts.values()):
+            outcome = _never_entered(run, team, counts)
+        else:
+            matched += max(counts.values())
+        if isinstance(outcome, Finding):  # many groups run one line
+            found.setdefault(outcome.where.partition(",")[0], outcome)
+        elif outcome:
+            yield outcome
+    yield from found.values()
+    if matched and not found:
+        calls = count_of(matched, "gather or broadcast", "gathers and broadcasts")
+        yield Verified(f"ranks agree on the operation, shape and dtype of {calls}")
+
+
+def _calls(run: Run, team: int, turn: int) -> list[dict[str, Any]]:
+    return data_collectives(run).filter(team=team, turn=turn).to_dicts()
+
+
+def _differing(run: Run, disagreement: dict[str, Any]) -> Finding:
+    calls = _calls(run, disagreement["team"], disagreement["turn"])
+    way = next(way for way in _WAYS if disagreement[way])
+    alike = defaultdict(list)
+    for call in calls:
+        alike[call[way]].append(call)
+    usual, *_, odd = sides = sorted(alike.values(), key=len, reverse=True)
+    shown = [side[0] for side in sides[:6]]
+    table = {"": [name_ranks(call["rank"] for call in side) for side in sides[:6]]}
+    table |= {
+        label: [str(call[name]) for call in shown]
+        for label, name in (("line", "site"), ("call", "op"), (way, way))
+        if label != "op"
+    }
+    what = "one collective" if way == "op" else usual[0]["op"]
+    later = len(disagreements(run).filter(team=disagreement["team"])) - 1
+    silent = all(call["left"] == "exit" for call in calls)
+    return Finding(
+        f"ranks enter {what} with different {_WAYS[way][0]}: {odd[0][way]} on "
+        f"{name_ranks(call['rank'] for call in odd)}, {usual[0][way]} on {name_ranks(call['rank'] for call in usual)}",
+        ranks=[call["rank"] for side in sides[1:] for call in side],
+        where=place_of_call(odd[0]),
+        evidence=[Table(table, [len(shown) - 1])],
+        notes=["the call raised nothing, so its output holds misread bytes"] * silent
+        + [f"the ranks also disagree on {count_of(later, 'later collective')}"] * bool(later),
+        help=_WAYS[way][1],
+        follows=("uneven-steps",) if way == "op" or odd[0]["site"] != usual[0]["site"] else (),
+    )
+
+
+def _is_deadlock(run: Run, team: int) -> bool:
+    """Whether all entered as many calls and none left its last. They were stuck before any of them was stopped."""
+    last = entries(run).filter(team=team).group_by("rank").agg(pl.col("left").last(), calls=pl.len())
+    return len(last) == len(groups(run).members[team]) and last["calls"].n_unique() == 1 and "exit" not in last["left"]
+
+
+def _never_entered(run: Run, team: int, counts: dict[int, int]) -> Outcome:
+    turn = min(counts.values())
+    calls = _calls(run, team, turn)
+    absent, waiting = [rank for rank, count in counts.items() if count == turn], [call["rank"] for call in calls]
+    timed_out = any("timeout" in each.get("signs", ()) for rank in waiting for each in failures_of(run, rank))
+    gave_up = timed_out or any(call["left"] == "error" for call in calls)
+    latest = entries(run).filter(pl.col("rank").is_in(absent)).group_by("rank").last()
+    last = {call["rank"]: call for call in latest.to_dicts()}
+    since = min(call["time"] for call in calls)
+    places = defaultdict(list)
+    for rank in absent:
+        places[whereabouts(run, rank, last.get(rank), since, gave_up)].append(rank)
+    # On a GPU the call returns at once, and the wait shows later.
+    stalled = any(each["time"] > since for rank in waiting for each in run.processes[rank].events("stall")[-1:])
+    hung = stalled and not any(run.processes[rank].ended for rank in waiting)
+    if None in places or not (gave_up or hung):
+        return Skipped(
+            f"the trace of {name_ranks(places.get(None, absent))} ends before the collective at {calls[0]['site']}"
+        )
+    crashed = any(is_own_fault(each) for rank in run.ranks for each in failures_of(run, rank))
+    if gave_up and not timed_out and not _is_deadlock(run, team):
+        crashed |= not all(process.ended for process in run.processes.values())
+    (instead, ranks), *others = places.items()
+    return Finding(
+        f"{name_ranks(absent)} never entered the {calls[0]['op']} that {name_ranks(waiting)} waited in: "
+        f"{'it' if len(absent) == 1 else f'rank {ranks[0]}'} {instead}",
+        "warning" if str(instead).startswith("had stood") and not gave_up else "error",
+        ranks=absent,
+        where=place_of_call(calls[0]),
+        notes=[f"rank {own[0]} {place}" for place, own in others[:4]] + last_samples(run, ranks[0]),
+        help=_WAYS["op"][1],
+        follows=("uneven-steps", "crash") if crashed else ("uneven-steps",),
+    )

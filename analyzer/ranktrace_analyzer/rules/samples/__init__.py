@@ -1,0 +1,1 @@
+"""Rules on which samples reach which rank, and in what batches."""

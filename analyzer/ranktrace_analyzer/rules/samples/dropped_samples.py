@@ -1,0 +1,159 @@
+from collections.abc import Iterator
+
+import numpy as np
+import polars as pl
+
+from ranktrace_analyzer.derived.loaders.epochs import Epoch, Loader, epochs, used_loaders
+from ranktrace_analyzer.derived.loaders.layout import CLAIMED_WORLD, layout_of
+from ranktrace_analyzer.derived.loaders.samplers import claims_of
+from ranktrace_analyzer.derived.samples.deliveries import REMOVED, deliveries, has_indices, place_of
+from ranktrace_analyzer.derived.samples.tally import Tally, tally_of
+from ranktrace_analyzer.findings.outcomes import Finding, Outcome, Skipped, Verified
+from ranktrace_analyzer.findings.wording import count_of, name_numbers, name_ranks
+from ranktrace_analyzer.reading.run import Run
+from ranktrace_analyzer.rules import rule
+from ranktrace_analyzer.rules.samples.removals import filtered_rows, skipped_batches
+from ranktrace_analyzer.rules.samples.tables import also_in
+
+_CAUSES = ("duplicate-samples", "dataset-mismatch", "empty-pack", "peer-batch-mismatch", "resume-replay")
+
+
+def _budget(run: Run, epoch: Epoch) -> int:
+    # A pass without gradients over the training set is not an evaluation of it.
+    trained = {(each.first.roots, each.first.info["view"]) for each in used_loaders(run) if each.phase == "train"}
+    is_training_set = epoch.phase == "train" or (epoch.first.roots, epoch.first.info["view"]) in trained
+    return claims_of(run, epoch).drop_budget if is_training_set else 0
+
+
+def _read_elsewhere(run: Run, epoch: Epoch, tally: Tally) -> bool:
+    """Whether another loader reads what this one leaves: two samplers that split one dataset."""
+    others = {each.loader: each for each in epochs(run) if each.first.roots == epoch.first.roots}
+    found = [deliveries(run, each, "sample")["sample"] for loader, each in others.items() if loader is not epoch.loader]
+    if not found or not len(tally.missing_samples):
+        return False
+    own = deliveries(run, epoch, "sample")["sample"]
+    return any(np.isin(tally.missing_samples, each).any() and not np.isin(each, own).any() for each in found)
+
+
+def _why_not_judged(run: Run, epoch: Epoch, tally: Tally) -> str | None:
+    claims = claims_of(run, epoch)
+    if claims.splits and not tally.same_view:
+        return "differs from rank to rank"
+    if claims.resumed:
+        return "began partway through a pass"
+    if claims.replaces or claims.repeats or tally.within > claims.padding_budget:
+        return "draws with repeats"
+    if claims.subsamples or claims.custom and _read_elsewhere(run, epoch, tally):
+        return "reads part of its dataset by design"
+    if any(each.failed_batches for each in epoch.passes.values()):
+        return "lost batches to exceptions"
+    return None
+
+
+def _cause(run: Run, epoch: Epoch, tally: Tally) -> tuple[str, str]:
+    claims, shares = claims_of(run, epoch), epoch.first.setting(*CLAIMED_WORLD) or 1
+    readers = len(layout_of(run, epoch).groups(epoch.ranks))
+    if claims.splits > 1:
+        return "the data is sharded twice", "remove the `DistributedSampler`: `accelerator.prepare` already shards"
+    if shares > readers:
+        says = f"the sampler makes {shares} shares, and {count_of(readers, 'rank')} read one"
+        return says, "run the loop on every rank, or give the sampler the true number of replicas"
+    if claims.drops_last and tally.missing <= claims.drop_budget:
+        return "`drop_last` discards the end", "set `drop_last=False` for evaluation"
+    if claims.custom:
+        return f"{claims.sampler} leaves them out", "see what it does with a short last step, and with long samples"
+    return "no rank's sampler draws them", "give every rank's sampler the same dataset, seed and epoch"
+
+
+def _unread(run: Run, loader: Loader) -> Iterator[Outcome]:
+    faulty, sound = [], []
+    for epoch in loader.epochs:
+        tally = tally_of(run, epoch) if epoch.finished else None
+        if tally is None or not tally.length:
+            continue
+        if tally.missing <= _budget(run, epoch):
+            sound.append(tally)
+        elif reason := _why_not_judged(run, epoch, tally):
+            yield Skipped(f"the {loader.name} loader {reason}")
+        else:
+            faulty.append((epoch, tally))
+    if faulty:
+        epoch, tally = faulty[0]
+        says, help = _cause(run, epoch, tally)
+        named = [f"never read: {name_numbers('sample', tally.missing_samples.tolist(), 12)}"]
+        yield Finding(
+            f"{epoch.label} misses {tally.missing:,} of {count_of(tally.length, 'sample')}: {says}",
+            severity="warning" if claims_of(run, epoch).custom else "error",
+            ranks=epoch.ranks,
+            dataset=loader.name,
+            samples=tally.missing_samples,
+            count=tally.missing,
+            where=epoch.where,
+            evidence=[tally.coverage] if tally.coverage else [],
+            notes=named * bool(len(tally.missing_samples)) + also_in([epoch for epoch, _ in faulty]),
+            help=help,
+            follows=_CAUSES,
+        )
+    elif sound:
+        dropped = max(tally.missing for tally in sound)
+        read = f"all but at most {dropped:,} (drop_last) of" if dropped else "all"
+        finished = count_of(len(sound), "finished epoch" if loader.phase == "train" else "finished pass")
+        yield Verified(f"{finished} read {read} {sound[0].length:,} {loader.name} samples")
+    elif not loader.first.info["stream"] and loader.first.batches and not has_indices(run, loader.epochs[0]):
+        yield Skipped(f"the {loader.name} loader draws keys and not indices, so there is no list to compare with")
+    elif loader.first.info["length"] is None:
+        yield Skipped(f"the {loader.name} data is a stream, with no list of samples to compare with")
+    elif not any(epoch.finished for epoch in loader.epochs):
+        yield Skipped(f"no pass of the {loader.name} loader was recorded to its end on every rank")
+
+
+def _removed_by_collator(run: Run, loader: Loader) -> Iterator[Finding]:
+    frames = ((epoch, deliveries(run, epoch, "batch", "row", "sample")) for epoch in loader.epochs)
+    removed = [(epoch, own) for epoch, frame in frames if len(own := frame.filter(row=REMOVED))]
+    if removed:
+        (epoch, first), every = removed[0], pl.concat(frame for _, frame in removed)
+        count = every["sample"].n_unique() if every["sample"].min() != -1 else len(first)
+        yield Finding(
+            f"the collator removed {count_of(count, 'sample')} on {name_ranks(every['rank'].unique())}",
+            severity="warning",
+            ranks=every["rank"].unique().to_list(),
+            dataset=loader.name,
+            samples=every["sample"],
+            count=count,
+            where=place_of(run, epoch, first["rank"][0], first["batch"][0]),
+            help="filter the dataset before the loader, so that batches keep their size and the loss is visible",
+            follows=("empty-pack",),
+        )
+
+
+@rule
+def dropped_samples(run: Run) -> Iterator[Outcome]:
+    """Samples never reached the model.
+
+    ## What it checks
+
+    An epoch that every rank finished must cover its dataset, but for what `drop_last` may discard (under one global
+    batch). Evaluation may drop nothing. It also reports samples that a collator removed, and rows that a training
+    library filtered out before any loader existed.
+
+    ## Usual causes
+
+    - The data is sharded twice: by a `DistributedSampler`, and again by `accelerator.prepare`.
+    - A packing sampler discards a short last step, or samples that exceed its capacity.
+    - `drop_last=True` on an evaluation loader.
+    - Truncation left nothing to train on, and the library removed those rows.
+
+    ## How to fix it
+
+    Shard once. Deal a short last step out to the ranks. Raise `max_length` if a library's filter removes rows.
+
+    ## What it leaves alone
+
+    Passes that were abandoned or resumed; sampling with replacement; samplers over a stated subset; streams. The
+    job's own filters, and batches that it skips after an exception, are notes.
+    """
+    yield from filtered_rows(run)
+    for loader in used_loaders(run):
+        yield from _unread(run, loader)
+        yield from _removed_by_collator(run, loader)
+        yield from skipped_batches(run, loader)

@@ -1,0 +1,161 @@
+"""The ways in which samples come to be repeated, and what to say of each."""
+
+from collections import Counter
+from typing import NamedTuple
+
+import polars as pl
+
+from ranktrace_analyzer.derived.loaders.epochs import Epoch
+from ranktrace_analyzer.derived.loaders.layout import CLAIMED_WORLD, one_rank_a_replica
+from ranktrace_analyzer.derived.loaders.samplers import claimed_ranks, claims_of
+from ranktrace_analyzer.derived.samples.deliveries import deliveries
+from ranktrace_analyzer.derived.samples.spread import Spread, find_spread
+from ranktrace_analyzer.derived.tokens.strips import strips_of
+from ranktrace_analyzer.findings.evidence import Table
+from ranktrace_analyzer.findings.outcomes import Finding
+from ranktrace_analyzer.findings.wording import count_of, name_ranks
+from ranktrace_analyzer.reading.run import Run
+from ranktrace_analyzer.rules.samples.tables import SHOWN_RANKS, SHOWN_SAMPLES, sample_names
+
+_FEWEST_ALIKE, _NEARLY_ALL = 8, 0.9
+_WORKER_SLOTS = 2**12  # a reader is rank * _WORKER_SLOTS + worker
+_ONE_SEED = "use one seed on every rank; the sampler gives each its share of one permutation"
+
+
+class Cause(NamedTuple):
+    says: str
+    help: str
+    is_setting: bool = False  # the samplers' own settings are wrong, whatever they are meant to do
+
+
+def _seeds_differ(epoch: Epoch, ranks: list[int]) -> bool:
+    return len({epoch.passes[rank].setting("seed") for rank in ranks}) > 1
+
+
+def index_cause(run: Run, epoch: Epoch, ranks: list[int], mirrored: list[list[int]]) -> Cause:
+    claims, places = claims_of(run, epoch), claimed_ranks(epoch, ranks)
+    if claims.splits and None not in places and len(set(places)) < len(places):
+        place = Counter(places).most_common(1)[0][0]
+        twins = [rank for rank, own in zip(ranks, places) if own == place]
+        help = "give the sampler the global rank, `dist.get_rank()`, and not LOCAL_RANK"
+        return Cause(f"the samplers of {name_ranks(twins)} each act as rank {place}", help, True)
+    if claims.splits and _seeds_differ(epoch, ranks):
+        return Cause("each rank shuffles with its own seed", _ONE_SEED, not claims.custom and not claims.replaces)
+    if claims.replaces and mirrored:
+        return Cause("the ranks draw with one seed", "with replacement, give each rank's sampler its own generator")
+    if claims.splits and len({epoch.passes[rank].setting("epoch") for rank in ranks}) > 1:
+        return Cause("the ranks' samplers are at different epochs", "call `set_epoch` on every rank", True)
+    if claims.splits or claims.custom:
+        return Cause(f"{claims.sampler} gives ranks overlapping shares", f"check how it uses the rank, and {_ONE_SEED}")
+    if len({epoch.passes[rank].info["view"] for rank in ranks}) > 1:
+        return Cause(
+            "the ranks' subsets overlap", "shuffle with one seed on every rank before taking each rank's share"
+        )
+    if epoch.first.setting(*CLAIMED_WORLD) == 1:
+        help = "make the sampler after `init_process_group`, with the number of data-parallel ranks"
+        return Cause("the sampler was made for one replica", help)
+    help = "pass `sampler=DistributedSampler(dataset)`, or use the loader that `accelerator.prepare` returns"
+    return Cause("the loader has no distributed sampler", help)
+
+
+def _commonest(values: pl.Series) -> tuple[int, int]:
+    """A value that fills nearly all of a column, if any does, and how often it occurs."""
+    candidate = values.gather_every(max(1, len(values) // 101)).mode().min()
+    return int(candidate or 0), int((values == candidate).sum()) if candidate else 0  # type: ignore[arg-type]
+
+
+def one_content(run: Run, epoch: Epoch) -> Finding | None:
+    frame = deliveries(run, epoch, "batch", "slot", "sample", "content", "tag")
+    content, copies = _commonest(frame["content"])
+    # With no loader, one input at every step is full-batch training.
+    if copies < max(_FEWEST_ALIKE, _NEARLY_ALL * len(frame)) or epoch.first.info["source"] == "model":
+        return None
+    alike = frame.filter(content=content)
+    indexed = alike["sample"].min() != -1
+    count = alike["sample"].n_unique() if indexed else copies
+    # What tells the samples apart may lie in their text or scalars. Then only the tokens made of them can decide.
+    rows = run.read("sequences", "pass_id", "digest").filter(rank=epoch.first.rank, pass_id=epoch.first.id)["digest"]
+    if len(rows) and alike["tag"].n_unique() > 1 and _commonest(rows)[1] < _NEARLY_ALL * len(rows):
+        return None
+    if count < _FEWEST_ALIKE or not len(rows) and 2 * alike["tag"].n_unique() > count:
+        return None
+    rank, batch, slot = alike.select("rank", "batch", "slot").row(0)
+    total = frame["sample"].n_unique() if indexed else len(frame)
+    return Finding(
+        f"{count:,} of {count_of(total, 'sample')} have one and the same content",
+        ranks=epoch.ranks,
+        samples=alike["sample"],
+        count=count,
+        evidence=[*strips_of(run, rank, epoch.passes[rank].id, batch, slot)[:1]] if len(rows) else [],
+        help="records may lack the keys that the dataset reads, or `__getitem__` may ignore its index or reuse one "
+        "buffer",
+        follows=("answer-truncated",),
+    )
+
+
+def _readers(run: Run, epoch: Epoch) -> pl.DataFrame:
+    """Each delivery with its reader: a rank, or in a stream one of a rank's workers."""
+    info = epoch.first.info
+    frame = deliveries(run, epoch, "batch", "sample", "content", "tag")
+    frame = frame.filter(pl.col("rank").is_in(one_rank_a_replica(run, epoch)))
+    if run.info["id_field"]:
+        frame = frame.with_columns(content=pl.when(pl.col("tag") != 0).then("tag").otherwise("content"))
+    if info["source"] == "dispatch" or epoch.first.layer("IterableDatasetShard"):
+        frame = frame.filter(pl.col("batch") < pl.col("batch").max().over("rank"))  # the last step is padded
+    worker = pl.lit(0)
+    if info["stream"] and info["workers"] > 1:
+        own = pl.DataFrame({"rank": epoch.ranks, "pass_id": [each.id for each in epoch.passes.values()]})
+        workers = run.table("batches", "pass_id", "batch", "worker").join(own.cast(pl.Int32), ["rank", "pass_id"])
+        frame = frame.join(workers, ["rank", "batch"], "left", maintain_order="left")
+        worker = pl.col("worker").fill_null(0).clip(0)
+    reader = pl.col("rank") * _WORKER_SLOTS + worker
+    return frame.filter(pl.col("content") != 0).select("rank", "sample", "content", reader=reader)
+
+
+def _content_cause(run: Run, epoch: Epoch, spread: Spread, by_rank: bool, by_worker: bool) -> Cause:
+    split = "split it with `split_dataset_by_node`, or keep only each rank's share in `__iter__`"
+    workers = "in `__iter__`, keep only the share of `torch.utils.data.get_worker_info().id`"
+    if epoch.first.info["source"] == "model":
+        return Cause("the ranks draw their batches alike", "seed the batch draws with `seed + rank`")
+    if not by_rank:
+        return Cause("the stream is not split by worker", workers)
+    if not epoch.first.info["stream"]:
+        return Cause("the ranks' datasets overlap", "give every rank the same dataset and a `DistributedSampler`")
+    if not spread.mirrored and not spread.everything:
+        if _seeds_differ(epoch, epoch.ranks):
+            return Cause("each rank shuffles the stream with its own seed before it is split", "use one shuffle seed")
+        return Cause("the ranks' shares of the stream overlap", f"shuffle with one seed on every rank, then {split}")
+    if by_worker:
+        return Cause("the stream is split neither by rank nor by worker", f"{split}; and {workers}")
+    return Cause("the stream is not split by rank", split)
+
+
+def repeats_by_content(run: Run, epoch: Epoch) -> Finding | None:
+    frame = _readers(run, epoch)
+    if epoch.phase != "train":  # every rank may evaluate everything, but not twice
+        frame = frame.filter(rank=epoch.first.rank)
+    spread = find_spread(frame, "content", frame["reader"].n_unique(), _seeds_differ(epoch, epoch.ranks))
+    if spread is None or claims_of(run, epoch).repeats:
+        return None
+    groups = spread.copies.group_by("content").agg(pl.col("rank", "reader").n_unique())
+    by_rank, by_worker = (
+        2 * flags.sum() > len(groups) for flags in (groups["rank"] > 1, groups["reader"] > groups["rank"])
+    )
+    cause = _content_cause(run, epoch, spread, by_rank, by_worker)
+    letters: dict[int, str] = {}
+    rows = {}
+    for reader in spread.copies["reader"].unique().sort().head(SHOWN_RANKS):
+        rank, worker = divmod(reader, _WORKER_SLOTS)
+        own = frame.filter(reader=reader).head(SHOWN_SAMPLES).with_columns(sample=-1)
+        rows[f"rank {rank}" + f", worker {worker}" * (epoch.first.info["workers"] > 1)] = sample_names(own, letters)
+    return Finding(
+        f"{count_of(len(groups), 'sample')} went to more than one {'rank' if by_rank else 'worker'} in {epoch.label}: "
+        f"{cause.says}",
+        severity="error" if spread.certain else "warning",
+        ranks=spread.copies["rank"].unique().to_list(),
+        count=len(groups),
+        evidence=[Table(rows, caption="(a letter stands for one content)")],
+        notes=[f"{spread.extra:,} of {len(frame):,} deliveries are repeats"],
+        help=cause.help,
+        follows=("dataset-mismatch",),
+    )

@@ -1,0 +1,96 @@
+import dataclasses
+import itertools
+from collections.abc import Iterator
+
+from ranktrace_analyzer.derived.loaders.epochs import Epoch, used_loaders
+from ranktrace_analyzer.derived.loaders.samplers import claims_of
+from ranktrace_analyzer.derived.samples.orders import same_order
+from ranktrace_analyzer.findings.outcomes import Finding, Outcome, Skipped, Verified
+from ranktrace_analyzer.findings.wording import count_of, name_numbers
+from ranktrace_analyzer.reading.run import Run
+from ranktrace_analyzer.rules import rule
+from ranktrace_analyzer.rules.samples.tables import first_samples
+
+
+def _are_successive(run: Run, earlier: Epoch, later: Epoch) -> bool:
+    """Whether these are two epochs of one training, and not a trial run, a resume or another model's training."""
+    one, other = earlier.first, later.first
+    if one.models and other.models and not one.models & other.models or claims_of(run, later).resumed:
+        return False
+    return one.finished and (other.finished or other.batches > 1) or one.batches == other.batches > 1
+
+
+def _is_cycled(run: Run, earlier: Epoch, later: Epoch) -> bool:
+    """Whether it only started again to keep up with a longer loader, inside one epoch of that."""
+    one, other = earlier.first, later.first
+    longer = (each for loader in used_loaders(run) if loader is not earlier.loader for each in loader.epochs)
+    return any(
+        each.phase == "train" and each.first.first_step <= one.first_step < other.first_step <= each.first.last_step
+        for each in longer
+    )
+
+
+def _finding(run: Run, frozen: list[tuple[Epoch, Epoch]]) -> Finding:
+    earlier, later = frozen[0]
+    streak = [earlier.number]
+    for one, other in frozen:
+        streak += [other.number] * (one.number == streak[-1])
+    loader, rank, stuck = later.loader, later.first.rank, earlier.first.setting("epoch")
+    is_stuck = stuck is not None and stuck == later.first.setting("epoch")
+    owner = "dataset" if later.first.info["stream"] else "sampler"
+    notes = [f"the {owner}'s epoch stayed at {stuck}"] * is_stuck
+    if more := len(frozen) + 1 - len(streak):
+        notes.append(f"the order repeats at {count_of(more, 'later turn')} of the epoch too")
+    return Finding(
+        f"{name_numbers('epoch', streak)} have the same order, though shuffling was asked for",
+        severity="error" if is_stuck else "warning",
+        ranks=later.ranks,
+        dataset=loader.name,
+        count=0,
+        where=f"{loader.site}, {loader.name} loader, rank {rank}",
+        evidence=[first_samples(run, {each.label: (each, rank) for each in (earlier, later)})],
+        notes=notes,
+        help=f"call `{owner}.set_epoch(epoch)` before each epoch, and seed only once",
+        follows=("resume-replay",),
+    )
+
+
+@rule
+def frozen_shuffle(run: Run) -> Iterator[Outcome]:
+    """Shuffling was asked for, and every epoch has the same order.
+
+    ## What it checks
+
+    Successive training epochs of a shuffled loader must differ in order. It judges only when the epochs are long
+    enough that chance is under one in a million.
+
+    ## Usual causes
+
+    - `sampler.set_epoch(epoch)` or `dataset.set_epoch(epoch)` is never called.
+    - The random generator is seeded again at the start of each epoch.
+
+    ## How to fix it
+
+    Call `set_epoch(epoch)` before each epoch. With persistent workers, a stream needs its epoch in shared memory.
+
+    ## What it leaves alone
+
+    Evaluation; loaders that do not shuffle; a peek or a trial run; passes without gradients; a new model that is
+    trained in the same order. A short loader that is cycled inside an epoch of a longer one gets only a note.
+    """
+    judged = False
+    for loader in used_loaders(run):
+        shuffled = [epoch for epoch in loader.epochs if epoch.phase == "train" and epoch.first.shuffles]
+        pairs = [pair for pair in itertools.pairwise(shuffled) if _are_successive(run, *pair)]
+        verdicts = [(pair, same_order(run, pair[0], run, pair[1])) for pair in pairs]
+        frozen = [pair for pair, same in verdicts if same]
+        if uncycled := [pair for pair in frozen if not _is_cycled(run, *pair)]:
+            yield _finding(run, uncycled)
+        elif frozen:
+            cycled = ["it repeats only while it is cycled inside an epoch of a longer loader"]
+            yield dataclasses.replace(_finding(run, frozen), severity="note", notes=cycled, help="")
+        if (changed := sum(same is False for _, same in verdicts)) and not uncycled:
+            yield Verified(f"the {loader.name} order changed at {count_of(changed, 'turn')} of the epoch")
+        judged |= bool(uncycled or changed)
+    if not judged:
+        yield Skipped("needs two shuffled training epochs of some length")

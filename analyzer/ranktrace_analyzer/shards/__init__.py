@@ -1,1 +1,0 @@
-"""How an epoch was shared among ranks: what its samplers claim, and what was delivered."""

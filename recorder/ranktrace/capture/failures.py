@@ -1,0 +1,123 @@
+"""Describes an exception: its frames, and a bounded summary of their locals. No method of a local is ever called."""
+
+from __future__ import annotations
+
+import itertools
+import linecache
+import re
+import traceback
+from types import FrameType
+from typing import TYPE_CHECKING, Any
+
+from ranktrace.capture.batch_access import find_misuse
+from ranktrace.capture.conversations import id_of, record_conversations, roles_in
+from ranktrace.runtime.sites import is_library, is_recorder
+from ranktrace.tensors.containers import attributes_of, is_array, mapping_of
+
+if TYPE_CHECKING:
+    from ranktrace.runtime.recording import Recording
+
+MOST_FRAMES = 40
+FRAMES_WITH_LOCALS = 8
+MOST_LOCALS = 40
+LONGEST_MESSAGE = 2000
+
+# A bundle holds no message, so what the rules need from one is named here.
+_SIGNS = {
+    "peer-lost": r"Connection (closed|reset) by peer|Broken pipe|[Rr]ead error|remote process exited|ncclRemoteError",
+    "timeout": r"Timed out waiting|[Ww]atchdog caught|Timeout\b.*\bms\b",
+    "from-worker": r"in DataLoader worker process",
+    "bad-index": r"index out of range in self|device-side assert",
+    "no-loss": r"did not return a loss",
+    "unpack": r"values to unpack",
+    "keywords": r"unexpected keyword argument|must be a mapping|missing \d+ required",
+}
+
+
+def _frame(frame: FrameType, line: int) -> dict[str, Any]:
+    path = frame.f_code.co_filename
+    return {"file": path, "line": line, "function": frame.f_code.co_name, "library": is_library(path)}
+
+
+def describe_stack(frame: FrameType | None) -> list[dict[str, Any]]:
+    stack = traceback.walk_stack(frame) if frame else ()
+    frames = [_frame(*entry) for entry in stack if not is_recorder(entry[0].f_code.co_filename)]
+    return frames[:MOST_FRAMES][::-1]
+
+
+def _summarise(value: Any, deep: bool = True) -> dict[str, Any]:
+    summary: dict[str, Any] = {"type": type(value).__name__}
+    if type(value) in (int, bool):
+        if abs(value) < 2**63:
+            summary["value"] = value
+        return summary
+    if type(value) in (list, tuple, dict, set, str, range):
+        summary["length"] = len(value)
+    elif type(value).__module__ in ("torch", "numpy") and is_array(value) and not getattr(value, "is_nested", False):
+        summary["length"] = int(value.shape[0]) if value.ndim else 1
+    elif deep and (attributes := attributes_of(value)):
+        summary["sampler"] = any(
+            re.search("Sampler|Packer|Planner|Batcher", kind.__name__) for kind in type(value).__mro__
+        )
+        summary["attributes"] = _summarise_all(attributes, deep=False)
+    if roles := roles_in(value):
+        summary |= {"roles": roles, "id": id_of(value, "id")}
+    return summary
+
+
+def _summarise_all(variables: Any, deep: bool = True) -> dict[str, Any]:
+    named = ((name, value) for name, value in list(variables.items()) if type(name) is str and name[:2] != "__")
+    summaries = ((name, _summarise(value, deep)) for name, value in named)
+    return dict(itertools.islice((entry for entry in summaries if len(entry[1]) > 1), MOST_LOCALS))
+
+
+def _fetched_index(frames: list[FrameType]) -> int | None:
+    """The argument of the innermost dataset's `__getitem__`."""
+    for frame in reversed(frames):
+        code = frame.f_code
+        if code.co_name == "__getitem__" and code.co_argcount == 2:
+            owner, index = (frame.f_locals.get(name) for name in code.co_varnames[:2])
+            if mapping_of(owner) is None and (type(index) is int or type(index).__name__ in ("int64", "int32")):
+                return int(index)  # type: ignore[arg-type]
+    return None
+
+
+def _record_collection(frames: list[FrameType], recording: Recording) -> None:
+    """Keep the roles of the longest list of conversations among the locals, so that all bad ones can be named."""
+    lists = [
+        (name, value)
+        for frame in frames
+        for name, value in list(frame.f_locals.items())
+        if type(value) is list and len(value) > 1 and roles_in(value[0])
+    ]
+    if lists:
+        name, value = max(lists, key=lambda entry: (len(entry[1]), id_of(entry[1][0], "id") is not None))
+        record_conversations(recording, name, value, "id")
+
+
+def describe_failure(error: BaseException, recording: Recording | None) -> dict[str, Any]:
+    """Pass no recording for an exception inside a fetch, where the sample is known and the batch does not exist."""
+    stack = [entry for entry in traceback.walk_tb(error.__traceback__) if not is_recorder(entry[0].f_code.co_filename)]
+    stack = stack[-MOST_FRAMES:]
+    live = [frame for frame, _ in stack]
+    frames = [_frame(*entry) for entry in stack]
+    own = [index for index, frame in enumerate(frames) if not frame["library"]]
+    for index in {*own[-FRAMES_WITH_LOCALS:], *range(len(frames))[-FRAMES_WITH_LOCALS:]}:
+        frames[index]["source"] = linecache.getline(frames[index]["file"], frames[index]["line"]).strip()[:200]
+        frames[index]["locals"] = _summarise_all(live[index].f_locals)
+    # The traceback module copes with an exception whose __str__ raises.
+    message = "".join(traceback.format_exception_only(type(error), error)).partition(": ")[2].strip()
+    signs = [sign for sign, pattern in _SIGNS.items() if re.search(pattern, message)]
+    index = _fetched_index(live)
+    misuse = None
+    if recording is not None and index is None:
+        _record_collection(live, recording)
+        misuse = find_misuse(error, signs, stack, recording.latest.outline) if recording.latest else None
+    return {
+        "type": type(error).__name__,
+        "message": message[:LONGEST_MESSAGE],
+        "signs": signs,
+        "frames": frames,
+        "index": index,
+        "misuse": misuse,
+    }

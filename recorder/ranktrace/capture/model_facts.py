@@ -1,0 +1,63 @@
+"""Describes a model once: its sizes, its special ids, and the ranks that it shares gradients or weights with."""
+
+from typing import Any
+
+import torch
+
+from ranktrace.runtime.recording import Recording
+
+_NOT_A_MODEL = -1
+_DATA_PARALLEL = {"DistributedDataParallel", "FullyShardedDataParallel", "FSDPModule", "DeepSpeedEngine"}
+_WRAPPERS = _DATA_PARALLEL - {"FSDPModule"} | {"OptimizedModule", "DataParallel"}
+
+
+def _kinds(module: Any) -> set[str]:
+    return {kind.__name__ for kind in type(module).__mro__}
+
+
+def model_number(recording: Recording, module: Any) -> int | None:
+    """None for a module with no parameters: a loss, a metric or a transform."""
+    number = recording.objects.get(module)
+    if number is None:
+        number = recording.objects.set(module, _NOT_A_MODEL)
+        if next(torch.nn.Module.parameters(module), None) is not None:
+            number = recording.objects.set(module, recording.number("model"))
+            _describe(recording, module, number)
+    return None if number == _NOT_A_MODEL else number
+
+
+def _ids(*holders: Any, name: str) -> list[int]:
+    values = [getattr(holder, name, None) for holder in holders]
+    found = [value for entry in values for value in (entry if isinstance(entry, list) else [entry])]
+    return sorted({value for value in found if type(value) is int})
+
+
+def _describe(recording: Recording, module: Any, number: int) -> None:
+    modules = list(torch.nn.Module.modules(module))
+    inner = module
+    while _kinds(inner) & _WRAPPERS and inner._modules:
+        inner = next(iter(inner._modules.values()))
+    pretrained = next((each for each in modules if "PreTrainedModel" in _kinds(each)), None)
+    config = getattr(pretrained, "config", None)
+    encoder_decoder = recording.encoder_decoder = bool(getattr(config, "is_encoder_decoder", False))
+    ddp = next((each for each in modules if "DistributedDataParallel" in _kinds(each)), None)
+    synced = any(_kinds(each) & _DATA_PARALLEL for each in modules)
+    # Weights that are split over a mesh, and not by FSDP, make the mesh's ranks model-parallel peers.
+    meshes = (getattr(weight, "device_mesh", None) for weight in torch.nn.Module.parameters(module))
+    mesh = None if synced else next((mesh for mesh in meshes if mesh is not None), None)
+    sizes = [each.num_embeddings for each in modules if isinstance(each, torch.nn.Embedding)]
+    recording.event(
+        "model",
+        id=number,
+        kind=type(inner if pretrained is None else pretrained).__name__,
+        inner=number if inner is module else model_number(recording, inner),
+        embeddings=max(sizes, default=None),
+        synced=synced,
+        replicas=torch.distributed.get_process_group_ranks(ddp.process_group) if ddp is not None else None,
+        peers=mesh.mesh.flatten().tolist() if mesh is not None else None,
+        encoder_decoder=encoder_decoder,
+        causal=not encoder_decoder
+        and any(kind.endswith(("ForCausalLM", "LMHeadModel")) for kind in _kinds(pretrained)),
+        start=_ids(config, name="bos_token_id"),
+        stop=_ids(config, getattr(pretrained, "generation_config", None), name="eos_token_id"),
+    )

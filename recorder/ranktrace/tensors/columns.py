@@ -1,0 +1,91 @@
+"""Reads what a job gathers or saves as columns with one row a sample. The analyzer uses those that match its rows."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from ranktrace.tensors.containers import is_array, mapping_of
+from ranktrace.tensors.snapshot import MOST_ROWS, Snapshot, is_plain, take
+
+MOST_COLUMNS = 16
+_MOST_DEPTH = 3
+
+
+class Column(NamedTuple):
+    path: str
+    rows: int
+    parts: Iterable[Snapshot]  # taken only as they are asked for, so that a long column is never held whole
+
+
+def _parts_of(values: Any) -> Iterator[Snapshot]:
+    if len(values) <= MOST_ROWS and not isinstance(values, range):
+        yield take(values)
+        return
+    for start in range(0, len(values), MOST_ROWS):
+        part = values[start : start + MOST_ROWS]
+        yield take(np.arange(part.start, part.stop, part.step) if isinstance(part, range) else part)
+
+
+def array_column(path: str, array: Any) -> Column:
+    if isinstance(array, torch.Tensor) and not is_plain(array):
+        return Column(path, 0, ())
+    return Column(path, len(array), _parts_of(array))
+
+
+def columns_of(value: Any, path: str = "", depth: int = 0) -> Iterator[Column]:
+    if depth > _MOST_DEPTH:
+        return
+    if (mapping := mapping_of(value)) is not None:
+        if len(mapping) <= MOST_COLUMNS:
+            for key, item in dict.items(mapping):
+                if isinstance(key, str):
+                    yield from columns_of(item, _inside(path, key), depth + 1)
+    elif is_array(value):
+        if value.ndim:
+            yield array_column(path, value if isinstance(value, torch.Tensor) else np.asarray(value))
+    elif isinstance(value, range):
+        if value and max(abs(value.start), abs(value.stop)) < 2**62:
+            yield array_column(path, value)
+    elif isinstance(value, (list, tuple)) and value and len(value) <= MOST_ROWS:
+        yield from _list_columns(value if type(value) is tuple else list(value), isinstance(value, tuple), path, depth)
+
+
+def _inside(path: str, key: object) -> str:
+    return f"{path}.{key}".lstrip(".")
+
+
+def _holds_numbers(item: Any) -> bool:
+    if isinstance(item, torch.Tensor):
+        return is_plain(item)
+    return isinstance(item, (np.ndarray, np.generic)) and item.dtype.kind in "biuf"
+
+
+def _holds_texts(item: Any) -> bool:
+    return isinstance(item, np.ndarray) and item.dtype.kind == "U" and item.ndim == 1
+
+
+def _list_columns(items: Sequence[Any], is_tuple: bool, path: str, depth: int) -> Iterator[Column]:
+    if (whole := take(items)).has_content:
+        yield Column(path, len(items), [whole])
+        return
+    if len(items) <= (MOST_COLUMNS if is_tuple else 2):
+        for index, item in enumerate(items):
+            yield from columns_of(item, _inside(path, index), depth + 1)
+    if is_tuple:
+        return
+    keys: Sequence[Any] = ()
+    if all(type(item) is dict and item.keys() == items[0].keys() for item in items):
+        keys = [key for key in list(items[0])[:MOST_COLUMNS] if isinstance(key, str)]
+    elif all(type(item) is tuple and len(item) == len(items[0]) for item in items):
+        keys = range(len(items[0]) if len(items[0]) <= MOST_COLUMNS else 0)
+    for key in keys:
+        yield from columns_of([item[key] for item in items], _inside(path, key), depth + 2)
+
+    # Either one array a batch, or one a sample.
+    holds_numbers = all(map(_holds_numbers, items))
+    if (holds_numbers and all(item.ndim for item in items)) or all(map(_holds_texts, items)):
+        yield Column(f"{path}[]", sum(map(len, items)), (part for item in items for part in _parts_of(item)))
+    if holds_numbers and sum(item.nbytes for item in items) <= 2**28:
+        yield Column(f"{path}[*]", len(items), (take(item[None]) for item in items))

@@ -1,0 +1,271 @@
+"""Captures a value as it is now, at the least cost to the thread that holds it and with no wait for a device."""
+
+import ctypes
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from ranktrace.format.digest import (
+    BLOCK_WORDS,
+    LANES,
+    digest_blocks,
+    digest_folded,
+    digest_rows,
+    digest_texts,
+    fold,
+    row_blocks,
+)
+
+COPY_BYTES = 8 * 2**20  # a larger array is digested at once, to keep the queue small
+MOST_ROWS = 2**21  # a digest takes 8 bytes, so a value with more rows is known only by its shape
+FOLD_ELEMENTS = 2**19  # bounds the temporary tensors of one fold
+DEVICE_FOLD_ELEMENTS = 2**24  # more at once, because each fold launches kernels
+_NUMPY_TYPES = {"bool", "uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64"}
+
+# While a CUDA graph is being captured, no thread may query an event.
+capturing_graph = False
+
+
+@functools.cache
+def dtype_name(dtype: Any) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Whether a tensor holds real numbers in ordinary memory."""
+    if type(tensor) is not torch.Tensor and type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        return False
+    exotic = tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized or tensor.dtype.is_complex
+    return not exotic and (tensor.is_cpu or tensor.is_cuda)
+
+
+def is_tracing() -> bool:
+    """Whether tensor operations are being traced, transformed or captured, so that the recorder must make none."""
+    return bool(
+        capturing_graph
+        or torch._C._get_tracing_state()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._functorch.peek_interpreter_stack()
+    )
+
+
+def host_bytes(tensor: torch.Tensor) -> bytes:
+    # Not tensor.numpy(): that makes the tensor's storage impossible to resize for good.
+    if not tensor.is_contiguous():
+        tensor = tensor.detach().contiguous()
+    address = tensor.data_ptr()
+    return ctypes.string_at(address, tensor.nbytes) if address else bytes(tensor.nbytes)
+
+
+class Snapshot:
+    """A value's shape and type. Subclasses also hold its content."""
+
+    __slots__ = ("dtype", "shape", "size")
+    has_content = False
+    has_array = False
+
+    def __init__(self, shape: tuple[int, ...], dtype: str, size: int = 0) -> None:
+        self.shape, self.dtype, self.size = shape, dtype, size
+
+    def ready(self) -> bool:
+        return True
+
+    def array(self) -> np.ndarray:
+        raise NotImplementedError
+
+    def digests(self) -> np.ndarray:
+        return digest_rows(np.atleast_1d(self.array()))
+
+
+class HostCopy(Snapshot):
+    __slots__ = ("_data", "_stored_as")
+    has_content = has_array = True
+
+    def __init__(self, shape: tuple[int, ...], dtype: str, data: bytes, stored_as: Any) -> None:
+        self.shape, self.dtype, self.size = shape, dtype, len(data)
+        self._data, self._stored_as = data, stored_as
+
+    def array(self) -> np.ndarray:
+        return np.ndarray(self.shape, self._stored_as, self._data)
+
+
+class Texts(Snapshot):
+    __slots__ = ("texts",)
+    has_content = True
+
+    def __init__(self, texts: Any) -> None:
+        self.texts = list(texts)
+        super().__init__((len(self.texts),), "str", sum(map(len, self.texts)))
+
+    def digests(self) -> np.ndarray:
+        return digest_texts(self.texts)
+
+
+class Digested(Snapshot):
+    __slots__ = ("_digests",)
+    has_content = True
+
+    def __init__(self, shape: tuple[int, ...], dtype: str, digests: np.ndarray) -> None:
+        super().__init__(shape, dtype, digests.nbytes)
+        self._digests = digests
+
+    def digests(self) -> np.ndarray:
+        return self._digests
+
+
+class InFlight(Snapshot):
+    """Copies that a CUDA stream will finish: of the tensor itself, or of the folds of its long rows."""
+
+    __slots__ = ("_copies", "_event", "has_array")
+    has_content = True
+
+    def __init__(self, tensor: torch.Tensor, dtype: str, parts: list[torch.Tensor], has_array: bool) -> None:
+        super().__init__(tuple(tensor.shape), dtype, sum(part.nbytes for part in parts))
+        self.has_array = has_array
+        self._copies = [part.to("cpu", non_blocking=True) for part in parts]
+        self._event = torch.cuda.Event()
+        self._event.record(torch.cuda.current_stream(tensor.device))
+
+    def ready(self) -> bool:
+        try:
+            return not capturing_graph and self._event.query()
+        except RuntimeError:  # the device has failed, so these values will never come
+            return False
+
+    def array(self) -> np.ndarray:
+        return self._copies[0].numpy()
+
+    def digests(self) -> np.ndarray:
+        return super().digests() if self.has_array else digest_folded(*(copy.numpy() for copy in self._copies))
+
+
+def _words_of(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.float().contiguous().view(torch.int32) if tensor.is_floating_point() else tensor.long()
+
+
+def _fold_on_device(tensor: torch.Tensor) -> list[torch.Tensor]:
+    folds = []
+    for block in row_blocks(tensor, DEVICE_FOLD_ELEMENTS):
+        down, across, rest = fold(block, DEVICE_FOLD_ELEMENTS, _words_of, torch)
+        folds.append((down, across, rest.clone()))
+    return [torch.cat(parts) for parts in zip(*folds)]
+
+
+def _as_stored(tensor: torch.Tensor) -> torch.Tensor:
+    """In a type that numpy has."""
+    if dtype_name(tensor.dtype) in _NUMPY_TYPES:
+        return tensor
+    return tensor.detach().to(torch.float32 if tensor.dtype.is_floating_point else torch.int64)
+
+
+def _host_copy(tensor: torch.Tensor) -> HostCopy:
+    stored = _as_stored(tensor)
+    return HostCopy(tuple(tensor.shape), dtype_name(tensor.dtype), host_bytes(stored), dtype_name(stored.dtype))
+
+
+def _digest_wide(block: torch.Tensor) -> np.ndarray:
+    down, across, rest = fold(block, FOLD_ELEMENTS, _words_of, torch)
+    # The words left over may be the job's own memory, which numpy() would make impossible to resize.
+    return digest_folded(down.numpy(), across.numpy(), rest.clone().numpy())
+
+
+def _digest_narrow(block: torch.Tensor) -> np.ndarray:
+    return _host_copy(block).digests()
+
+
+def _copy_tokens(tensor: torch.Tensor, room: int) -> HostCopy | None:
+    """Large rows of ids are copied at half their size."""
+    if tensor.dtype is not torch.int64 or not 0 < tensor.nbytes <= min(2 * room, 2 * COPY_BYTES):
+        return None
+    lowest, highest = torch.aminmax(tensor)
+    if lowest < -(2**31) or highest >= 2**31:
+        return None
+    return HostCopy(tuple(tensor.shape), "int64", host_bytes(tensor.int()), "int32")
+
+
+def _take_tensor(tensor: torch.Tensor, room: int) -> Snapshot:
+    dtype = dtype_name(tensor.dtype)
+    if not is_plain(tensor):
+        return Snapshot(() if tensor.is_nested else tuple(tensor.shape), dtype)
+    if type(tensor) is not torch.Tensor:
+        with torch._C.DisableTorchFunctionSubclass():
+            tensor = tensor.detach().as_subclass(torch.Tensor)
+    shape = tuple(tensor.shape)
+    if shape and shape[0] > MOST_ROWS:
+        return Snapshot(shape, dtype)
+    is_wide = math.prod(shape[1:]) > LANES and shape[0] > 0
+    if len(shape) == 2 and not tensor.dtype.is_floating_point:  # these may be tokens
+        if tensor.is_cpu and tensor.nbytes > min(room, COPY_BYTES) and (copy := _copy_tokens(tensor, room)):
+            return copy
+        fits = tensor.nbytes <= min(room, 2 * COPY_BYTES)
+    else:
+        fits = not is_wide and tensor.nbytes <= min(room, COPY_BYTES)
+    if tensor.is_cuda and is_wide and not fits:
+        return InFlight(tensor, dtype, _fold_on_device(tensor.detach()), has_array=False)
+    if tensor.is_cuda:
+        return InFlight(tensor, dtype, [_as_stored(tensor).detach()], has_array=True)
+    if fits or tensor.numel() <= 1:
+        return _host_copy(tensor)
+    return Digested(
+        shape, dtype, digest_blocks(tensor.detach(), FOLD_ELEMENTS, _digest_wide if is_wide else _digest_narrow)
+    )
+
+
+def _take_array(array: np.ndarray, room: int) -> Snapshot:
+    if array.ndim and len(array) > MOST_ROWS:
+        return Snapshot(array.shape, str(array.dtype))
+    if array.dtype.kind == "U" and array.ndim == 1:
+        return _take_texts(array.tolist() if array.nbytes <= COPY_BYTES else array, room)
+    if array.dtype.kind not in "biuf":
+        return Snapshot(array.shape, str(array.dtype))
+    if array.nbytes <= min(room, COPY_BYTES) or array.size <= 1:
+        return HostCopy(array.shape, str(array.dtype), array.tobytes(), array.dtype)
+    return Digested(array.shape, str(array.dtype), digest_rows(array))
+
+
+def _take_texts(texts: Any, room: int) -> Snapshot:
+    if len(texts) <= BLOCK_WORDS and sum(map(len, texts)) <= min(room, COPY_BYTES):
+        return Texts(texts)
+    return Digested((len(texts),), "str", digest_texts(texts))
+
+
+def _take_lists(rows: Sequence[list[Any]], room: int) -> Snapshot:
+    if len(set(map(len, rows))) == 1 and len(rows) * len(rows[0]) <= BLOCK_WORDS:
+        return _take_array(np.array(rows), room)
+    digests = np.zeros(len(rows), np.uint64)
+    for at, row in enumerate(rows):
+        numbers = np.array([row], None if row else np.int64) if len(row) <= MOST_ROWS else None
+        if numbers is None or numbers.dtype.kind == "O":  # an integer may not fit in 64 bits
+            return Snapshot((len(rows),), "list")
+        digests[at] = digest_rows(numbers)[0]
+    return Digested((len(rows),), "list", digests)
+
+
+def _take_list(items: Sequence[Any], room: int) -> Snapshot:
+    kinds = set(map(type, items)) if len(items) <= MOST_ROWS else set()
+    if kinds == {str}:
+        return _take_texts(items, room)
+    if kinds and all(issubclass(kind, (int, float, np.number, np.bool_)) for kind in kinds):
+        return _take_array(np.array(items), room)
+    if kinds == {list} and all(type(value) in (int, float, bool) for row in items for value in row):
+        return _take_lists(items, room)
+    return Snapshot((len(items),), "list")
+
+
+def take(value: Any, room: int = 2 * COPY_BYTES) -> Snapshot:
+    """A copy of a value that takes at most `room` bytes, and otherwise the digests of its rows."""
+    # Nearly every field is a small, dense tensor of integers on the host, and the training thread is waiting.
+    is_dense = type(value) is torch.Tensor and value.is_cpu and value.layout is torch.strided and not value.is_nested
+    if is_dense and value.dtype is torch.int64 and value.ndim <= 2 and value.nbytes <= min(room, COPY_BYTES):
+        return HostCopy(tuple(value.shape), "int64", host_bytes(value), "int64")
+    if isinstance(value, torch.Tensor):
+        return _take_tensor(value, room)
+    if isinstance(value, np.ndarray):
+        return _take_array(np.asarray(value), room)
+    if type(value) in (list, tuple):
+        return _take_list(value, room)
+    return Snapshot((), type(value).__name__)

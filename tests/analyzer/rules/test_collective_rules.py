@@ -1,0 +1,80 @@
+import numpy as np
+import pytest
+
+from tests.support.written import Job, faults, status
+
+FRAMES = [{"file": "/code/job.py", "line": 7, "function": "main", "library": False}]
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_one_wrong_slot_is_found_among_many(tmp_path, seed):
+    random = np.random.default_rng(seed)
+    ranks = int(random.integers(2, 7))
+    receiver, sender = random.integers(ranks, size=2)
+    job = Job(tmp_path, ranks).gather().gather()
+    assert status(job.check(), "gather-corrupt") == "passed"
+    for rank in range(ranks):
+        job.call(rank, received=np.arange(ranks) + 100 * (np.arange(ranks) == sender) * (rank == receiver))
+    (finding,) = job.gather().check().findings
+    assert f"gave rank {receiver} other values than rank {sender} sent" in finding.message
+
+
+@pytest.mark.parametrize(
+    ("shapes", "slots", "differ"),
+    [
+        ([[4, 2], [3, 2]], None, True),
+        ([[4, 2], [3, 2]], [[4, 2], [3, 2]], False),
+        ([[4, 2], [3, 2]], [[3, 2], [4, 2]], True),
+        ([[1], []], None, False),
+        ([[11, 1], [11]], None, False),
+        ([[11], [1]], None, True),
+    ],
+)
+def test_shapes_must_agree_or_be_listed_in_the_slots(tmp_path, shapes, slots, differ):
+    job = Job(tmp_path, 2)
+    for rank, shape in enumerate(shapes):
+        job.call(rank, shape=shape, slots=slots)
+    assert set(faults(job.check())) == ({"collective-mismatch"} if differ else set())
+
+
+def test_only_the_first_disagreement_is_reported(tmp_path):
+    job = Job(tmp_path, 3).gather()
+    for _ in range(3):
+        job.call(0).call(1, "broadcast").call(2)
+    (finding,) = job.check().findings
+    assert finding.ranks == [1] and "broadcast on rank 1, all_gather on ranks 0 and 2" in finding.message
+
+
+def waiting(folder):
+    return Job(folder, 3).gather().call(0, left="error").call(1, left="error").fail(0, "timeout").fail(1, "timeout")
+
+
+def test_the_absent_rank_and_its_place_are_named(tmp_path):
+    (finding,) = waiting(tmp_path).call(2, "barrier", left="error").fail(2, "timeout").check().findings
+    assert finding.ranks == [2] and "was waiting in barrier at job.py:3" in finding.message
+    assert "crash" not in finding.follows
+
+
+def test_a_rank_that_failed_first_makes_it_a_consequence(tmp_path):
+    (finding,) = waiting(tmp_path).fail(2).check().findings
+    assert "had failed with RuntimeError at job.py:9" in finding.message and "crash" in finding.follows
+
+
+@pytest.mark.parametrize("options", [{"unended": [2]}, {"absent": [2]}])
+def test_a_short_or_missing_trace_is_no_finding(tmp_path, options):
+    report = waiting(tmp_path).check(**options)
+    assert not report.findings and status(report, "collective-mismatch") == "skipped"
+
+
+@pytest.mark.parametrize(("seconds", "expected"), [(2, []), (32, ["warning"])])
+def test_a_killed_job_is_judged_by_how_long_it_stood(tmp_path, seconds, expected):
+    job = Job(tmp_path, 2).gather().call(0, left=None)
+    for rank in range(2):
+        job.event(rank, "stall", seconds=seconds, frames=FRAMES)
+    assert [finding.severity for finding in job.check(unended=[0, 1]).findings] == expected
+
+
+def test_calls_that_went_unseen_in_a_run_that_ended_well_are_no_finding(tmp_path):
+    report = Job(tmp_path, 2).call(0, shape=[9]).gather().check()
+    assert not report.findings
+    assert status(report, "collective-mismatch") == status(report, "gather-corrupt") == "skipped"

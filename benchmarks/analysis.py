@@ -64,7 +64,7 @@ def large(name, work, pairs):
     ):
         report = json.loads(output)
         found = {each["rule"]: each["samples"] for each in report["findings"] if each["severity"] != "note"}
-        if found != shape.planted or source == "trace" and report["doubts"]:
+        if found != shape.planted or (source == "trace" and report["doubts"]):
             raise SystemExit(
                 f"the {source} of {name} does not give its planted faults: {str(found)[:300]}, {report['doubts']}"
             )

@@ -13,25 +13,15 @@ if TYPE_CHECKING:
     from types import ModuleType
     from typing import Any
 
-# The job's module, and the function that hooks it.
+# The job's module, and the function that hooks it. Each adapter's `HOOKS` are added.
 INSTALLERS = {
     "torch": "hooks:install",
     "torch._dynamo.eval_frame": "runtime.patching:hide_from_dynamo",
     "torch.distributed.algorithms.join": "hooks.layout:install_join",
     "torch.distributed.device_mesh": "hooks.layout:install_mesh",
-    "accelerate.accelerator": "adapters.accelerate:install_accelerator",
-    "accelerate.data_loader": "adapters.accelerate:install_loaders",
-    "datasets.arrow_dataset": "adapters.datasets:install",
-    "lightning.pytorch.trainer.trainer": "adapters.lightning:install",
-    "pytorch_lightning.trainer.trainer": "adapters.lightning:install",
-    "torchdata.stateful_dataloader.stateful_dataloader": "adapters.torchdata:install",
-    "torchmetrics.metric": "adapters.torchmetrics:install",
-    "transformers.generation.utils": "adapters.transformers:install_generation",
-    "transformers.modeling_utils": "adapters.transformers:install_models",
-    "transformers.tokenization_utils_base": "adapters.transformers:install_tokenizers",
-    "transformers.trainer": "adapters.transformers:install_trainer",
 }
 
+_HERE = os.path.dirname(os.path.abspath(__file__))
 _SETTINGS = os.environ.get("RANKTRACE")  # a job may change its environment before it imports torch
 
 
@@ -52,7 +42,7 @@ class RanktraceFinder:
         spec = self._ask_others(name, None)
         if spec is not None and spec.has_location:  # a mere folder of that name has none
             return spec
-        return self._ask_others(name, [os.path.dirname(os.path.abspath(__file__))])
+        return self._ask_others(name, [_HERE])
 
     def _ask_others(self, name: str, path: "Any") -> "ModuleSpec | None":
         if name in self._asking:
@@ -97,6 +87,16 @@ def _stop_recorder() -> None:
         activation.stop()
 
 
+def _read_adapters() -> None:
+    """From their text, because importing one would load the recorder."""
+    folder = os.path.join(_HERE, "ranktrace", "adapters")
+    for name in sorted(os.listdir(folder)):
+        if name.endswith(".py") and name[0].isalpha():
+            with open(os.path.join(folder, name), "rb") as file:
+                hooks = eval(file.read().partition(b"\nHOOKS = ")[2].partition(b"}")[0] + b"}")
+            INSTALLERS.update({module: f"adapters.{name[:-3]}:{function}" for module, function in hooks.items()})
+
+
 def _watch_imports() -> None:
     # By name, because this file may run more than once, as a module of its own each time.
     if any(type(finder).__name__ == RanktraceFinder.__name__ for finder in sys.meta_path):
@@ -109,4 +109,5 @@ def _watch_imports() -> None:
         del sys.modules["atexit"]
 
 
+_read_adapters()
 _watch_imports()

@@ -7,17 +7,18 @@ from ranktrace_analyzer.errors import RanktraceError
 
 if TYPE_CHECKING:
     from ranktrace_analyzer.checking.checker import Report
-    from ranktrace_analyzer.comparing.compare import diff
-    from ranktrace_analyzer.findings.differences import Comparison, Difference
-    from ranktrace_analyzer.findings.outcomes import Finding, Skipped, Verified
+    from ranktrace_analyzer.comparing.compare import Comparison, diff
+    from ranktrace_analyzer.findings.differences import Difference
+    from ranktrace_analyzer.findings.outcomes import Finding, Inapplicable, Skipped, Verified
     from ranktrace_analyzer.reading.run import Run
-    from ranktrace_analyzer.rules import Rule, rule
+    from ranktrace_analyzer.rules.rule import Rule, rule
     from ranktrace_analyzer.trace import Trace
 
 __all__ = [
     "Comparison",
     "Difference",
     "Finding",
+    "Inapplicable",
     "RanktraceError",
     "Report",
     "Rule",
@@ -31,17 +32,18 @@ __all__ = [
 
 # Imported on first use, so that `ranktrace record` does not wait for polars.
 _HOMES = {
-    "Comparison": "findings.differences",
+    "Comparison": "comparing.compare",
     "Difference": "findings.differences",
     "Finding": "findings.outcomes",
+    "Inapplicable": "findings.outcomes",
     "Report": "checking.checker",
-    "Rule": "rules",
+    "Rule": "rules.rule",
     "Run": "reading.run",
     "Skipped": "findings.outcomes",
     "Trace": "trace",
     "Verified": "findings.outcomes",
     "diff": "comparing.compare",
-    "rule": "rules",
+    "rule": "rules.rule",
 }
 
 

@@ -7,7 +7,7 @@ import sys
 
 import click
 
-from ranktrace import __version__
+from ranktrace.settings import __version__
 from ranktrace_analyzer.commands.bundle import bundle
 from ranktrace_analyzer.commands.check import check
 from ranktrace_analyzer.commands.diff import diff

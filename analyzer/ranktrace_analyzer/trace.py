@@ -8,17 +8,22 @@ from typing import Any
 
 import polars as pl
 
+from ranktrace.format.events import PassBegan, ProcessInfo
 from ranktrace.format.tables import FORMAT_VERSION, TABLES
+from ranktrace.launch import LaunchError
+from ranktrace.settings import FIELD_ROLES
 from ranktrace_analyzer.checking.carried import MANIFEST, carried_outcomes, carried_report, without_quotations
 from ranktrace_analyzer.checking.checker import Report, check_runs
 from ranktrace_analyzer.errors import EmptyTraceError, RanktraceError
+from ranktrace_analyzer.interpreting.options import Options, idle_options, interpreted
 from ranktrace_analyzer.reading import limits
 from ranktrace_analyzer.reading.attempts import Attempt, find_recordings
 from ranktrace_analyzer.reading.migrations import check_format
-from ranktrace_analyzer.reading.processes import Process, parse_json
+from ranktrace_analyzer.reading.processes import Process, StoredProcess, parse_json
 from ranktrace_analyzer.reading.run import Run
 from ranktrace_analyzer.reading.sources import Source
-from ranktrace_analyzer.rules import Rule, built_in_rules, find_rule
+from ranktrace_analyzer.rules import built_in_rules, find_rule
+from ranktrace_analyzer.rules.rule import Rule
 
 
 def _read_json(source: Source, name: str) -> dict[str, Any]:
@@ -30,6 +35,7 @@ class Trace:
     """The attempts of one recording. `run` picks among the recordings in a folder, from 1; the default is the latest.
 
     `layout` states the parallel layout, as in `{"dp": 4, "tp": 2}`. `after` is the trace that this run resumed.
+    `fields`, `roles` and `tokenizer` are `--field`, `--role` and `--tokenizer`.
     """
 
     def __init__(
@@ -39,7 +45,12 @@ class Trace:
         run: int | None = None,
         layout: Mapping[str, int] | None = None,
         after: str | os.PathLike[str] | None = None,
+        fields: Mapping[str, str] | None = None,
+        roles: Mapping[str, str] | None = None,
+        tokenizer: str | os.PathLike[str] | None = None,
     ) -> None:
+        if unknown := set(fields or ()) - set(FIELD_ROLES):
+            raise RanktraceError(f"{min(unknown)} is no role of a field; the roles are {', '.join(FIELD_ROLES)}")
         self.path = Path(path)
         self.source = source = Source(self.path)
         names = [PurePosixPath(name) for name in source.sizes]
@@ -50,7 +61,7 @@ class Trace:
         self._layout = layout
         processes = self._read_processes(names)
         # A bundle may have been unzipped inside its trace folder. It is never taken for a part of it.
-        recorded = [process for process in processes if "keyed" not in process.info]
+        recorded = [process for process in processes if process.info.keyed is None]
         self.is_bundle = not recorded
         manifest = self._read_manifest(names, processes) if self.is_bundle else {}
         self._format = manifest.get("format", FORMAT_VERSION)
@@ -65,18 +76,20 @@ class Trace:
             raise RanktraceError(f"there is no run {run}: {self.path} holds {self.recordings}")
         started = min(attempt.started for attempt in recordings[self.number - 1])
         self._newer_launch = run is None and any(self._is_later(note, recordings, started) for note in notes)
+        self._options = Options(dict(fields or {}), dict(roles or {}), self._tokenizer(tokenizer, recordings, names))
         earlier = Trace(after).attempts if after else self._runs(sum(recordings[: self.number - 1], []))
         self.attempts: list[Run] = self._runs(recordings[self.number - 1])
+        self._recorded = self.run
         for index, attempt in enumerate(self.attempts):
             attempt.is_excerpt = self.carried is not None
-            attempt.carried = carried_outcomes(manifest, attempt.info["run"])
+            attempt.carried = carried_outcomes(manifest, attempt.info.run)
             attempt.earlier = [*earlier, *self.attempts[:index]]
             attempt.named_earlier = after is not None and index == 0
 
     @property
     def run(self) -> Run:
         """The last attempt that delivered batches, or else the last."""
-        return next((run for run in reversed(self.attempts) if run.events("pass")), self.attempts[-1])
+        return next((run for run in reversed(self.attempts) if run.all(PassBegan)), self.attempts[-1])
 
     def redacted(self) -> "Trace":
         """This trace as a default bundle shows it: its findings quote no sample, id, message, source line or path."""
@@ -84,7 +97,7 @@ class Trace:
             raise RanktraceError(
                 f"{self.path} was cut to size with text in its findings; --text shows them as they are"
             )
-        from ranktrace_analyzer.redaction.views import Redaction
+        from ranktrace_analyzer.redaction.views import Redaction  # only some commands need it
 
         views = Redaction([*self.attempts[0].earlier, *self.attempts]).unquoted
         redacted = copy.copy(self)
@@ -96,8 +109,8 @@ class Trace:
         """`carried`, as today's bundles may hold it."""
         if self.carried is None or self._format > 1:
             return self.carried
-        roots = (root for run in self.attempts for event in run.events("pass") for root in event["roots"])
-        return without_quotations(self.carried, max((root["length"] or 0 for root in roots), default=0))
+        roots = (root for run in self.attempts for event in run.all(PassBegan) for root in event.roots)
+        return without_quotations(self.carried, max((root.length or 0 for root in roots), default=0))
 
     def table(self, name: str) -> pl.LazyFrame:
         """A table of the trace format, for all ranks and attempts, with `rank` and `attempt` columns added."""
@@ -128,6 +141,7 @@ class Trace:
         if self.carried is not None:
             return carried_report(self.carried, [rule.name for rule in chosen], required)
         report = check_runs(self.attempts, chosen, required, on_rule)
+        report.remarks += idle_options(self._recorded, self.run, self._options)
         if self._newer_launch:
             report.doubts.append("a later command in this folder has recorded nothing; this is the run before it")
         if self._layout and any(attempt.carried for attempt in self.attempts):
@@ -135,6 +149,20 @@ class Trace:
         if self.recordings > 1 and not self.is_bundle:
             report.remarks.append(f"This is run {self.number} of {self.recordings} in the folder; --run picks another.")
         return report
+
+    def _tokenizer(
+        self, given: str | os.PathLike[str] | None, recordings: list[list[Attempt]], names: list[PurePosixPath]
+    ) -> dict[str, Any] | None:
+        """The one that is named now, or else the one that `record` was given."""
+        if given is not None:
+            from ranktrace.launch.tokenizer_files import read_tokenizer
+
+            try:
+                return read_tokenizer(Path(given))
+            except LaunchError as error:
+                raise RanktraceError(str(error)) from None
+        stored = {f"tokenizer-{launch}.json" for attempt in recordings[self.number - 1] for launch in attempt.launches}
+        return next((_read_json(self.source, str(name)) for name in names if name.name in stored), None)
 
     @staticmethod
     def _is_later(note: dict[str, Any], recordings: list[list[Attempt]], started: float) -> bool:
@@ -145,7 +173,7 @@ class Trace:
         manifests = [_read_json(self.source, str(name)) for name in names if name.name == MANIFEST]
         if len(manifests) > 1:
             raise RanktraceError(f"{self.path} holds {len(manifests)} bundles; open one of them")
-        if not manifests and any(process.info.get("redacted") for process in processes):
+        if not manifests and any(process.info.redacted for process in processes):
             raise RanktraceError(f"{self.path} is a part of a bundle, without its {MANIFEST}; open the whole bundle")
         manifest = manifests[0] if manifests else {"format": 1, "text": "none"}
         check_format(manifest.get("format"), str(self.path))
@@ -154,10 +182,11 @@ class Trace:
     def _read_processes(self, names: list[PurePosixPath]) -> list[Process]:
         folders = sorted("/".join(name.parts[:-1]) for name in names if name.name == "events.arrow")
         distinct: dict[tuple[object, ...], Process] = {}
-        for process in (Process(self.source, folder) for folder in folders):
-            if info := process.info:
+        for process in (StoredProcess(self.source, folder) for folder in folders):
+            if ProcessInfo in process.kinds:
+                info = process.info
                 # Copying node folders together may bring a process twice, one copy newer than the other.
-                key = (info["launch"], info["rank"], info["started"])
+                key = (info.launch, info.rank, info.started)
                 distinct[key] = max(distinct.get(key, process), process, key=lambda each: each.last_time)
         if distinct:
             return list(distinct.values())
@@ -168,7 +197,7 @@ class Trace:
         raise RanktraceError(f"{self.path} holds no ranktrace recording; make one with `ranktrace record`")
 
     def _runs(self, attempts: list[Attempt]) -> list[Run]:
-        runs = [Run(attempt, self._statuses, self._layout) for attempt in attempts]
+        runs = [interpreted(Run(attempt, self._statuses, self._layout), self._options) for attempt in attempts]
         for index, run in enumerate(runs):
             run.is_last = not any(attempts[index].launches & later.launches for later in attempts[index + 1 :])
         return runs

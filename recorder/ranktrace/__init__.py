@@ -5,11 +5,10 @@ from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from typing import Any
 
-from ranktrace.runtime import state
-from ranktrace.settings import VARIABLE, Settings
+from ranktrace.runtime import guard, state
+from ranktrace.settings import VARIABLE, Settings, __version__
 
-__all__ = ["records", "results", "start"]
-__version__ = "0.2.0"
+__all__ = ["__version__", "records", "results", "start"]
 
 
 def start(
@@ -17,6 +16,7 @@ def start(
     *,
     run_id: str | None = None,
     roles: Mapping[str, str] | None = None,
+    fields: Mapping[str, str] | None = None,
     id_field: str | None = None,
     layout: Mapping[str, int] | None = None,
 ) -> ExitStack:
@@ -26,9 +26,13 @@ def start(
     """
     from ranktrace import activation
 
-    dimensions = list((layout or {}).items())
     settings = Settings(
-        os.path.abspath(folder), run_id=run_id, roles=dict(roles or {}), id_field=id_field, layout=dimensions
+        os.path.abspath(folder),
+        run_id=run_id,
+        roles=dict(roles or {}),
+        fields=dict(fields or {}),
+        id_field=id_field,
+        layout=list((layout or {}).items()),
     )
     return activation.start(settings)
 
@@ -39,7 +43,7 @@ def results(name: str, values: Any, ids: Any = None) -> None:
         from ranktrace.capture.predictions import record_result
 
         columns = {"values": values} if ids is None else {"values": values, "ids": ids}
-        state.attempt(record_result, state.recording, name, "named", columns)
+        guard.attempt(record_result, state.recording, name, "named", columns)
 
 
 def records(name: str, records: Iterable[Any], id: str | None = None) -> None:
@@ -51,4 +55,4 @@ def records(name: str, records: Iterable[Any], id: str | None = None) -> None:
         from ranktrace import activation
 
         activation.from_environment()  # the job may not have imported torch yet
-        state.attempt(activation.add_records, name, records, id)
+        guard.attempt(activation.add_records, name, records, id)

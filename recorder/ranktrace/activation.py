@@ -9,7 +9,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from _ranktrace_tripwire import INSTALLERS  # importing it begins to watch the job's imports
-from ranktrace.runtime import patching, state
+from ranktrace.runtime import guard, patching, state
 from ranktrace.settings import NEEDED_LIBRARIES, VARIABLE, Settings, python_version
 
 if TYPE_CHECKING:
@@ -27,10 +27,10 @@ def from_environment(text: str | None = None) -> None:
     text = text or os.environ.get(VARIABLE)
     if _has_started or not text:
         return
-    settings = state.attempt(Settings.from_json, text)
+    settings = guard.attempt(Settings.from_json, text)
     if settings is not None and not _is_bystander(settings):
         state.settings = settings
-        state.attempt(_hook_loaded_modules)
+        guard.attempt(_hook_loaded_modules)
 
 
 def _is_bystander(settings: Settings) -> bool:
@@ -42,7 +42,7 @@ def hook(module: ModuleType) -> None:
     """Install the hooks of a module that has finished loading."""
     if _has_started and module.__name__ not in _hooked:
         _hooked.add(module.__name__)
-        state.attempt(_install, module)
+        guard.attempt(_install, module)
 
 
 def start(settings: Settings) -> contextlib.ExitStack:
@@ -53,17 +53,19 @@ def start(settings: Settings) -> contextlib.ExitStack:
     for name, value in settings.environment(os.environ).items():
         undo.callback(_set_variable, name, os.environ.get(name))
         _set_variable(name, value)
-    state.settings, state.warned = settings, False
-    state.attempt(_hook_loaded_modules)
-    if recording := state.attempt(_begin):
-        state.attempt(recording.note_group)  # the job may have joined one already
+    state.settings, guard.warned = settings, False
+    guard.attempt(_hook_loaded_modules)
+    if recording := guard.attempt(_begin):
+        guard.attempt(recording.note_group)  # the job may have joined one already
     undo.push(lambda _type, error, _traceback: stop(error))
     return undo
 
 
 def stop(error: BaseException | None = None) -> None:
     if state.recording is not None:
-        state.attempt(state.recording.close, error)
+        from ranktrace.capture.failures import end_recording
+
+        guard.attempt(end_recording, state.recording, error)
     state.settings = state.recording = None
     if facts := sys.modules.get("ranktrace.capture.tokenizer_facts"):
         facts.forget()  # the next recording may be of other data
@@ -113,5 +115,5 @@ def _after_fork() -> None:
     if state.recording is not None:
         _inherited.append(state.recording)
         state.recording = None
-        if child := state.attempt(_begin):
+        if child := guard.attempt(_begin):
             child.forked = True

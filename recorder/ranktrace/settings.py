@@ -6,9 +6,12 @@ import sys
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 
+__version__ = "0.3.0"
+
 VARIABLE = "RANKTRACE"
 DEFAULT_TOKEN_CAP = 2 * 2**30
 NEEDED_LIBRARIES = ("numpy", "pyarrow", "wrapt", "xxhash")
+FIELD_ROLES = ("tokens", "labels", "loss_mask", "mask", "positions", "segments", "cu_seqlens", "lengths", "ignore")
 
 _BOOT = os.path.join(os.path.dirname(os.path.abspath(__file__)), "_boot")
 
@@ -28,6 +31,7 @@ class Settings:
     launch: str = field(default_factory=unique_name)
     run_id: str | None = None
     roles: dict[str, str] = field(default_factory=dict)
+    fields: dict[str, str] = field(default_factory=dict)  # the name of the field that has each of FIELD_ROLES
     id_field: str | None = None
     layout: list[tuple[str, int]] = field(default_factory=list)
     token_cap: int = DEFAULT_TOKEN_CAP

@@ -5,7 +5,8 @@ import pytest
 
 torch = pytest.importorskip("torch")
 
-from ranktrace.capture.predictions import Values, columns_of  # noqa: E402
+from ranktrace.encode.predictions import Values  # noqa: E402
+from ranktrace.tensors.columns import columns_of  # noqa: E402
 
 DECISIONS = {
     "argmax": (40, lambda scores: scores.argmax(1)),

@@ -15,20 +15,43 @@ def named_samples(report):
     return named
 
 
+def rules_that(status, report):
+    return {result.rule for result in report.rules if result.status == status}
+
+
 def passed_rules(report):
-    return {result.rule for result in report.rules if result.status == "passed"}
+    return rules_that("passed", report)
 
 
-def assert_truth(report, finds, allows=(), samples=None, passes=()):
+def assert_equal(found, expected, what, report):
+    assert found == expected, f"{what}: {found}, and not {expected}\n{report}\n{reasons(report, found, expected)}"
+
+
+def reasons(report, *rules):
+    wanted = {rule for own in rules if isinstance(own, set) for rule in own}
+    return "\n".join(f"{each.rule} {each.status}: {each.reason}" for each in report.rules if each.rule in wanted)
+
+
+def assert_truth(report, finds, allows=(), samples=None, passes=(), skips=(), inconclusive=False):
     """An entry of `finds` may give choices, as in `a|b`."""
-    assert not [result for result in report.rules if result.broke], report
+    assert_equal({result.rule for result in report.rules if result.broke}, set(), "broke", report)
     named, wanted = named_samples(report), [set(choice.split("|")) for choice in finds]
-    assert all(rules & named.keys() for rules in wanted), report
-    assert named.keys() <= set(allows).union(*wanted), report
-    assert set(passes) <= passed_rules(report) | named.keys(), report
-    assert report.verdict == ("faults" if named else "clean"), report
+    assert_equal([rules for rules in wanted if not rules & named.keys()], [], "missed", report)
+    assert_equal(named.keys() - set(allows).union(*wanted), set(), "false alarms", report)
+    assert_equal(set().union(*wanted) & passed_rules(report), set(), "false passes", report)
+    assert_equal(set(passes) - passed_rules(report) - named.keys(), set(), "did not pass", report)
+    assert_equal(set(skips) - rules_that("skipped", report), set(), "was not skipped", report)
+    otherwise = "inconclusive" if inconclusive else "clean"
+    assert_equal(report.verdict, "faults" if named else otherwise, "verdict", report)
     if samples is not None:
-        assert set().union(*(named.get(rule, ()) for rule in wanted[0])) == set(samples), report
+        assert_equal(set().union(*(named.get(rule, ()) for rule in wanted[0])), set(samples), "samples", report)
+    assert_claims_are_counted(report)
+    assert report.verdict != "clean" or len(str(report).splitlines()) <= 15, report
+
+
+def assert_claims_are_counted(report):
+    claims = [(result.rule, each) for result in report.rules for each in result.coverage]
+    assert not [(rule, each) for rule, each in claims if not 0 < (each.checked or 0) <= (each.of or 0)]
 
 
 def gist(report):
@@ -39,7 +62,8 @@ def assert_bundle_agrees(trace, report, path):
     """It gives the same faults, and passes the same rules, but for those that say that they need the trace."""
     write_bundle(trace, path)
     again = Trace(path).check()
-    assert (again.verdict, gist(again)) == (report.verdict, gist(report)), again
+    assert_equal((again.verdict, gist(again)), (report.verdict, gist(report)), "the bundle's faults", again)
     need_values = {result.rule for result in again.rules if NEEDS_VALUES in result.unchecked}
-    assert need_values <= MAY_NEED_VALUES, again
-    assert passed_rules(report) - need_values <= passed_rules(again) <= passed_rules(report), again
+    assert_equal(need_values - MAY_NEED_VALUES, set(), "need values", again)
+    assert_equal(passed_rules(again) - passed_rules(report), set(), "only the bundle passes", report)
+    assert_equal(passed_rules(report) - need_values - passed_rules(again), set(), "only the trace passes", again)

@@ -7,12 +7,12 @@ import numpy as np
 
 from ranktrace.format.arrow import Encoder, Lists, build, build_from_rows
 from ranktrace.format.digest import mix
-from ranktrace.format.tables import FORMAT_VERSION
+from ranktrace.format.tables import CONTENTS_VERSION, FORMAT_VERSION
 from ranktrace_analyzer import Trace
 
 RULES = ("result-order", "result-duplicates", "result-missing", "gather-corrupt", "collective-mismatch")
 USUAL = {
-    "process": {"recorder": "0", "versions": {}},
+    "process": {"recorder": "0", "versions": {}, "contents": CONTENTS_VERSION},
     "pass": {"step": 1, "tokenizer": None, "batch_size": None, "drop_last": False, "workers": 0},
     "failure": {"step": 1},
 }

@@ -86,12 +86,7 @@ class _Archive:
         return encoder.size
 
     def add_events(self, folder: str, process: Process, sizes: dict[str, int]) -> None:
-        kinds = [kind for kind in process.kinds if self._cut is None or kind in self._cut.kinds]
-        rows = [
-            (event["time"], kind, json.dumps({key: value for key, value in event.items() if key != "time"}))
-            for kind in kinds
-            for event in process.events(kind)
-        ]
+        rows = [row for row in process.event_rows() if self._cut is None or row[1] in self._cut.kinds]
         rows.append((process.last_time, "flush", json.dumps(sizes)))
         self.add_table(f"{folder}/events.arrow", "events", [pa.Table.from_batches([build_from_rows("events", rows)])])
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, Literal
 
-from ranktrace.format.events import EVENTS
+from ranktrace.format.events import EVENTS, StateLoaded, StateSaved
 from ranktrace.format.tables import FORMAT_VERSION
 from ranktrace_analyzer.bundling.archive import Cut, TooLargeError, add_manifest, write_runs
 from ranktrace_analyzer.bundling.carrying import outcomes_to_carry
@@ -40,7 +40,7 @@ class Bundle:
 def _runs_to_keep(trace: Trace) -> list[Run]:
     """A run that loaded a checkpoint is judged against the one that saved it, so that one comes too."""
     first = trace.attempts[0]
-    saving = [run for run in first.earlier if run.events("checkpoint")] if first.events("restore") else []
+    saving = [run for run in first.earlier if run.all(StateSaved)] if first.all(StateLoaded) else []
     return [*saving[-1:], *trace.attempts]
 
 

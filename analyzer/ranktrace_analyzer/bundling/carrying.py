@@ -7,18 +7,19 @@ from typing import Any
 from ranktrace_analyzer.checking.checker import outcomes_of
 from ranktrace_analyzer.findings.outcomes import Finding, Outcome
 from ranktrace_analyzer.reading.attempts import Attempt
-from ranktrace_analyzer.reading.processes import Process
+from ranktrace_analyzer.reading.processes import Process, StoredProcess
 from ranktrace_analyzer.reading.run import Run
 from ranktrace_analyzer.reading.sources import Source
 from ranktrace_analyzer.rendering.as_json import outcomes_as_json
-from ranktrace_analyzer.rules import Rule, built_in_rules
+from ranktrace_analyzer.rules import built_in_rules
+from ranktrace_analyzer.rules.rule import Rule
 
 
 def _as_written(path: Path, runs: list[Run]) -> list[Run]:
     source = Source(path)
     written: list[Run] = []
     for index, run in enumerate(runs, 1):
-        ranks = {rank: Process(source, f"attempt-{index}/rank-{rank}") for rank in run.ranks}
+        ranks: dict[int, Process] = {rank: StoredProcess(source, f"attempt-{index}/rank-{rank}") for rank in run.ranks}
         own = Run(Attempt(run.world, ranks, run.helpers), run.statuses, None)
         own.earlier, own.is_last = list(written), run.is_last
         written.append(own)
@@ -50,6 +51,6 @@ def outcomes_to_carry(
         for name, rule in built_in_rules().items():
             on_step(f"{name}, on the bundle")
             if _differs(rule, said[name], written, not holds_text):
-                carried.setdefault(run.info["run"], {})[name] = outcomes_as_json(said[name])
+                carried.setdefault(run.info.run, {})[name] = outcomes_as_json(said[name])
         written.forget()
     return carried

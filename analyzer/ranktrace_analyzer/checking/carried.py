@@ -4,10 +4,11 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from ranktrace_analyzer.checking.checker import Report, RuleResult, add_rule_doubts
+from ranktrace_analyzer.checking.checker import Report, add_rule_doubts
 from ranktrace_analyzer.errors import RanktraceError
 from ranktrace_analyzer.findings.evidence import Coverage, Evidence, Lines, Order, Strip, Table, Token
-from ranktrace_analyzer.findings.outcomes import Finding, Outcome, Skipped, Verified
+from ranktrace_analyzer.findings.outcomes import Finding, Inapplicable, Outcome, Skipped, Verified
+from ranktrace_analyzer.findings.report import RuleResult
 
 MANIFEST = "bundle.json"
 
@@ -34,9 +35,10 @@ def _finding(fields: dict[str, Any]) -> Finding:
 def _result(fields: dict[str, Any]) -> RuleResult:
     if fields["status"] == "passed":
         why = "passed on the full run, which this bundle is too small to show"
-        return RuleResult(fields["rule"], unchecked=[why])
-    unchecked = list(map(str, fields["unchecked"]))
-    return RuleResult(fields["rule"], "failed" if fields["status"] == "failed" else "skipped", unchecked=unchecked)
+        return RuleResult(fields["rule"], skips=[Skipped(why)])
+    kind = Skipped if fields.get("applies", True) else Inapplicable
+    skips = [kind(str(reason)) for reason in fields["unchecked"]]
+    return RuleResult(fields["rule"], "failed" if fields["status"] == "failed" else "skipped", skips=skips)
 
 
 @contextmanager
@@ -47,12 +49,24 @@ def _reading() -> Iterator[None]:
         raise RanktraceError(f"{MANIFEST} is damaged: the findings that it carries cannot be read") from None
 
 
+def _optional(value: Any, kind: type) -> Any:
+    return None if value is None else kind(value)
+
+
+def _verified(fields: dict[str, Any]) -> Verified:
+    checked, total = (_optional(fields[name], int) for name in ("checked", "of"))
+    basis: Any = "sampled" if fields["basis"] == "sampled" else "observed"
+    loader = _optional(fields["loader"], str)
+    return Verified(str(fields["statement"]), loader, checked, total, basis, bool(fields["is_headline"]), carried=True)
+
+
+def _skipped(fields: dict[str, Any]) -> Skipped:
+    kind = Skipped if fields["applies"] else Inapplicable
+    return kind(str(fields["reason"]), _optional(fields["loader"], str), str(fields["remedy"]))
+
+
 def _outcomes(fields: dict[str, Any]) -> list[Outcome]:
-    return [
-        *map(_finding, fields["findings"]),
-        *(Verified(str(statement), carried=True) for statement in fields["verified"]),
-        *(Skipped(str(reason)) for reason in fields["skipped"]),
-    ]
+    return [*map(_finding, fields["findings"]), *map(_verified, fields["verified"]), *map(_skipped, fields["skipped"])]
 
 
 def carried_outcomes(manifest: dict[str, Any], run_id: str) -> dict[str, list[Outcome]]:
@@ -80,6 +94,8 @@ def carried_report(cut: dict[str, Any], chosen: Collection[str], required: Colle
         results = [_result(fields) for fields in full["rules"] if fields["rule"] in chosen]
         doubts = [f"this bundle was cut to size: {cut['left_out']}", *map(str, full["doubts"])]
         remark = f"The verdict on the full run, when the bundle was made, was: {full['verdict']}."
-        report = Report(findings, results, doubts, [remark], int(full["attempts"]))
+        report = Report(
+            findings, results, doubts, [remark], int(full["attempts"]), list(map(str, full.get("seen", ())))
+        )
     add_rule_doubts(report, required)
     return report

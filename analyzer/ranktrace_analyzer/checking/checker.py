@@ -2,60 +2,23 @@
 
 import dataclasses
 from collections.abc import Callable, Collection, Iterable, Sequence
-from dataclasses import dataclass, field
-from typing import Literal
 
+from ranktrace_analyzer.checking.seen import blind_spots, what_was_seen
+from ranktrace_analyzer.derived.loaders.epochs import training_loaders, used_loaders
 from ranktrace_analyzer.errors import RanktraceError
-from ranktrace_analyzer.findings.outcomes import NEEDS_VALUES, Finding, Outcome, Skipped, Verified
+from ranktrace_analyzer.findings.outcomes import NEEDS_VALUES, Finding, Inapplicable, Outcome, Skipped, Verified
+from ranktrace_analyzer.findings.report import Checked, RuleResult
 from ranktrace_analyzer.reading.run import Run
-from ranktrace_analyzer.rules import Rule
+from ranktrace_analyzer.rendering.text import render_report
+from ranktrace_analyzer.rules.rule import Rule
 
-Verdict = Literal["clean", "faults", "inconclusive"]
 _SEVERITIES = ("error", "warning", "note")
 
 
-@dataclass
-class RuleResult:
-    rule: str
-    status: Literal["passed", "failed", "skipped"] = "skipped"
-    verified: list[str] = field(default_factory=list)
-    unchecked: list[str] = field(default_factory=list)
-    broke: bool = False  # the rule itself raised
-
-    @property
-    def reason(self) -> str:
-        unchecked = self.unchecked if self.status == "skipped" else [f"not checked: {why}" for why in self.unchecked]
-        return "; ".join([*self.verified, *unchecked])
-
-
-@dataclass
-class Report:
+class Report(Checked):
     """The result of checking a trace. It prints as `ranktrace check` does."""
 
-    findings: list[Finding]
-    rules: list[RuleResult]
-    doubts: list[str]  # why it cannot be called clean
-    remarks: list[str] = field(default_factory=list)
-    attempts: int = 1
-
-    @property
-    def faults(self) -> list[Finding]:
-        """The errors and warnings."""
-        return [finding for finding in self.findings if finding.severity != "note"]
-
-    @property
-    def verdict(self) -> Verdict:
-        return "faults" if self.faults else "inconclusive" if self.doubts else "clean"
-
-    @property
-    def exit_code(self) -> int:
-        if any(result.broke for result in self.rules):
-            return 2
-        return {"clean": 0, "faults": 1, "inconclusive": 3}[self.verdict]
-
     def __repr__(self) -> str:
-        from ranktrace_analyzer.rendering.text import render_report
-
         return render_report(self)
 
 
@@ -84,25 +47,50 @@ def outcomes_of(rule: Rule, run: Run) -> Iterable[Outcome]:
     return rule.check(run)
 
 
-def _run_rule(rule: Rule, run: Run, result: RuleResult) -> list[Finding]:
+def _run_rule(rule: Rule, run: Run, result: RuleResult) -> list[Outcome]:
     outcomes: list[Outcome] = []
     try:
         outcomes.extend(outcomes_of(rule, run))
-    except RanktraceError:
-        raise
-    except (KeyboardInterrupt, SystemExit):
+    except (RanktraceError, KeyboardInterrupt, SystemExit):
         raise
     except BaseException as error:  # a panic in polars is not an Exception
         result.broke = True
         outcomes.append(Skipped(f"the rule itself failed with {type(error).__name__}: {str(error)[:200]}"))
-    for outcome in outcomes:
-        if isinstance(outcome, Verified):
-            statement = f"{outcome.statement} (seen in the trace)" if outcome.carried else outcome.statement
-            if statement not in result.verified:
-                result.verified.append(statement)
-        elif isinstance(outcome, Skipped) and outcome.reason not in result.unchecked:
-            result.unchecked.append(outcome.reason)
-    return [dataclasses.replace(outcome, rule=rule.name) for outcome in outcomes if isinstance(outcome, Finding)]
+    return outcomes
+
+
+def _admitted(run: Run, outcomes: list[Outcome]) -> tuple[list[Verified], list[Skipped]]:
+    """What a rule verified and what it did not, once claims without evidence are refused."""
+    faulty = {each.dataset for each in outcomes if isinstance(each, Finding) and each.severity != "note"}
+    verified, skips = [], [each for each in outcomes if isinstance(each, Skipped)]
+    names_loaders = len(used_loaders(run)) > 1
+    for each in outcomes:
+        if not isinstance(each, Verified) or (each.loader is not None and each.loader in faulty):
+            continue
+        if each.checked == 0:
+            whose = f" in the {each.loader} loader" if each.loader else ""
+            skips.append(Skipped(f"the rule found nothing to examine{whose}", each.loader))
+            continue
+        asides = [f"{each.loader} loader"] if each.loader and names_loaders else []
+        if each.carried:
+            asides.append("seen in the trace")
+        statement = f"{each.statement} ({'; '.join(asides)})" if asides else each.statement
+        verified.append(dataclasses.replace(each, statement=statement))
+    return verified, skips
+
+
+def _falls_short(rule: Rule, run: Run, verified: list[Verified], skips: list[Skipped]) -> bool:
+    """Whether this attempt keeps the rule from passing. It adds a reason where the rule gave none."""
+    needed = [] if rule.judges_evaluation else [loader.name for loader in training_loaders(run)]
+    blind = {each.loader for each in skips if not isinstance(each, Inapplicable)}
+    if None in blind or blind.intersection(needed or blind):
+        return True
+    covered, explained = {each.loader for each in verified}, {each.loader for each in skips}
+    if not covered or None in covered:
+        return False
+    lacking = [name for name in needed if name not in covered]
+    skips += [Skipped(f"the rule says nothing of the {name} loader", name) for name in lacking if name not in explained]
+    return bool(lacking)
 
 
 def _demote_consequences(findings: list[Finding]) -> None:
@@ -123,30 +111,39 @@ def check_runs(
     required: Collection[str] = (),
     on_rule: Callable[[str], None] | None = None,
 ) -> Report:
+    """A rule has passed if it verified something, and did so for every training loader that it could be about."""
     results = {rule.name: RuleResult(rule.name) for rule in rules}
-    findings: list[Finding] = []
-    doubts: list[str] = []
+    report = Report([], list(results.values()), [], attempts=len(runs))
+    short = set()
     for attempt, run in enumerate(runs, 1):
-        own: list[Finding] = []
+        findings: list[Finding] = []
         for rule in rules:
             if on_rule:
                 on_rule(rule.name)
-            own += _run_rule(rule, run, results[rule.name])
-        _demote_consequences(own)
-        for finding in own:
-            finding.attempt = attempt
-        findings += own
-        doubts += [f"attempt {attempt}: {doubt}" if len(runs) > 1 else doubt for doubt in run.doubts]
-    failed = {finding.rule for finding in findings if finding.severity != "note" or finding.cause}
-    for result in results.values():
+            result = results[rule.name]
+            outcomes = _run_rule(rule, run, result)
+            own = (each for each in outcomes if isinstance(each, Finding))
+            findings += [dataclasses.replace(each, rule=rule.name, attempt=attempt) for each in own]
+            verified, skips = _admitted(run, outcomes)
+            has_fault = any(each.severity != "note" for each in findings if each.rule == rule.name)
+            if not has_fault and _falls_short(rule, run, verified, skips):
+                short.add(rule.name)
+            result.coverage = list(dict.fromkeys(result.coverage + verified))
+            result.skips = list(dict.fromkeys(result.skips + skips))
+        _demote_consequences(findings)
+        report.findings += findings
+        doubts = [*run.doubts, *blind_spots(run)]
+        report.doubts += [f"attempt {attempt}: {doubt}" if len(runs) > 1 else doubt for doubt in doubts]
+    failed = {finding.rule for finding in report.findings if finding.severity != "note" or finding.cause}
+    for result in report.rules:
         if result.rule in failed:
             result.status = "failed"
-        elif result.verified and not result.broke:
+        elif result.coverage and result.rule not in short:
             result.status = "passed"
-        elif not result.unchecked:
-            result.unchecked.append("the run has nothing that this rule applies to")
-    findings.sort(key=lambda each: (_SEVERITIES.index(each.severity), each.attempt, each.rule != "crash"))
-    report = Report(findings, list(results.values()), doubts, attempts=len(runs))
+        elif not result.skips:
+            result.skips.append(Inapplicable("the run has nothing that this rule applies to"))
+    report.findings.sort(key=lambda each: (_SEVERITIES.index(each.severity), each.attempt, each.rule != "crash"))
+    report.seen = what_was_seen(runs)
     add_rule_doubts(report, required)
     return report
 
@@ -156,6 +153,6 @@ def add_rule_doubts(report: Report, required: Collection[str]) -> None:
         if result.broke:
             report.doubts.append(f"{result.rule} failed to run")
         elif result.rule in required and result.status == "skipped":
-            report.doubts.append(f"{result.rule} is required, and was skipped")
+            report.doubts.append(f"{result.rule} is required, and was skipped: {'; '.join(result.unchecked[:2])}")
     if all(result.status == "skipped" for result in report.rules):
         report.doubts.append("no rule could run")

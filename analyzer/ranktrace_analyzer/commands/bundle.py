@@ -1,15 +1,14 @@
 import shlex
 import textwrap
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from ranktrace_analyzer.commands.options import (
     force_option,
-    layout_option,
+    reading_options,
     refuse_to_overwrite,
-    run_option,
     trace_argument,
 )
 from ranktrace_analyzer.commands.progress import progress
@@ -29,7 +28,7 @@ _NEVER = "exception messages, source code, the chat template, paths, arguments, 
 def _disclosure(bundle: "Bundle") -> dict[str, str]:
     whose = {"findings": f"the {count_of(bundle.text_samples, 'sample')} in findings", "all": "EVERY sample"}
     lines = {"It discloses": _STRUCTURE}
-    if bundle.text == "none" or bundle.text == "findings" and not bundle.text_samples:
+    if bundle.text == "none" or (bundle.text == "findings" and not bundle.text_samples):
         lines["It does not hold"] = f"sample text, labels, targets, ids or predictions, or which are equal; {_NEVER}"
     else:
         lines["It ALSO discloses"] = f"the text, labels and ids of {whose[bundle.text]}, and the tokenizer"
@@ -52,17 +51,15 @@ def _disclosure(bundle: "Bundle") -> dict[str, str]:
 @click.option(
     "--max-size", type=click.FloatRange(0), default=25, show_default=True, metavar="MB", help="0 for no limit."
 )
-@layout_option
-@run_option
+@reading_options
 @force_option
 def bundle(
     trace: Path,
     output: Path,
     text: "Text",
     max_size: float,
-    layout: dict[str, int],
-    run_number: int | None,
     force: bool,
+    **reading: Any,
 ) -> None:
     """Write one zip that is safe to attach to a public bug report."""
     from ranktrace_analyzer.bundling.bundle import write_bundle
@@ -70,7 +67,7 @@ def bundle(
 
     refuse_to_overwrite(output, force)
     with progress("bundling") as step:
-        opened = Trace(trace, run=run_number, layout=layout)
+        opened = Trace(trace, **reading)
         written = write_bundle(opened, output, text, int(max_size * 1e6) or None, step)
     size = f"{written.size / 1e6:,.1f} MB" if written.size >= 1e6 else f"{written.size / 1e3:,.0f} kB"
     click.echo(f"Wrote {printable(str(output))} ({size}).")

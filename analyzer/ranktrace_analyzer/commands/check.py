@@ -1,10 +1,11 @@
 import json
 import sys
 from pathlib import Path
+from typing import Any
 
 import click
 
-from ranktrace_analyzer.commands.options import after_option, layout_option, run_option, text_option, trace_argument
+from ranktrace_analyzer.commands.options import after_option, reading_options, text_option, trace_argument
 from ranktrace_analyzer.commands.progress import progress
 from ranktrace_analyzer.errors import EmptyTraceError
 
@@ -19,20 +20,20 @@ def _split_names(context: click.Context, option: click.Parameter, values: tuple[
 @click.option("--select", multiple=True, callback=_split_names, metavar="RULE", help="Run only these rules.")
 @click.option("--ignore", multiple=True, callback=_split_names, metavar="RULE", help="Leave these rules out.")
 @click.option("--require", multiple=True, callback=_split_names, metavar="RULE", help="Inconclusive if it is skipped.")
+@click.option("-v", "--verbose", is_flag=True, help="Give what each rule verified, or why it did not run.")
 @after_option
 @text_option
-@layout_option
-@run_option
+@reading_options
 def check(
     trace: Path,
     style: str,
     select: list[str],
     ignore: list[str],
     require: list[str],
+    verbose: bool,
     after: Path | None,
     text: bool,
-    layout: dict[str, int],
-    run_number: int | None,
+    **reading: Any,
 ) -> None:
     """Find data faults in a trace folder or a bundle.
 
@@ -45,7 +46,7 @@ def check(
     is_public = style == "markdown" and not text
     with progress("checking") as step:
         try:
-            opened = Trace(trace, run=run_number, layout=layout, after=after)
+            opened = Trace(trace, after=after, **reading)
             opened = opened.redacted() if is_public else opened
             report = opened.check(select=select, ignore=ignore, require=require, on_rule=step)
         except EmptyTraceError as error:
@@ -63,5 +64,5 @@ def check(
     else:
         from ranktrace_analyzer.rendering.text import render_report
 
-        click.echo(render_report(report, colour=True))
+        click.echo(render_report(report, colour=True, verbose=verbose))
     sys.exit(report.exit_code)

@@ -1,26 +1,53 @@
 """Arguments and options that several commands share."""
 
 import argparse
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import click
 
-from ranktrace.launch.command import LAYOUT_HELP, parse_layout
+from ranktrace.launch.command import (
+    FIELD_HELP,
+    LAYOUT_HELP,
+    ROLE_HELP,
+    TOKENIZER_HELP,
+    parse_field,
+    parse_layout,
+    parse_role,
+)
 from ranktrace_analyzer.errors import RanktraceError
 
 
-def _parse_layout(context: click.Context, option: click.Parameter, value: str | None) -> dict[str, int]:
-    try:
-        return parse_layout(value or "")
-    except argparse.ArgumentTypeError as error:
-        raise click.BadParameter(str(error)) from None
+def _parsed(parse: Callable[[Any], Any]) -> Callable[[click.Context, click.Parameter, Any], Any]:
+    def callback(context: click.Context, option: click.Parameter, value: Any) -> Any:
+        try:
+            return dict(map(parse, value)) if option.multiple else parse(value or "")
+        except argparse.ArgumentTypeError as error:
+            raise click.BadParameter(str(error)) from None
+
+    return callback
+
+
+_READING = [
+    click.option("--layout", callback=_parsed(parse_layout), metavar="dp=4,tp=2", help=LAYOUT_HELP),
+    click.option(
+        "--field", "fields", multiple=True, callback=_parsed(parse_field), metavar="ROLE=NAME", help=FIELD_HELP
+    ),
+    click.option("--role", "roles", multiple=True, callback=_parsed(parse_role), metavar="ROLE=MARKER", help=ROLE_HELP),
+    click.option("--tokenizer", type=click.Path(path_type=Path), metavar="PATH", help=TOKENIZER_HELP),
+    click.option("--run", type=int, metavar="N", help="Which run, where a folder holds several. Default: the latest."),
+]
+
+
+def reading_options(command: Any) -> Any:
+    """Those that say how to read a trace. They are `Trace`'s keyword arguments."""
+    for option in reversed(_READING):
+        command = option(command)
+    return command
 
 
 trace_argument = click.argument("trace", type=click.Path(path_type=Path))
-layout_option = click.option("--layout", callback=_parse_layout, metavar="dp=4,tp=2", help=LAYOUT_HELP)
-run_option = click.option(
-    "--run", "run_number", type=int, metavar="N", help="Which run, where a folder holds several. Default: the latest."
-)
 after_option = click.option(
     "--after", type=click.Path(path_type=Path), metavar="EARLIER", help="The trace that this run resumed."
 )

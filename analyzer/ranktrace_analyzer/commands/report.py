@@ -1,14 +1,14 @@
 import textwrap
 from pathlib import Path
+from typing import Any
 
 import click
 
 from ranktrace_analyzer.commands.options import (
     after_option,
     force_option,
-    layout_option,
+    reading_options,
     refuse_to_overwrite,
-    run_option,
     text_option,
     trace_argument,
 )
@@ -28,17 +28,15 @@ _WITH_TEXT = "It may QUOTE {}. Read it before you post it."
 @click.option("-o", "--output", type=click.Path(path_type=Path), default="ranktrace-report.html", show_default=True)
 @text_option
 @after_option
-@layout_option
-@run_option
+@reading_options
 @force_option
 def report(
     trace: Path,
     output: Path,
     text: bool,
     after: Path | None,
-    layout: dict[str, int],
-    run_number: int | None,
     force: bool,
+    **reading: Any,
 ) -> None:
     """Write the findings, with pictures, as one HTML page that opens offline.
 
@@ -46,15 +44,16 @@ def report(
     """
     from ranktrace_analyzer.rendering.html import render_html
     from ranktrace_analyzer.rendering.text import summary_line
+    from ranktrace_analyzer.showing.pictures import overview
     from ranktrace_analyzer.trace import Trace
 
     refuse_to_overwrite(output, force)
     with progress("reporting") as step:
-        opened = Trace(trace, run=run_number, layout=layout, after=after)
+        opened = Trace(trace, after=after, **reading)
         shown = opened if text or opened.text_was_chosen else opened.redacted()
         checked = shown.check(on_rule=step)
         step("drawing")
-        page = render_html(checked, shown.run, shown.holds_text).encode()
+        page = render_html(checked, overview(shown.run), shown.holds_text).encode()
     try:
         output.write_bytes(page)
     except OSError as error:
@@ -66,7 +65,7 @@ def report(
         what = "the text that the bundle holds" if opened.is_bundle else "sample text, ids, messages and source lines"
         click.echo(_WITH_TEXT.format(what))
     else:
-        click.echo(textwrap.fill(_REDACTED + " --text adds the quotations." * (not opened.is_bundle), 116))
+        click.echo(textwrap.fill(_REDACTED if opened.is_bundle else f"{_REDACTED} --text adds the quotations.", 116))
     # The page was written, whatever its verdict. Only a rule that broke is this command's failure.
     if broken := [result.rule for result in checked.rules if result.broke]:
         raise RanktraceError(f"{', '.join(broken)} failed to run; the page says why")

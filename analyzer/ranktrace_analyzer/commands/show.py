@@ -1,8 +1,9 @@
 from pathlib import Path
+from typing import Any
 
 import click
 
-from ranktrace_analyzer.commands.options import layout_option, run_option, trace_argument
+from ranktrace_analyzer.commands.options import reading_options, trace_argument
 from ranktrace_analyzer.commands.progress import progress
 from ranktrace_analyzer.errors import RanktraceError
 from ranktrace_analyzer.findings.wording import printable
@@ -14,16 +15,14 @@ from ranktrace_analyzer.findings.wording import printable
 @click.option("--step", type=click.IntRange(0, 2**62), metavar="N", help="The samples of this optimizer step.")
 @click.option("--rank", type=click.IntRange(0, 2**30), metavar="N", help="Only this rank. With --step, adds the text.")
 @click.option("--attempt", type=click.IntRange(1), metavar="N", help="Which attempt of a restarted run. Default: last.")
-@layout_option
-@run_option
+@reading_options
 def show(
     trace: Path,
     sample: str | None,
     step: int | None,
     rank: int | None,
     attempt: int | None,
-    layout: dict[str, int],
-    run_number: int | None,
+    **reading: Any,
 ) -> None:
     """Show a run at a glance, one sample, or one step."""
     from ranktrace_analyzer.rendering.text_evidence import render_evidence
@@ -36,7 +35,7 @@ def show(
     if rank is not None and sample is None and step is None:
         raise click.UsageError("--rank goes with --sample or --step")
     with progress("reading"):
-        opened = Trace(trace, run=run_number, layout=layout)
+        opened = Trace(trace, **reading)
         if attempt is not None and attempt > len(opened.attempts):
             raise RanktraceError(f"there is no attempt {attempt}: the run has {len(opened.attempts)}")
         run = opened.run if attempt is None else opened.attempts[attempt - 1]

@@ -16,13 +16,21 @@ from ranktrace_analyzer.comparing.samples import compare_samples
 from ranktrace_analyzer.comparing.settings import changes
 from ranktrace_analyzer.comparing.timeline import SIDES, timeline_of
 from ranktrace_analyzer.errors import EmptyTraceError
-from ranktrace_analyzer.findings.differences import Comparison, Difference
+from ranktrace_analyzer.findings.differences import Compared, Difference
 from ranktrace_analyzer.findings.evidence import Table
 from ranktrace_analyzer.findings.wording import count_of
+from ranktrace_analyzer.rendering.comparison import render_comparison
 from ranktrace_analyzer.trace import Trace
 
 
-def _align_resumed(both: list[Profile], by_digest: bool, found: Comparison) -> None:
+class Comparison(Compared):
+    """The result of comparing two runs. It prints as `ranktrace diff` does."""
+
+    def __repr__(self) -> str:
+        return render_comparison(self)
+
+
+def _align_resumed(both: list[Profile], by_digest: bool, found: Compared) -> None:
     for side, (own, other) in zip(SIDES, (both, both[::-1])):
         if not own.is_restored or other.is_restored or "train" not in own.feeds.keys() & other.feeds.keys():
             continue
@@ -34,9 +42,9 @@ def _align_resumed(both: list[Profile], by_digest: bool, found: Comparison) -> N
             )
 
 
-def _compare_endings(both: list[Profile], found: Comparison) -> None:
+def _compare_endings(both: list[Profile], found: Compared) -> None:
     a, b = (each.failure for each in both)
-    if a != b and (a and b or not any(each.stopped for each in both if not each.failure)):
+    if a != b and ((a and b) or not any(each.stopped for each in both if not each.failure)):
         told = [f"fails with {own[0]} in step {own[1]}" if own else "ends with no exception" for own in (a, b)]
         step = min((own[1] for own in (a, b) if own and own[1] is not None), default=None)
         found.differences.append(Difference("ending", f"A {told[0]}, and B {told[1]}", step=step))
@@ -44,7 +52,7 @@ def _compare_endings(both: list[Profile], found: Comparison) -> None:
         found.same.append(f"both fail with {a[0]} in step {a[1]}")
 
 
-def _compare_structures(name: str, both: list[Profile], found: Comparison) -> None:
+def _compare_structures(name: str, both: list[Profile], found: Compared) -> None:
     a, b = (each.structures.get(name) for each in both)
     if a and b and (changed := changes(a, b)):
         rows = {"": list(SIDES)} | {each.name: [each.a or "absent", each.b or "absent"] for each in changed[:32]}
@@ -62,7 +70,7 @@ def _join(feeds: list[Feed], by_digest: bool) -> Join | None:
     return Join.of([feed.content for feed in feeds], samples) if has_contents else None
 
 
-def _compare_loader(name: str, both: list[Profile], by_digest: bool, has_result: bool, found: Comparison) -> bool:
+def _compare_loader(name: str, both: list[Profile], by_digest: bool, has_result: bool, found: Compared) -> bool:
     """Whether any samples were joined."""
     resumed = len({each.first_step for each in both} - {None}) > 1
     feeds = [feed for each in both if (feed := each.feeds.get(name)) and len(feed.batches)]
@@ -89,7 +97,7 @@ def _compare_loader(name: str, both: list[Profile], by_digest: bool, has_result:
     return join is not None and bool(len(join.keys[0]))
 
 
-def _compare(both: list[Profile], by_digest: bool, found: Comparison) -> None:
+def _compare(both: list[Profile], by_digest: bool, found: Compared) -> None:
     a, b = both
     found.settings = changes(a.settings, b.settings)
     for name in a.structures:
@@ -133,8 +141,8 @@ def diff(
     by_digest = traces[0].run.shares_digests(traces[1].run)
     if not by_digest:
         found.not_compared.append(
-            "the content of samples, ordinary tokens, large seeds and the values of results: a bundle's digests match "
-            "no other trace's; compare the two trace folders for those"
+            "the content of samples, ordinary tokens, large seeds and the values of results: their digests do not "
+            "compare; that takes two trace folders whose recorders digest alike"
         )
     both = []
     for side, trace in zip(SIDES, traces):

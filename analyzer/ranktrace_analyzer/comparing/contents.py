@@ -3,13 +3,13 @@
 import numpy as np
 
 from ranktrace_analyzer.comparing.feed import Feed
-from ranktrace_analyzer.comparing.joining import Join, first_mismatch, name_samples
+from ranktrace_analyzer.comparing.joining import Join, first_mismatch
 from ranktrace_analyzer.comparing.timeline import SIDES, Timeline
 from ranktrace_analyzer.derived.tokens.rows import Rows
 from ranktrace_analyzer.derived.tokens.strips import excerpt, fetch_rows
-from ranktrace_analyzer.findings.differences import Aspect, Comparison
+from ranktrace_analyzer.findings.differences import Aspect, Compared
 from ranktrace_analyzer.findings.evidence import Evidence
-from ranktrace_analyzer.findings.wording import agree, count_of
+from ranktrace_analyzer.findings.wording import agree, count_of, name_samples
 
 _ASPECTS: tuple[Aspect, ...] = ("tokens", "masks", "content")
 _OTHER = {"tokens": "other tokens", "masks": "other labels, masks or pack boundaries", "content": "other content"}
@@ -47,9 +47,7 @@ def _prints(feed: Feed, aspect: Aspect) -> np.ndarray | None:
     return feed.content if aspect == "content" else feed.prints.get(aspect)
 
 
-def _by_sample(
-    line: Timeline, join: Join, aspects: tuple[Aspect, ...], words: dict[str, str], found: Comparison
-) -> None:
+def _by_sample(line: Timeline, join: Join, aspects: tuple[Aspect, ...], words: dict[str, str], found: Compared) -> None:
     in_a, in_b = join.pairs
     explained = np.zeros(len(in_a), bool)  # other tokens move a mask, and either is other content
     for aspect in aspects:
@@ -75,7 +73,7 @@ def _by_sample(
         samples = join.distinct(join.keys[0][in_a[fresh]])
         message = f"{len(samples):,} of {count_of(total, f'{line.name} sample')} {agree(len(samples), 'has', 'have')}"
         evidence = [] if aspect == "content" else _witness(line, aspect, places, join.samples[join.keys[0][places[0]]])
-        notes = [name_samples(samples)] * int(samples.min() >= 0)
+        notes = [name_samples(np.sort(samples))] if samples.min() >= 0 else []
         if aspect == "content":
             notes.append("the dataset holds something else at these indices, or augments them differently")
         message = f"{message} {_OTHER[aspect]}"
@@ -84,7 +82,7 @@ def _by_sample(
         )
 
 
-def _by_tick(line: Timeline, words: dict[str, str], found: Comparison) -> None:
+def _by_tick(line: Timeline, words: dict[str, str], found: Compared) -> None:
     """Rows that belong to no known sample are pooled: by step, or else over a whole pass."""
     size = max(int(ticks.max()) for ticks in line.ticks) + 1
     for aspect in _ASPECTS[:2]:
@@ -99,7 +97,7 @@ def _by_tick(line: Timeline, words: dict[str, str], found: Comparison) -> None:
         found.same.append(f"{line.name}: the {words[aspect]} of all rows")
 
 
-def compare_contents(line: Timeline, join: Join | None, by_digest: bool, found: Comparison) -> None:
+def compare_contents(line: Timeline, join: Join | None, by_digest: bool, found: Compared) -> None:
     tokens = "tokens" if by_digest else "lengths and special tokens"
     words = {"tokens": tokens, "masks": "labels and masks", "content": "content"}
     is_alike = not any(each.dataset == line.name and each.aspect != "structure" for each in found.differences)

@@ -5,10 +5,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ranktrace_analyzer.findings.wording import agree, count_of, list_numbers
-
-_LISTED = 4096
-
 
 def dense(a: np.ndarray, b: np.ndarray) -> tuple[np.ndarray, np.ndarray, int]:
     """Both as small numbers that keep their order and equality, and a bound on those."""
@@ -37,15 +33,6 @@ def first_mismatch(a: np.ndarray, b: np.ndarray) -> int | None:
     size = min(len(a), len(b))
     unequal = a[:size] != b[:size]
     return int(unequal.argmax()) if unequal.any() else None if len(a) == len(b) else size
-
-
-def name_samples(samples: np.ndarray) -> str:
-    """`samples 0, 4 and 8`, or `3 samples` where they have no indices."""
-    if samples.min() < 0:
-        return count_of(len(samples), "sample")
-    listed = list_numbers(np.sort(samples)[:_LISTED].tolist())
-    more = ", ..." if len(samples) > _LISTED and not listed.endswith("...") else ""
-    return f"{agree(len(samples), 'sample', 'samples')} {listed}{more}"
 
 
 @dataclass(eq=False)

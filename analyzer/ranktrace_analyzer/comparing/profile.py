@@ -42,7 +42,7 @@ class Profile:
 def profile_of(run: Run, by_digest: bool) -> Profile:
     """Without its feeds. Tracing results takes the most memory, so that is done for both runs first."""
     structures = {loader.name: structure_of(run, loader) for loader in loaders(run)}
-    failure = next(((each.event["type"], each.event.get("step")) for each in fatal_failures(run)), None)
+    failure = next(((each.event.type, each.event.step) for each in fatal_failures(run)), None)
     finals = [] if run.gaps else finals_of(run)
     profile = Profile(run, settings_of(run, by_digest), structures, failure, finals, begins_restored(run))
     if profile.finals:

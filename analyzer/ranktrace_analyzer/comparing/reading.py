@@ -6,13 +6,14 @@ import numpy as np
 import polars as pl
 
 from ranktrace.format.digest import mix
+from ranktrace.format.tables import REMOVED
 from ranktrace_analyzer.comparing.feed import Feed
 from ranktrace_analyzer.comparing.token_prints import TOKEN_ASPECTS, row_prints
 from ranktrace_analyzer.derived.loaders.epochs import Epoch, Loader, loaders, used_loaders
 from ranktrace_analyzer.derived.loaders.layout import layout_of, one_rank_a_replica
 from ranktrace_analyzer.derived.loaders.steps import PASS, batches_of
-from ranktrace_analyzer.derived.samples.deliveries import PART_SHIFT, REMOVED, deliveries
-from ranktrace_analyzer.derived.samples.tally import tally_of
+from ranktrace_analyzer.derived.samples.deliveries import PART_SHIFT, deliveries
+from ranktrace_analyzer.derived.samples.identity import has_own_datasets
 from ranktrace_analyzer.derived.tokens.columns import blocks, by_pass
 from ranktrace_analyzer.reading.run import Run
 
@@ -30,8 +31,7 @@ class _Reader:
         self.batches = batches_of(run, loader).join(members, PASS, "semi").sort("epoch", "rank", "batch")
         self.places = self._places(self.batches["epoch"].to_numpy(), self.batches)
         self.replicas = layout_of(run, first).replicas
-        tally = tally_of(run, first) if len(first.passes) > 1 else None
-        self.has_ids = not first.first.info["stream"] and (tally is None or tally.relation != "own")
+        self.has_ids = not first.first.info.stream and (len(first.passes) == 1 or not has_own_datasets(run, first))
         self.parts: dict[str, list[np.ndarray]] = {name: [np.zeros(0, kind)] for name, kind in _KEPT.items()}
         self.by_batch = {aspect: np.zeros(len(self.batches), np.uint32) for aspect in TOKEN_ASPECTS}
         self.by_delivery: dict[str, np.ndarray] = {}
@@ -98,7 +98,7 @@ class _Reader:
 
 def _samples(run: Run, epochs: dict[tuple[int, int], Epoch]) -> Iterator[tuple[Epoch, pl.DataFrame]]:
     # Where one rank fetches for all, the others' indices take a join to find.
-    dispatched = {epoch for epoch in epochs.values() if epoch.first.info["source"] == "dispatch"}
+    dispatched = {epoch for epoch in epochs.values() if epoch.first.info.source == "dispatch"}
     yield from ((epoch, deliveries(run, epoch, *_COLUMNS)) for epoch in dispatched)
     run.forget()
     others = {key: epoch for key, epoch in epochs.items() if epoch not in dispatched}

@@ -1,18 +1,17 @@
 """Compares final results, joined by sample: which samples they hold, in what order, and with what values."""
 
-import re
 from collections import defaultdict
 from collections.abc import Iterator
 
 import numpy as np
 
 from ranktrace_analyzer.comparing.finals import CLASSES, Final
-from ranktrace_analyzer.comparing.joining import Join, first_mismatch, name_samples
+from ranktrace_analyzer.comparing.joining import Join, first_mismatch
 from ranktrace_analyzer.comparing.samples import side_by_side
 from ranktrace_analyzer.comparing.timeline import SIDES
-from ranktrace_analyzer.findings.differences import Comparison, Difference
+from ranktrace_analyzer.findings.differences import Compared, Difference
 from ranktrace_analyzer.findings.evidence import Evidence, Table
-from ranktrace_analyzer.findings.wording import agree, count_of
+from ranktrace_analyzer.findings.wording import agree, count_of, name_samples
 
 _BEFORE, _SHOWN = 4, 16
 
@@ -41,14 +40,14 @@ def _held(join: Join) -> Iterator[Difference]:
         if len(keys := join.only_in(side)):
             samples, total = join.samples[keys], count_of(join.size(side), "sample")
             message = f"{other}'s result lacks {len(keys):,} of the {total} in {name}'s"
-            notes = [f"{name_samples(samples)} {agree(len(keys), 'is', 'are')} lost in {other}"]
-            yield Difference("result-samples", message, notes=notes).about(samples)
+            notes = [f"{name_samples(np.sort(samples))} {agree(len(keys), 'is', 'are')} lost in {other}"]
+            yield Difference("result-samples", message, notes=notes, side=name).about(samples)
         if len(keys := join.more_often_in(side)):
             samples, extra = join.samples[keys], int((join.counts[side] - join.counts[1 - side])[keys].sum())
             message = f"{name}'s result holds {count_of(len(keys), 'sample')} more often than {other}'s"
-            repeated = f"{name_samples(samples)} {agree(len(keys), 'is', 'are')} repeated in {name}"
+            repeated = f"{name_samples(np.sort(samples))} {agree(len(keys), 'is', 'are')} repeated in {name}"
             notes = [f"{repeated}, in {count_of(extra, 'extra row')}"]
-            yield Difference("result-repeats", message, notes=notes).about(samples)
+            yield Difference("result-repeats", message, notes=notes, side=name).about(samples)
 
 
 def _arrangement(a: Final, b: Final, join: Join) -> list[Difference]:
@@ -82,7 +81,7 @@ def _values(a: Final, b: Final, join: Join | None) -> tuple[list[Difference], in
     difference = Difference("result-values", message, count=len(rows))
     if join:
         samples = join.distinct(join.keys[0][join.pairs[0][rows]])
-        difference.about(samples).notes.append(f"joined by sample: {name_samples(samples)}")
+        difference.about(samples).notes.append(f"joined by sample: {name_samples(np.sort(samples))}")
     else:
         difference.notes.append(f"the first is row {rows[0]}; the rows have no indices, so they may only have moved")
     if any(changed):
@@ -96,23 +95,23 @@ def _values(a: Final, b: Final, join: Join | None) -> tuple[list[Difference], in
     return [difference], compared
 
 
-def _compare_pair(a: Final, b: Final, by_digest: bool, found: Comparison) -> list[Difference]:
+def _compare_pair(a: Final, b: Final, by_digest: bool, found: Compared) -> list[Difference]:
     what = f"the result at {a.site}"
     join = None if a.ids is None or b.ids is None else Join.of([a.ids, b.ids], [a.samples, b.samples])
-    if join is None and not (a.is_ordered and b.is_ordered or a.is_ordered == b.is_ordered and len(a) == len(b)):
+    rows_line_up = a.is_ordered == b.is_ordered and (a.is_ordered or len(a) == len(b))
+    if join is None and not rows_line_up:
         found.not_compared.append(f"{what}: it is saved a file a rank, and its rows have no indices")
         return []
     differences = _arrangement(a, b, join) if join else []
     if join is None and len(a) != len(b):
         return [Difference("result-samples", f"the result has {count_of(len(a), 'row')} in A and {len(b):,} in B")]
     if not differences:
-        order = ", in the same order" * (a.is_ordered and b.is_ordered)
+        order = ", in the same order" if a.is_ordered and b.is_ordered else ""
         found.same.append(f"{what} holds the same samples{order}" if join else f"{what} has as many rows")
     values, compared = _values(a, b, join) if by_digest else ([], 0)
     if compared and not values:
-        found.same.append(
-            f"{what} has the same values in {count_of(compared, 'row')}" + ", joined by sample" * bool(join)
-        )
+        how = ", joined by sample" if join else ""
+        found.same.append(f"{what} has the same values in {count_of(compared, 'row')}{how}")
     elif by_digest and not compared:
         found.not_compared.append(f"the values of {what}: the runs' results have no column or sample in common")
     if compared and (alone := [name for name in a.columns.keys() ^ b.columns.keys() if not name.endswith(CLASSES)]):
@@ -120,14 +119,15 @@ def _compare_pair(a: Final, b: Final, by_digest: bool, found: Comparison) -> lis
     return differences + values
 
 
-def compare_results(pairs: list[tuple[Final, Final]], by_digest: bool, found: Comparison) -> None:
+def compare_results(pairs: list[tuple[Final, Final]], by_digest: bool, found: Compared) -> None:
     """A job that evaluates every epoch differs every epoch, so a line speaks once for each kind of difference."""
     alike: dict[tuple[str | None, ...], list[Difference]] = defaultdict(list)
     for a, b in pairs:
         for difference in _compare_pair(a, b, by_digest, found):
             difference.dataset = a.loader or b.loader
             difference.where = a.site if a.site == b.site else f"{a.site} in A, {b.site} in B"
-            alike[difference.where, difference.dataset, re.sub(r"[\d,]+", "", difference.message)].append(difference)
+            alike[difference.where, difference.dataset, difference.aspect, difference.side].append(difference)
     for first, *later in alike.values():
-        first.notes += [f"{count_of(len(later), 'later result')} from this line likewise"] * bool(later)
+        if later:
+            first.notes.append(f"{count_of(len(later), 'later result')} from this line likewise")
         found.differences.append(first)

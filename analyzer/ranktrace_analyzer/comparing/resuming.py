@@ -3,6 +3,7 @@
 import numpy as np
 
 from ranktrace.format.digest import mix
+from ranktrace.format.events import StateLoaded
 from ranktrace_analyzer.comparing.feed import Feed
 from ranktrace_analyzer.derived.loaders.epochs import epochs
 from ranktrace_analyzer.reading.run import Run
@@ -11,8 +12,8 @@ from ranktrace_analyzer.reading.run import Run
 def begins_restored(run: Run) -> bool:
     """Whether it loaded training state before it trained."""
     first = next((epoch.first for epoch in epochs(run) if epoch.phase == "train"), None)
-    restores = run.processes[first.rank].events("restore") if first else []
-    return first is not None and any(event["time"] <= first.info["time"] for event in restores)
+    restores = run.processes[first.rank].all(StateLoaded) if first else []
+    return first is not None and any(event.time <= first.info.time for event in restores)
 
 
 def _steps(feed: Feed, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -26,7 +27,7 @@ def _steps(feed: Feed, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 def steps_missed(resumed: Feed, other: Feed, by_digest: bool) -> int:
     """How many steps the other run took before one with the resumed run's first samples; 0 if it has none such."""
     keys = [feed.ids for feed in (resumed, other) if feed.ids is not None]
-    if len(keys) < 2 and not by_digest or not (len(resumed.owner) and len(other.owner)):
+    if (len(keys) < 2 and not by_digest) or not (len(resumed.owner) and len(other.owner)):
         return 0
     keys = keys if len(keys) == 2 else [resumed.content, other.content]
     (own_steps, own), (steps, digests) = _steps(resumed, keys[0]), _steps(other, keys[1])

@@ -4,11 +4,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ranktrace_analyzer.comparing.joining import Join, first_mismatch, name_samples, sorted_pairs
+from ranktrace_analyzer.comparing.joining import Join, first_mismatch, sorted_pairs
 from ranktrace_analyzer.comparing.timeline import SIDES, Timeline
-from ranktrace_analyzer.findings.differences import Comparison, Difference
+from ranktrace_analyzer.findings.differences import Compared, Difference
 from ranktrace_analyzer.findings.evidence import Table
-from ranktrace_analyzer.findings.wording import agree, count_of
+from ranktrace_analyzer.findings.wording import agree, count_of, letter, name_samples
 
 _SHOWN = 16
 
@@ -16,12 +16,8 @@ _SHOWN = 16
 def _names(join: Join, keys: np.ndarray, letters: dict[int, str]) -> list[str]:
     """Indices; or, for samples that have none, a letter for each."""
     found = zip(keys[:_SHOWN].tolist(), join.samples[keys[:_SHOWN]].tolist())
-    names = [str(sample) if sample >= 0 else letters.setdefault(key, _letter(len(letters))) for key, sample in found]
-    return names + ["..."] * (len(keys) > _SHOWN)
-
-
-def _letter(number: int) -> str:
-    return chr(ord("a") + number % 26) + "'" * (number // 26)
+    names = [str(sample) if sample >= 0 else letters.setdefault(key, letter(len(letters))) for key, sample in found]
+    return [*names, "..."] if len(keys) > _SHOWN else names
 
 
 def side_by_side(join: Join, rows: dict[str, np.ndarray], marked: list[int], caption: str = "") -> Table:
@@ -84,18 +80,18 @@ def _unequal_counts(line: Timeline, join: Join) -> Iterator[Difference]:
             message = (
                 f"{other} never reads {len(keys):,} of the {count_of(total, f'{line.name} sample')} that {name} reads"
             )
-            notes = [f"{name_samples(samples)} {agree(len(keys), 'is', 'are')} only in {name}"] * int(
-                samples.min() >= 0
-            )
+            notes = []
+            if samples.min() >= 0:
+                notes.append(f"{name_samples(np.sort(samples))} {agree(len(keys), 'is', 'are')} only in {name}")
             yield line.difference("samples", message, _first_tick(line, join, side, keys), notes=notes).about(samples)
         if len(keys := join.more_often_in(side)):
             samples, extra = join.samples[keys], int((join.counts[side] - join.counts[1 - side])[keys].sum())
             message = f"{name} reads {count_of(len(keys), f'{line.name} sample')} more often than {other} does"
-            notes = [f"{name_samples(samples)}: {count_of(extra, 'more delivery', 'more deliveries')} in all"]
+            notes = [f"{name_samples(np.sort(samples))}: {count_of(extra, 'more delivery', 'more deliveries')} in all"]
             yield Difference("repeats", message, line.name, where=f"{line.name} loader", notes=notes).about(samples)
 
 
-def compare_samples(line: Timeline, join: Join | None, has_result: bool, found: Comparison) -> None:
+def compare_samples(line: Timeline, join: Join | None, has_result: bool, found: Compared) -> None:
     """`has_result`: a final result of this loader is compared too, and shows whether repeats were counted."""
     a, b = line.feeds
     name, size = line.name, count_of(len(a.owner), "delivery", "deliveries")

@@ -9,7 +9,7 @@ import polars as pl
 
 from ranktrace_analyzer.comparing.feed import Feed
 from ranktrace_analyzer.comparing.joining import dense
-from ranktrace_analyzer.findings.differences import Aspect, Comparison, Difference
+from ranktrace_analyzer.findings.differences import Aspect, Compared, Difference
 from ranktrace_analyzer.findings.wording import count_of
 
 SIDES = ("A", "B")
@@ -55,7 +55,7 @@ def _clock(by_step: bool) -> pl.Expr:
     return pl.col("step") if by_step else pl.col("epoch").cast(pl.Int64) * 2**32 + pl.col("batch")
 
 
-def _common_training(feeds: list[Feed], stopped: list[bool], by_step: bool, found: Comparison) -> list[Feed]:
+def _common_training(feeds: list[Feed], stopped: list[bool], by_step: bool, found: Compared) -> list[Feed]:
     clock, name, condition = _clock(by_step), feeds[0].name, pl.col("batch").is_not_null()
     firsts = [feed.batches.select(clock.min()).item() for feed in feeds]
     if by_step and firsts[0] != firsts[1]:
@@ -72,7 +72,7 @@ def _common_training(feeds: list[Feed], stopped: list[bool], by_step: bool, foun
     return [feed.within(condition) for feed in feeds]
 
 
-def _common_passes(feeds: list[Feed], stopped: list[bool], resumed: bool, found: Comparison) -> list[Feed]:
+def _common_passes(feeds: list[Feed], stopped: list[bool], resumed: bool, found: Compared) -> list[Feed]:
     """A resumed run lacks the first evaluations, and a stopped one the last."""
     name = feeds[0].name
     counts = [len(feed.finished) - (has_stopped and not feed.finished[-1]) for feed, has_stopped in zip(feeds, stopped)]
@@ -90,7 +90,7 @@ def _common_passes(feeds: list[Feed], stopped: list[bool], resumed: bool, found:
     return kept
 
 
-def timeline_of(feeds: list[Feed], stopped: list[bool], resumed: bool, found: Comparison) -> Timeline | None:
+def timeline_of(feeds: list[Feed], stopped: list[bool], resumed: bool, found: Compared) -> Timeline | None:
     """`stopped` says which runs failed, or have no end. None if the feeds have no part in common."""
     by_step = feeds[0].trains and any((feed.batches["step"] > 1).any() for feed in feeds)
     if not feeds[0].trains:

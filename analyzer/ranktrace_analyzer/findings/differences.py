@@ -39,6 +39,7 @@ class Difference:
     samples: list[int] = field(default_factory=list)  # root indices, ascending, at most 1,000
     count: int = 0  # how many samples in all
     evidence: list[Evidence] = field(default_factory=list)
+    side: str = ""  # the run that holds more, for a difference that has a direction
     notes: list[str] = field(default_factory=list)
 
     def about(self, samples: np.ndarray) -> "Difference":
@@ -56,12 +57,9 @@ class Setting:
     b: Any
 
 
-@dataclass
-class Comparison:
-    """The result of comparing two runs. It prints as `ranktrace diff` does.
-
-    Settings explain differences and are none themselves: runs that got the same data from other settings are equal.
-    """
+@dataclass(repr=False)
+class Compared:
+    """Settings explain differences and are none themselves: runs that got the same data otherwise are equal."""
 
     differences: list[Difference] = field(default_factory=list)  # the earliest first
     settings: list[Setting] = field(default_factory=list)
@@ -81,8 +79,3 @@ class Comparison:
     @property
     def exit_code(self) -> int:
         return {"equal": 0, "different": 1, "inconclusive": 3}[self.verdict]
-
-    def __repr__(self) -> str:
-        from ranktrace_analyzer.rendering.comparison import render_comparison
-
-        return render_comparison(self)

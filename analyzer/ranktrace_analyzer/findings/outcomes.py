@@ -43,6 +43,7 @@ class Finding:
     help: str = ""
     # If one of these rules has a finding on the same dataset, this one is its consequence and becomes a note.
     follows: tuple[str, ...] = ()
+    kind: str = ""  # tells apart the faults that one rule finds
     # Set by the checker.
     rule: str = ""
     attempt: int = 1
@@ -55,19 +56,33 @@ class Finding:
         self.ranks = sorted({int(rank) for rank in self.ranks})
 
 
-@dataclass
+@dataclass(frozen=True)
 class Verified:
-    """A fact that holds, in numbers."""
+    """A fact that holds of `checked` items out of `of`. With no `loader`, it speaks for the whole run."""
 
     statement: str
+    loader: str | None = None
+    checked: int | None = None
+    of: int | None = None
+    basis: Literal["observed", "sampled"] = "observed"  # `sampled`: the items were a choice from those there to see
+    is_headline: bool = False  # the short report prints it too
     carried: bool = False  # as a finding may be
 
 
-@dataclass
+@dataclass(frozen=True)
 class Skipped:
-    """Why something could not be checked, and how to get the evidence."""
+    """The fault may be there, and the trace cannot show it. `remedy` is the one thing to do about that."""
 
     reason: str
+    loader: str | None = None
+    remedy: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.reason}; {self.remedy}" if self.remedy else self.reason
+
+
+class Inapplicable(Skipped):
+    """The run, or this loader, has nothing that the rule is about."""
 
 
 Outcome = Finding | Verified | Skipped

@@ -3,6 +3,9 @@
 import itertools
 import re
 from collections.abc import Iterable, Sequence
+from typing import Any
+
+_MOST_LISTED = 4096
 
 # Control characters, and those that reorder or hide the text around them.
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u200b\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufeff]")
@@ -51,3 +54,24 @@ def name_ranks(ranks: Iterable[int]) -> str:
 
 def percent(part: float, whole: float) -> str:
     return f"{100 * part / whole:.1f}%".replace(".0%", "%") if whole else "0%"
+
+
+def name_samples(samples: Any) -> str:
+    """`samples 0, 4 and 8`, or `3 samples` where they have no indices. They are distinct, and in ascending order."""
+    if samples[0] < 0:
+        return count_of(len(samples), "sample")
+    listed = list_numbers(map(int, samples[:_MOST_LISTED]))
+    more = ", ..." if len(samples) > _MOST_LISTED and not listed.endswith("...") else ""
+    return f"{agree(len(samples), 'sample', 'samples')} {listed}{more}"
+
+
+def letter(number: int) -> str:
+    """Stands for a sample that has no index: `a` to `z`, then `a1`."""
+    return chr(ord("a") + number % 26) + ("" if number < 26 else str(number // 26))
+
+
+def some_of(part: int, whole: str, total: int) -> str:
+    """`all 20 samples`, or `18 of 20 samples`, where `whole` is `20 samples`."""
+    if part == total:
+        return f"all {whole}" if total > 1 else whole
+    return f"{part:,} of {whole}"

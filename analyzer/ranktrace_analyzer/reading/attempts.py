@@ -4,7 +4,8 @@ import math
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from ranktrace_analyzer.reading.processes import Event, Process
+from ranktrace.format.events import PassBegan, ProcessInfo
+from ranktrace_analyzer.reading.processes import Process
 
 # How far the clocks of a run's nodes may differ: with only a port to go by, and with a launcher's id.
 CLOCK_SLACK_SECONDS, ID_SLACK_SECONDS = 5.0, 120.0
@@ -18,7 +19,7 @@ class Attempt:
 
     @property
     def started(self) -> float:
-        return min(process.info["started"] for process in self.ranks.values())
+        return min(process.info.started for process in self.ranks.values())
 
     @property
     def stopped(self) -> float:
@@ -26,39 +27,39 @@ class Attempt:
 
     @property
     def launches(self) -> set[str]:
-        return {process.info["launch"] for process in self.ranks.values()}
+        return {process.info.launch for process in self.ranks.values()}
 
     @property
-    def info(self) -> Event:
+    def info(self) -> ProcessInfo:
         return next(iter(self.ranks.values())).info
 
     @property
     def run_id(self) -> str:
-        return self.info["run"]
+        return self.info.run
 
 
 def _split_launch(processes: list[Process]) -> list[Attempt]:
     """The attempts that one `ranktrace record` saw. A rank that appears again begins a new one."""
-    grouped = {process.info["rank"] for process in processes if process.info["in_group"]}
+    grouped = {process.info.rank for process in processes if process.info.in_group}
     attempts: list[Attempt] = []
     current: dict[tuple[str, int, int], Attempt] = {}
     helpers: list[Process] = []
     strays: list[Process] = []
-    for process in sorted(processes, key=lambda process: process.info["started"]):
+    for process in sorted(processes, key=lambda process: process.info.started):
         info = process.info
         # A program that a rank starts inherits its RANK. A rank that dies before it joins the group does not overlap.
-        inherited = not info["in_group"] and info["rank"] in grouped
-        key = (info["run"], info["restart"], info["world"])
-        holder = current[key].ranks.get(info["rank"]) if key in current else None
-        if info["rank"] is None or inherited and holder and holder.last_time >= info["started"]:
-            (strays if process.events("pass") else helpers).append(process)
+        inherited = not info.in_group and info.rank in grouped
+        key = (info.run, info.restart, info.world)
+        holder = current[key].ranks.get(info.rank) if key in current and info.rank is not None else None
+        if info.rank is None or (inherited and holder and holder.last_time >= info.started):
+            (strays if process.all(PassBegan) else helpers).append(process)
             continue
         if key not in current or holder:
-            current[key] = Attempt(info["world"], {})
+            current[key] = Attempt(info.world, {})
             attempts.append(current[key])
-        current[key].ranks[info["rank"]] = process
+        current[key].ranks[info.rank] = process
     if not attempts and not strays and helpers:
-        strays.append(min(helpers, key=lambda process: process.info["child"]))
+        strays.append(min(helpers, key=lambda process: process.info.child))
         helpers.remove(strays[0])
     attempts = sorted([*attempts, *(Attempt(1, {0: process}) for process in strays)], key=lambda each: each.started)
     for helper in helpers:
@@ -88,12 +89,12 @@ def _belong_together(one: Attempt, other: Attempt, contested: set[Process]) -> b
     if (one.run_id, one.world) != (other.run_id, other.world) or one.ranks.keys() & other.ranks.keys():
         return False
     # Nodes may know one master by different names, so its address counts only where two runs compete.
-    same_master = one.info.get("master") is not None and one.info.get("master") == other.info.get("master")
+    same_master = one.info.master is not None and one.info.master == other.info.master
     if not same_master and contested & {*one.ranks.values(), *other.ranks.values()}:
         return False
     # Unrelated runs reuse a port, a rendezvous id written in a script, and the job id of one allocation.
     has_id = bool(one.run_id) and not one.run_id.startswith("port-")
-    slack = math.inf if one.info.get("run_named") else ID_SLACK_SECONDS if has_id else CLOCK_SLACK_SECONDS
+    slack = math.inf if one.info.run_named else ID_SLACK_SECONDS if has_id else CLOCK_SLACK_SECONDS
     return not one.launches & other.launches and _seconds_apart(one, other) < slack
 
 
@@ -114,7 +115,7 @@ def find_recordings(processes: list[Process]) -> list[list[Attempt]]:
     """The attempts of each recording, oldest first. The launches on a run's several nodes make one recording."""
     by_launch = defaultdict(list)
     for process in processes:
-        by_launch[process.info["launch"]].append(process)
+        by_launch[process.info.launch].append(process)
     pieces = sorted(
         (piece for own in by_launch.values() for piece in _split_launch(own)), key=lambda each: each.started
     )

@@ -1,4 +1,4 @@
-"""The values that each column may hold, so that no rule loops or allocates by a number that a file merely claims."""
+"""The values that each column may hold, so that no rule loops or allocates by a number that a file merely sampling."""
 
 import numpy as np
 import pyarrow as pa

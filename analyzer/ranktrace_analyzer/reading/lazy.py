@@ -13,7 +13,9 @@ _ADDED = {"attempt": pl.Int32(), "rank": pl.Int32()}
 
 
 def _events(run: Run) -> Iterator[tuple[int, pl.DataFrame]]:
-    return ((rank, process.event_table()) for rank, process in run.processes.items())
+    schema = {"time": pl.Float64, "kind": pl.String, "data": pl.String}
+    for rank, process in run.processes.items():
+        yield rank, pl.DataFrame(sorted(process.event_rows()), schema, orient="row")
 
 
 def scan_table(attempts: Sequence[Run], table: str) -> pl.LazyFrame:

@@ -6,10 +6,19 @@ A column that an old file lacks is read as nulls, and a narrower integer is wide
 from collections.abc import Callable
 from typing import Any
 
+from ranktrace.format.events import Event, PassBegan, Tokenizer
 from ranktrace.format.tables import ENDING_NAME, FORMAT_VERSION
 from ranktrace_analyzer.errors import RanktraceError
 
-Event = dict[str, Any]
+_FORMAT_1_LIBRARIES = {
+    "torch",
+    "torchdata",
+    "accelerate",
+    "lightning",
+    "lightning_fabric",
+    "pytorch_lightning",
+    "transformers",
+}
 
 
 def check_format(version: Any, where: str) -> int:
@@ -23,25 +32,31 @@ def check_format(version: Any, where: str) -> int:
     return version
 
 
-def _set_endings_apart(tokenizer: Event) -> None:
+def _set_endings_apart(tokenizer: Tokenizer) -> None:
     """Format 1 called an added token special for its name alone, though it might be a word of the data."""
-    meant = {tokenizer[name] for name in ("bos", "eos", "pad", "sep", "terminator", "call")}
-    meant.update(tokenizer.get("turn_ends", ()), tokenizer["frame"] or ())
-    meant.update(token for marker in tokenizer["markers"] for token in marker["ids"])
-    endings = [
-        token
-        for token in tokenizer["special"]
-        if token not in meant and ENDING_NAME.search(tokenizer["texts"].get(str(token), ""))
-    ]
-    tokenizer["special"] = sorted({*tokenizer["special"]} - {*endings})
-    tokenizer["endings"] = endings
+    meant = {tokenizer.bos, tokenizer.eos, tokenizer.pad, tokenizer.sep, tokenizer.terminator, tokenizer.call}
+    meant.update(tokenizer.turn_ends, tokenizer.frame or ())
+    meant.update(token for marker in tokenizer.markers for token in marker.ids)
+    unmeant = (token for token in tokenizer.special if token not in meant)
+    tokenizer.endings = [token for token in unmeant if ENDING_NAME.search(tokenizer.texts.get(str(token), ""))]
+    tokenizer.special = sorted({*tokenizer.special} - {*tokenizer.endings})
+
+
+def _describe_samplers(began: PassBegan) -> None:
+    """In format 1 no adapter said which samplers were its library's."""
+    for layer in began.chain:
+        layer.known = layer.package in _FORMAT_1_LIBRARIES
+        layer.pads_stream = "IterableDatasetShard" in (layer.kind, *layer.bases)
 
 
 # By the format that it starts from, and the kind of event.
-_STEPS: dict[tuple[int, str], Callable[[Event], None]] = {(1, "tokenizer"): _set_endings_apart}
+_STEPS: dict[tuple[int, type], Callable[[Any], None]] = {
+    (1, Tokenizer): _set_endings_apart,
+    (1, PassBegan): _describe_samplers,
+}
 
 
-def migrate(version: int, kind: str, event: Event) -> None:
+def migrate(version: int, event: Event) -> None:
     for earlier in range(version, FORMAT_VERSION):
-        if step := _STEPS.get((earlier, kind)):
+        if step := _STEPS.get((earlier, type(event))):
             step(event)

@@ -9,15 +9,16 @@ import polars as pl
 import pyarrow as pa
 
 from ranktrace.format.arrow import BARE
+from ranktrace.format.events import EVENTS, KINDS, End, Event, ProcessInfo
+from ranktrace.format.keys import to_json
 from ranktrace.format.tables import FORMAT_VERSION
 from ranktrace_analyzer.errors import RanktraceError
 from ranktrace_analyzer.reading import limits
 from ranktrace_analyzer.reading.arrow_stream import read_chunks
-from ranktrace_analyzer.reading.event_shapes import wrong_key
+from ranktrace_analyzer.reading.events import Kind, WrongKeyError, changed, read_event
 from ranktrace_analyzer.reading.migrations import check_format, migrate
 from ranktrace_analyzer.reading.sources import Source
 
-Event = dict[str, Any]
 RowFilter = Callable[[pa.Table], np.ndarray]
 
 
@@ -34,41 +35,67 @@ def parse_json(text: str | bytes | None, where: str) -> dict[str, Any]:
 
 
 class Process:
-    def __init__(self, source: Source, folder: str) -> None:
-        self.source, self.folder = source, folder
-        self.cut = False  # some file ends before the events say that it does
-        self.table_sizes: dict[str, int] = {}
-        self._parsed: dict[str, list[Event]] = {}
-        self._texts: dict[str, list[tuple[float, str]]] = {}
-        self.last_time = 0.0
-        self._format = FORMAT_VERSION
-        self._load_events()
-        identities = self.events("process")
-        self.info: Event = identities[-1] if identities else {}
-        if identities:
-            # A library may clear the launcher's variables as it shuts down.
-            joined = next((each for each in identities if each["in_group"]), self.info)
-            self.info |= {"run": joined["run"], "master": joined.get("master")}
+    """One process's events and tables. Subclasses read them from files, or change another's as they are read."""
+
+    info: ProcessInfo
+    cut: bool  # some file ends before the events say that it does
+    table_sizes: dict[str, int]
+    last_time: float
+    kinds: list[type[Event]]  # of the events that it holds
 
     @property
     def ended(self) -> bool:
-        return "end" in self._texts
+        return End in self.kinds
 
-    @property
-    def kinds(self) -> list[str]:
-        return list(self._texts)
-
-    def events(self, kind: str) -> list[Event]:
-        if kind not in self._parsed:
-            self._parsed[kind] = [self._parse(kind, *entry) for entry in self._texts.get(kind, ())]
-        return self._parsed[kind]
-
-    def event_table(self) -> pl.DataFrame:
-        rows = sorted((time, kind, text) for kind, own in self._texts.items() for time, text in own)
-        return pl.DataFrame(rows, {"time": pl.Float64, "kind": pl.String, "data": pl.String}, orient="row")
+    def all(self, kind: type[Kind]) -> list[Kind]:
+        raise NotImplementedError
 
     def chunks(self, table: str, columns: Sequence[str], where: RowFilter | None = None) -> Iterator[pa.Table]:
         """`where` picks rows by their `pass_id` and `batch`."""
+        raise NotImplementedError
+
+    def event_rows(self) -> list[tuple[float, str, str]]:
+        """The `events` table."""
+        return [(event.time, KINDS[kind], to_json(event)) for kind in self.kinds for event in self.all(kind)]
+
+
+class ProcessView(Process):
+    """Another process, until a subclass changes something."""
+
+    def __init__(self, inner: Process) -> None:
+        self.inner, self.info, self.kinds = inner, inner.info, inner.kinds
+        self.cut, self.table_sizes, self.last_time = inner.cut, inner.table_sizes, inner.last_time
+
+    def all(self, kind: type[Kind]) -> list[Kind]:
+        return self.inner.all(kind)
+
+    def chunks(self, table: str, columns: Sequence[str], where: RowFilter | None = None) -> Iterator[pa.Table]:
+        return self.inner.chunks(table, columns, where)
+
+
+class StoredProcess(Process):
+    def __init__(self, source: Source, folder: str) -> None:
+        self.source, self.folder = source, folder
+        self.cut, self.table_sizes, self.last_time = False, {}, 0.0
+        self._parsed: dict[type, list[Any]] = {}
+        self._texts: dict[str, list[tuple[float, str]]] = {}
+        self._format = FORMAT_VERSION
+        self._load_events()
+        self.kinds = [EVENTS[kind] for kind in self._texts if kind in EVENTS]
+        if identities := self.all(ProcessInfo):
+            # A library may clear the launcher's variables as it shuts down.
+            joined = next((each for each in identities if each.in_group), identities[-1])
+            self.info = changed(identities[-1], run=joined.run, master=joined.master)
+
+    def all(self, kind: type[Kind]) -> list[Kind]:
+        if kind not in self._parsed:
+            self._parsed[kind] = [self._parse(kind, *entry) for entry in self._texts.get(KINDS[kind], ())]
+        return self._parsed[kind]
+
+    def event_rows(self) -> list[tuple[float, str, str]]:
+        return [(time, kind, text) for kind, own in self._texts.items() for time, text in own]
+
+    def chunks(self, table: str, columns: Sequence[str], where: RowFilter | None = None) -> Iterator[pa.Table]:
         if size := self.table_sizes.get(table):
             read = list(dict.fromkeys([*columns, "pass_id", "batch"] if where else columns))
             for chunk in read_chunks(self.source, self._path(table), table, read, size):
@@ -77,12 +104,14 @@ class Process:
                 elif (chosen := where(chunk)).any():
                     yield chunk.filter(pl.Series(chosen).to_arrow()).select(list(columns))
 
-    def _parse(self, kind: str, time: float, text: str) -> Event:
-        event = parse_json(text, self._path("events"))
-        if key := wrong_key(kind, event):
-            raise RanktraceError(f"{self._path('events')} is damaged: a `{kind}` event has no possible `{key}`")
-        migrate(self._format, kind, event)
-        event["time"] = time
+    def _parse(self, kind: type[Kind], time: float, text: str) -> Kind:
+        path = self._path("events")
+        try:
+            event = read_event(kind, parse_json(text, path))
+        except WrongKeyError as key:
+            raise RanktraceError(f"{path} is damaged: a `{KINDS[kind]}` event has no possible `{key}`") from None
+        migrate(self._format, event)
+        event.time = time
         return event
 
     def _path(self, table: str) -> str:

@@ -1,6 +1,7 @@
 """One attempt of a job, with all its ranks: what a rule is given."""
 
 import functools
+import json
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
@@ -10,11 +11,13 @@ import polars as pl
 import pyarrow as pa
 
 from ranktrace.format.arrow import BARE
+from ranktrace.format.events import EVENTS, Gap
 from ranktrace_analyzer.findings.outcomes import Outcome
 from ranktrace_analyzer.findings.wording import name_ranks
 from ranktrace_analyzer.reading.arrow_stream import empty_table
 from ranktrace_analyzer.reading.attempts import Attempt
-from ranktrace_analyzer.reading.processes import Event
+from ranktrace_analyzer.reading.events import Kind, changed
+from ranktrace_analyzer.reading.processes import Process
 
 Derived = TypeVar("Derived")
 
@@ -48,28 +51,35 @@ class Run:
         self.helpers = attempt.helpers
         self.ranks = list(self.processes)
         self.started = attempt.started
-        self.info: Event = self.processes[self.ranks[0]].info
-        self.stated_layout = dict(layout or self.info["layout"])
+        self.info = self.processes[self.ranks[0]].info
+        self.stated_layout = dict(layout or self.info.layout)
         # The exit status of each launch that ran these ranks; None while it runs, or if it was killed itself.
         self.statuses = {launch: statuses[launch] for launch in attempt.launches if launch in statuses}
         self.is_last = True  # no later attempt shares its launch
         self.is_excerpt = False  # from a bundle that was cut to size
         self.earlier: list[Run] = []  # runs that this one may have resumed
         self.named_earlier = False  # the user said that it did
-        self.is_redacted = bool(self.info.get("redacted"))  # it holds no text, and no number of the job's data
+        self.is_redacted = self.info.redacted  # it holds no text, and no number of the job's data
         self.has_values = not self.is_redacted  # its digests show which samples, rows and values are equal
-        self.digest_key = self.info.get("keyed")  # a bundle of format 1 renamed them
+        self.digest_key = self.info.keyed  # a bundle of format 1 renamed them
         self.carried: dict[str, list[Outcome]] = {}  # by rule: what it said of the trace, and cannot say of this
         self.as_bundle: Run | None = None  # set where the outcomes are to be shared
         self._cache: dict[Any, Any] = {}
 
-    def events(self, kind: str) -> list[Event]:
+    def all(self, kind: type[Kind]) -> list[Kind]:
         """Every rank's events of one kind, each with its `rank` and `time`."""
         if kind not in self._cache:
-            self._cache[kind] = [
-                event | {"rank": rank} for rank, process in self.processes.items() for event in process.events(kind)
-            ]
+            processes = self.processes.items()
+            self._cache[kind] = [changed(event, rank=rank) for rank, own in processes for event in own.all(kind)]
         return self._cache[kind]
+
+    def events(self, kind: str) -> list[dict[str, Any]]:
+        """The same as dicts, by the kind's name."""
+        events = self.all(EVENTS[kind]) if kind in EVENTS else []
+        return [json.loads(json.dumps(event, default=vars)) for event in events]
+
+    def with_processes(self, ranks: dict[int, Process]) -> "Run":
+        return Run(Attempt(self.world, ranks, self.helpers), self.statuses, self.stated_layout)
 
     def chunks(self, table: str, *columns: str) -> Iterator[tuple[int, pa.Table]]:
         """A rank and a piece of its table, in the order written. For tables that are too large to hold."""
@@ -103,7 +113,8 @@ class Run:
 
     def shares_digests(self, other: "Run") -> bool:
         """Whether equal samples have equal digests in both."""
-        return self.has_values and other.has_values and self.digest_key == other.digest_key
+        is_alike = (self.digest_key, self.info.contents) == (other.digest_key, other.info.contents)
+        return self.has_values and other.has_values and is_alike
 
     def forget_table(self, table: str) -> None:
         self._cache.pop(("table", table), None)
@@ -122,11 +133,11 @@ class Run:
         """What the recorder missed in the middle of the run. With any, the absence of a fact proves nothing."""
         if self.is_excerpt:
             return ["the bundle was cut to size"]
-        hooks = sorted({hook for process in self.processes.values() for hook in process.info["missing_hooks"]})
+        hooks = sorted({hook for process in self.processes.values() for hook in process.info.missing_hooks})
         found = [f"these hooks could not be installed: {', '.join(hooks)}"] if hooks else []
-        if events := self.events("gap"):
-            first, ranks = events[0], name_ranks({event["rank"] for event in events})
-            found.append(f"the recording has a gap on {ranks} ({first['where']}: {first['cause']})")
+        if events := self.all(Gap):
+            first, ranks = events[0], name_ranks({event.rank for event in events})
+            found.append(f"the recording has a gap on {ranks} ({first.where}: {first.cause})")
         return found
 
     @functools.cached_property

@@ -57,7 +57,7 @@ def with_content_numbers(run: Run, rank: int, key: int, frame: pl.DataFrame) -> 
 @derived
 def _dispatched(run: Run) -> dict[int, pl.DataFrame]:
     """By rank: the samples that one rank fetched for all, with the indices that only it drew."""
-    found = dict.fromkeys(epoch for epoch in epoch_of_pass(run).values() if epoch.first.info["source"] == "dispatch")
+    found = dict.fromkeys(epoch for epoch in epoch_of_pass(run).values() if epoch.first.info.source == "dispatch")
     if not found:
         return {}
     drawn = pl.concat(deliveries(run, epoch, *_PLACE, *_DRAWN) for epoch in found)

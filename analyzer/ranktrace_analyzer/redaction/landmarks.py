@@ -11,9 +11,9 @@ import numpy as np
 
 from ranktrace.format.tables import BLANK
 from ranktrace_analyzer.derived.tokens.landmarks import spread
-from ranktrace_analyzer.derived.tokens.roles import UNKNOWN
 from ranktrace_analyzer.derived.tokens.rows import Rows
 from ranktrace_analyzer.derived.tokens.vocabulary import SPACE, SPECIAL
+from ranktrace_analyzer.findings.roles import UNKNOWN
 
 _LONGEST_GAP = 4  # tokens of white space that a template writes in one place
 _VOTERS = 1024

@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from typing import Any
 
+from ranktrace.format.events import PassBegan, Structure
 from ranktrace_analyzer.derived.loaders.batch_keys import (
     is_data,
     is_usual_name,
@@ -12,8 +13,7 @@ from ranktrace_analyzer.derived.loaders.batch_keys import (
     recurring_keys,
     steps_to,
 )
-from ranktrace_analyzer.derived.tokens.roles import role_named
-from ranktrace_analyzer.reading.processes import Event
+from ranktrace_analyzer.findings.roles import role_named
 from ranktrace_analyzer.reading.run import Run, derived
 
 _ID_WORD = re.compile(r"\w?u?u?ids?|\w*names?", re.IGNORECASE)
@@ -35,17 +35,17 @@ class Numbering:
 @derived
 def field_names(run: Run) -> set[str]:
     """The unusual keys that are seen to be fields, and that the job's own code spells out."""
-    return recurring_keys(run) & {key for event in run.events("structure") for key in event.get("in_code", ())}
+    return recurring_keys(run) & {key for event in run.all(Structure) for key in event.in_code}
 
 
 @derived
 def _argument_places(run: Run) -> set[str]:
     """With no loader, a batch is a dict of a model's arguments, and their places are keys."""
-    has_no_loader = any(event["source"] == "model" for event in run.events("pass"))
+    has_no_loader = any(event.source == "model" for event in run.all(PassBegan))
     return set(map(str, range(_MOST_ARGUMENTS))) if has_no_loader else set()
 
 
-def public_paths(run: Run, structure: Event, number: Numbering) -> dict[str, str]:
+def public_paths(run: Run, structure: Structure, number: Numbering) -> dict[str, str]:
     """For each path of a batch. A key that is data is known only by its place among such keys of its container."""
     entries, found = Numbering(), {}
     for path in paths_of(structure):

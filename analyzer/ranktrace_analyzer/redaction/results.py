@@ -12,12 +12,11 @@ import pyarrow as pa
 
 from ranktrace.format.arrow import build_from_rows
 from ranktrace_analyzer.derived.results.evaluated import Evaluated
-from ranktrace_analyzer.derived.results.identifiers import carries_ids
-from ranktrace_analyzer.derived.results.matching import Match
+from ranktrace_analyzer.derived.results.identifiers import ids_beside
+from ranktrace_analyzer.derived.results.matching import Match, first_misplaced
 from ranktrace_analyzer.derived.results.origins import Origin, origins
 from ranktrace_analyzer.derived.results.scope import scope
 from ranktrace_analyzer.reading.run import Run, derived
-from ranktrace_analyzer.rules.results.disorder import first_misplaced
 
 _RAW = ("output", "scored")
 
@@ -32,7 +31,7 @@ def _needs_ids(run: Run, origin: Origin, match: Match) -> bool:
     """Whether it is right only because it carries ids."""
     if not match.rows.has_order or origin.result.how == "scored" or first_misplaced(match) is None:
         return False
-    return origin.match is not None and carries_ids(run, origin, origin.match)
+    return origin.match is not None and ids_beside(run, origin, origin.match) == "traced"
 
 
 @derived

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import polars as pl
 
+from ranktrace.format.events import PassBegan
 from ranktrace_analyzer.derived.loaders.epochs import epoch_of_pass
 from ranktrace_analyzer.derived.loaders.passes import passes
 from ranktrace_analyzer.derived.samples.indices import keyed_passes
@@ -35,18 +36,18 @@ class Reducer(NamedTuple):
 def owner_of(scope: Scope, rank: int, structures: dict[int, int]) -> Owner:
     run = scope.run
     owner = Owner(scope, rank, structures, [], {}, {})
-    for event in run.processes[rank].events("pass"):
-        each, epoch = passes(run)[rank, event["id"]], epoch_of_pass(run).get((rank, event["id"]))
+    for event in run.processes[rank].all(PassBegan):
+        each, epoch = passes(run)[rank, event.id], epoch_of_pass(run).get((rank, event.id))
         is_keyed = (rank, each.id) in keyed_passes(run)
         if is_keyed:
             owner.keyed.append(each.id)
-        if event["view"] is not None:
+        if event.view is not None:
             longest = max((length or 0 for _, length, _ in each.roots), default=0)
-            owner.view_bounds[event["view"]] = 0 if is_keyed else longest
+            owner.view_bounds[event.view] = 0 if is_keyed else longest
         losses = consumer_of(run, epoch.loader).class_losses if epoch and ranges_matter(run) else []
         if losses:
-            ignored = sorted({loss["ignore"] for loss in losses})
-            owner.classes[each.id] = max(loss["classes"] for loss in losses), ignored
+            ignored = sorted({loss.ignore for loss in losses})
+            owner.classes[each.id] = max(loss.classes for loss in losses), ignored
     return owner
 
 

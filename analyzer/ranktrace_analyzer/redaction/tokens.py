@@ -74,9 +74,11 @@ def _decoder_widths(owner: Owner, frame: pl.DataFrame) -> pl.Series:
     """A decoder's row was stored without its negative labels."""
     widths = {}
     for pass_id, batch in frame.filter(side=DECODER).select("pass_id", "batch").unique().iter_rows():
-        structure, shapes = structure_at(owner.scope.run, owner.rank, pass_id, batch) or ({"streams": []}, {})
-        own = (shapes[stream["tokens"]][-1] for stream in structure["streams"] if stream["side"] == DECODER)
-        widths[pass_id, batch] = next(own, 0)
+        widths[pass_id, batch] = 0
+        if found := structure_at(owner.scope.run, owner.rank, pass_id, batch):
+            structure, shapes = found
+            own = (shapes[stream.tokens][-1] for stream in structure.streams if stream.side == DECODER)
+            widths[pass_id, batch] = next(own, 0)
     rows = frame.select("pass_id", "batch", "side", "length").iter_rows()
     lengths = [widths[pass_id, batch] if side == DECODER else length for pass_id, batch, side, length in rows]
     return pl.Series(lengths, dtype=pl.Int32)
@@ -137,7 +139,7 @@ def _range_marks(run: Run, consumer: Consumer) -> dict[str, pl.Expr]:
     if size := consumer.embeddings:
         marks["padding_max"] = pl.when(pl.col("padding_max") >= size).then(pl.lit(size, pl.Int32))
     if consumer.losses:
-        outputs = max(loss["classes"] for loss in consumer.losses)
+        outputs = max(loss.classes for loss in consumer.losses)
         marks["label_max"] = pl.when(pl.col("label_max") >= outputs).then(pl.lit(outputs, pl.Int32))
         marks["negative_label"] = pl.col("negative_label")
     if has_failed(run):

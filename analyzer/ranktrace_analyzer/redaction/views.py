@@ -8,10 +8,12 @@ import polars as pl
 import pyarrow as pa
 
 from ranktrace.format.arrow import BARE
+from ranktrace.format.events import ProcessInfo, TokenizerFile
 from ranktrace.format.privacy import Privacy
 from ranktrace.format.tables import TABLES
 from ranktrace_analyzer.reading.attempts import Attempt
-from ranktrace_analyzer.reading.processes import Event, Process, RowFilter
+from ranktrace_analyzer.reading.events import Kind
+from ranktrace_analyzer.reading.processes import Process, ProcessView, RowFilter
 from ranktrace_analyzer.reading.run import Run
 from ranktrace_analyzer.redaction import tables, tokens
 from ranktrace_analyzer.redaction.contents import with_content_numbers, with_dispatched_indices
@@ -47,28 +49,23 @@ def _replaced(chunk: pa.Table, changed: pl.DataFrame, table: str, columns: Seque
     return pa.Table.from_arrays([(new if name in changed.columns else chunk)[name] for name in columns], list(columns))
 
 
-class _View(Process):
-    def __init__(self, process: Process, events: dict[str, list[Event]], last_time: float) -> None:
-        self._process, self._parsed, self.last_time = process, events, last_time
-        self._texts = {kind: [] for kind in events}
-        self.cut, self.table_sizes, self.info = process.cut, process.table_sizes, events["process"][0]
-
-    def events(self, kind: str) -> list[Event]:
-        return self._parsed.get(kind, [])
-
-
-class _Unquoted(_View):
+class _Unquoted(ProcessView):
     def __init__(self, scope: Scope, process: Process, rank: int | None) -> None:
+        super().__init__(process)
         public = PublicEvents(scope, process, rank)
-        events = public.by_kind
-        events["process"][0]["layout"] = list(scope.run.stated_layout.items())
-        if scope.text.has_any and (files := process.events("tokenizer-file")):
-            events["tokenizer-file"] = [{"id": each["id"], "json": each["json"], "time": 0.0} for each in files]
-        super().__init__(process, events, process.last_time - scope.start)
+        self._events = public.by_kind
+        self.info = self._events[ProcessInfo][0]
+        self.info.layout = list(scope.run.stated_layout.items())
+        if scope.text.has_any and (files := process.all(TokenizerFile)):
+            self._events[TokenizerFile] = [TokenizerFile(each.id, each.json) for each in files]
+        self.kinds, self.last_time = list(self._events), process.last_time - scope.start
         self._scope = scope
         self._owner = None if rank is None else tables.owner_of(scope, rank, public.structures)
         if rank is None:
             self.table_sizes = {}
+
+    def all(self, kind: type[Kind]) -> list[Kind]:
+        return self._events.get(kind, [])
 
     def chunks(self, table: str, columns: Sequence[str], where: RowFilter | None = None) -> Iterator[pa.Table]:
         if self._owner is None:
@@ -79,7 +76,7 @@ class _Unquoted(_View):
         reducers = _reducers_for(table, set(_with_privacy(table, columns, Privacy.REDUCED)))
         needed = [*changed, *(name for reducer in reducers for name in (*reducer.gives, *reducer.needs))]
         needed += _PLACE if table in _TEXT and self._scope.text.has_any else ()
-        for chunk in self._process.chunks(table, list(dict.fromkeys([*columns, *needed])), where):
+        for chunk in self.inner.chunks(table, list(dict.fromkeys([*columns, *needed])), where):
             if changed:
                 frame = pl.DataFrame(chunk.select(list(dict.fromkeys(needed))))
                 reduced = self._reduced(self._owner, table, frame, reducers, changed)
@@ -116,11 +113,11 @@ class _Unquoted(_View):
         return reduced.with_columns(frame[name].zip_with(is_kept, reduced[name]) for name in names)
 
 
-class _Bundled(_View):
+class _Bundled(ProcessView):
     """`judged` is the unquoted run with no text, from which the numbers that replace digests are worked out."""
 
     def __init__(self, process: Process, judged: Run, rank: int, key: int) -> None:
-        super().__init__(process, {kind: process.events(kind) for kind in process.kinds}, process.last_time)
+        super().__init__(process)
         self._judged, self._rank, self._key = judged, rank, key
 
     def chunks(self, table: str, columns: Sequence[str], where: RowFilter | None = None) -> Iterator[pa.Table]:
@@ -129,7 +126,7 @@ class _Bundled(_View):
                 yield values.select(list(columns))
             return
         digests = _with_privacy(table, columns, Privacy.DIGEST)
-        for chunk in self._process.chunks(table, BARE[table].names if table == "samples" else columns, where):
+        for chunk in self.inner.chunks(table, BARE[table].names if table == "samples" else columns, where):
             changed = pl.DataFrame({name: np.zeros(len(chunk), np.uint64) for name in digests})
             if table == "samples":
                 frame = with_dispatched_indices(self._judged, self._rank, pl.DataFrame(chunk))
@@ -144,7 +141,7 @@ class Redaction:
 
     def __init__(self, runs: Sequence[Run], text: Selection | None = None) -> None:
         processes = [process for run in runs for process in (*run.processes.values(), *run.helpers)]
-        start = min(process.info["started"] for process in processes)
+        start = min(process.info.started for process in processes)
         key, number = int.from_bytes(os.urandom(7), "little") + 2**60, Numbering()
         selections = [Selection()] if text is None else [Selection(), text]
         self.unquoted: list[Run] = []
@@ -178,4 +175,4 @@ def _unquoted(scope: Scope) -> Run:
 
 def _bundled(run: Run, judged: Run, key: int) -> Run:
     ranks: dict[int, Process] = {rank: _Bundled(process, judged, rank, key) for rank, process in run.processes.items()}
-    return Run(Attempt(run.world, ranks, run.helpers), run.statuses, run.stated_layout)
+    return run.with_processes(ranks)

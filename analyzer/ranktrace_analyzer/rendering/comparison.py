@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from ranktrace_analyzer.findings.differences import Comparison, Difference
+from ranktrace_analyzer.findings.differences import Compared, Difference
 from ranktrace_analyzer.findings.evidence import Table
 from ranktrace_analyzer.findings.outcomes import Finding
 from ranktrace_analyzer.findings.wording import agree, count_of, printable
@@ -27,18 +27,22 @@ def _value(value: Any) -> str:
     return text if len(text) <= _LONGEST_SETTING else f"...{text[3 - _LONGEST_SETTING :]}"
 
 
-def _summary(comparison: Comparison) -> str:
+def _summary(comparison: Compared) -> str:
     if comparison.differences:
         places = (each.where for each in comparison.differences if each.where)
         step = comparison.first_step
         where = f"step {step}" if step is not None else next(places, None)
-        return count_of(len(comparison.differences), "difference") + f"; the runs part at {where}" * bool(where)
-    settings = len(comparison.settings)
-    though = f", though {count_of(settings, 'setting')} {agree(settings, 'differs', 'differ')}" * bool(settings)
-    return "no difference" + " in what could be compared" * bool(comparison.not_compared or comparison.doubts) + though
+        differences = count_of(len(comparison.differences), "difference")
+        return f"{differences}; the runs part at {where}" if where else differences
+    summary = "no difference"
+    if comparison.not_compared or comparison.doubts:
+        summary += " in what could be compared"
+    if settings := len(comparison.settings):
+        summary += f", though {count_of(settings, 'setting')} {agree(settings, 'differs', 'differ')}"
+    return summary
 
 
-def render_comparison(comparison: Comparison, colour: bool = False) -> str:
+def render_comparison(comparison: Compared, colour: bool = False) -> str:
     blocks = [_difference(each) for each in comparison.differences]
     if comparison.settings:
         rows = {"": ["A", "B"]} | {each.name: [_value(each.a), _value(each.b)] for each in comparison.settings}
@@ -51,7 +55,7 @@ def render_comparison(comparison: Comparison, colour: bool = False) -> str:
     return text if colour else click.unstyle(text)
 
 
-def comparison_as_json(comparison: Comparison) -> dict[str, Any]:
+def comparison_as_json(comparison: Compared) -> dict[str, Any]:
     differences = [vars(each) | {"evidence": evidence_as_json(each.evidence)} for each in comparison.differences]
     head = {"verdict": comparison.verdict, "first_step": comparison.first_step}
     return head | dataclasses.asdict(comparison) | {"differences": differences}

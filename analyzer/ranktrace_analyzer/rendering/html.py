@@ -9,14 +9,13 @@ from typing import Any
 import jinja2
 from markupsafe import Markup
 
-from ranktrace import __version__
-from ranktrace_analyzer.checking.checker import Report
+from ranktrace.settings import __version__
 from ranktrace_analyzer.findings import wording
-from ranktrace_analyzer.reading.run import Run
+from ranktrace_analyzer.findings.pictures import Overview
+from ranktrace_analyzer.findings.report import Checked
 from ranktrace_analyzer.rendering import html_evidence
 from ranktrace_analyzer.rendering.markdown import fitting, render_markdown
 from ranktrace_analyzer.rendering.text import finding_notes, skipped_by_reason, summary_line
-from ranktrace_analyzer.showing.pictures import overview, run_facts
 
 _TEMPLATES = Path(__file__).with_name("templates")
 _ROOM_FOR_FINDINGS, _MOST_ENTRIES, _LONGEST_TEXT = 800_000, 200, 1000
@@ -56,24 +55,23 @@ def _inlined(name: str) -> dict[str, str]:
     return {"text": Markup(text), "hash": base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}
 
 
-def render_html(report: Report, run: Run, holds_text: bool) -> str:
-    """`holds_text` says whether the report and the run come from anything but a redacted view."""
+def render_html(report: Checked, overview: Overview, holds_text: bool) -> str:
+    """`holds_text` says whether the report and the overview come from anything but a redacted view."""
     environment = _environment()
     card = environment.get_template("finding.html")
     every_card = (
         Markup(card.render(finding=finding, number=number, attempts=report.attempts))
         for number, finding in enumerate(report.findings, 1)
     )
-    pictures, more_loaders = overview(run)
     return environment.get_template("report.html").render(
         report=report,
         summary=summary_line(report),
         cards=fitting(every_card, _ROOM_FOR_FINDINGS),
-        facts=run_facts(run),
-        versions=[f"{name} {version}" for name, version in run.info.get("versions", {}).items()],
-        pictures=pictures,
-        more_loaders=more_loaders,
-        is_excerpt=run.is_excerpt,
+        facts=overview.facts,
+        versions=overview.versions,
+        pictures=overview.pictures,
+        more_loaders=overview.more_loaders,
+        is_excerpt=overview.is_excerpt,
         verified=[(result.rule, statement) for result in report.rules for statement in result.verified],
         skipped=list(skipped_by_reason(report).items()),
         markdown=Markup.escape(render_markdown(report)),

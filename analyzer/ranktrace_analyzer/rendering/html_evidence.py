@@ -5,11 +5,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ranktrace_analyzer.derived.tokens.roles import ROLE_NAMES, role_named
 from ranktrace_analyzer.findings.evidence import Coverage, Order, Strip, Token
+from ranktrace_analyzer.findings.roles import ROLE_NAMES, role_named
 
 MOST_TOKENS, MOST_COLUMNS, MOST_ROWS = 600, 96, 32
-SHADES = 6
 _ORDER_COLUMNS = 24
 
 
@@ -86,21 +85,3 @@ def coverage_bars(coverage: Coverage) -> Iterator[tuple[int, float, float, str]]
             if height:
                 yield at, round(top, 1), round(100 * height / sum(heights), 1), kind
                 top += 100 * height / sum(heights)
-
-
-@dataclass
-class Heat:
-    """A grid that is small enough to draw. A cell is its row, column, shade and tooltip; shade 0 is an alarm."""
-
-    title: str
-    rows: list[str]
-    columns: list[str]
-    cells: list[tuple[int, int, int, str]]
-    least: float
-    most: float
-    alarm: str = "none"  # what shade 0 stands for
-    axis: str = "step"
-
-
-def shade(value: float, most: float) -> int:
-    return 0 if value <= 0 else max(1, min(SHADES, round(SHADES * value / most)))

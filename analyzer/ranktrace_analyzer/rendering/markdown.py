@@ -6,9 +6,9 @@ from typing import TypeVar
 
 import click
 
-from ranktrace import __version__
-from ranktrace_analyzer.checking.checker import Report
+from ranktrace.settings import __version__
 from ranktrace_analyzer.findings.outcomes import Finding
+from ranktrace_analyzer.findings.report import Checked
 from ranktrace_analyzer.findings.wording import count_of, printable
 from ranktrace_analyzer.rendering.text import render_finding, skipped_by_reason, summary_line
 
@@ -33,7 +33,7 @@ def _piece(found: re.Match[str]) -> str:
         return found[0]
     parts = _QUOTED.fullmatch(found[0]) or _PUNCTUATED.fullmatch(found[0])
     before, code, after = parts.groups() if parts else ("", found[0], "")
-    fence, space = _fence_for(code, 1), " " * ("`" in code)
+    fence, space = _fence_for(code, 1), " " if "`" in code else ""
     return f"{before}{fence}{space}{code}{space}{fence}{after}"
 
 
@@ -69,12 +69,14 @@ def _bullets(entries: Sequence[Entry], render: Callable[[Entry], str]) -> str:
     return "\n".join(f"- {entry}" for entry in [*shown, *more])
 
 
-def render_markdown(report: Report) -> str:
+def render_markdown(report: Checked) -> str:
     blocks = [f"### ranktrace: {report.verdict} ({summary_line(report)})"]
     full = fitting((_in_full(finding, report.attempts) for finding in report.findings), _ROOM_FOR_WITNESSES)
     blocks += full
     if rest := report.findings[len(full) :]:
         blocks += [f"{count_of(len(rest), 'finding')} in brief:", _bullets(rest, _headline)]
+    if report.seen:
+        blocks += ["**Seen**", _bullets(report.seen, inline)]
     if report.doubts:
         blocks += ["**Incomplete**", _bullets(report.doubts, inline)]
     sections = {
@@ -83,7 +85,7 @@ def render_markdown(report: Report) -> str:
     }
     for title, entries in sections.items():
         if entries:
-            opened = " open" * (title == "Verified" and not report.faults)
+            opened = " open" if title == "Verified" and not report.faults else ""
             blocks.append(f"<details{opened}><summary>{title}</summary>\n\n{_bullets(entries, inline)}\n\n</details>")
     remarks = inline(" ".join(report.remarks))
     return "\n\n".join([*blocks, f"<sub>Checked by ranktrace {__version__}. {remarks}".rstrip() + "</sub>"])

@@ -5,11 +5,13 @@ from collections import defaultdict
 
 import click
 
-from ranktrace_analyzer.checking.checker import Report
-from ranktrace_analyzer.findings.outcomes import Finding
+from ranktrace_analyzer.findings.outcomes import Finding, Verified
+from ranktrace_analyzer.findings.report import Checked
 from ranktrace_analyzer.findings.wording import count_of, join_words, printable
 from ranktrace_analyzer.rendering.text_evidence import WIDTH, render_evidence
 
+BRIEF_LINES = 14
+_NOTE_LINES, _REMARK_LINES, _NAMED_RULES = 3, 3, 3
 _COLOURS = {"error": "red", "warning": "yellow", "note": "cyan"}
 _VERDICT_COLOURS = {"clean": "green", "faults": "red", "inconclusive": "yellow"}
 
@@ -45,15 +47,19 @@ def render_finding(finding: Finding, attempts: int = 1) -> str:
     return "\n".join(lines)
 
 
-def skipped_by_reason(report: Report) -> dict[str, list[str]]:
-    found = defaultdict(list)
-    for result in report.rules:
-        for reason in result.unchecked:
-            found[reason].append(result.rule if result.status == "skipped" else f"{result.rule} (in part)")
+def skipped_by_reason(report: Checked) -> dict[str, list[str]]:
+    """What the trace could not show, and the rules that this hindered. What kept a rule from passing comes first."""
+    found: dict[str, list[str]] = defaultdict(list)
+    for result in sorted(report.rules, key=lambda result: result.status != "skipped"):
+        is_partial = result.status != "skipped" or bool(result.coverage)
+        # A loader that a rule does not apply to is worth naming only if the rule would have passed without it.
+        skips = result.blind_spots or (result.skips if result.status == "skipped" and result.coverage else [])
+        for reason in dict.fromkeys(map(str, skips)):
+            found[reason].append(f"{result.rule} (in part)" if is_partial else result.rule)
     return found
 
 
-def summary_line(report: Report) -> str:
+def summary_line(report: Checked) -> str:
     """What follows the verdict: the findings by severity, and how many rules ran."""
     severities = [finding.severity for finding in report.findings]
     counts = [count_of(severities.count(severity), severity) for severity in _COLOURS if severity in severities]
@@ -66,16 +72,73 @@ def render_section(title: str, entries: list[str]) -> str:
     return "\n".join([click.style(title, bold=True), *lines])
 
 
-def render_report(report: Report, colour: bool = False) -> str:
-    blocks = [render_finding(finding, report.attempts) for finding in report.findings]
-    verified = [(result.rule, statement) for result in report.rules for statement in result.verified]
+def _counted(verified: Verified) -> str:
+    if verified.checked is None or verified.of is None:
+        return verified.statement
+    return f"{verified.statement} [{verified.basis} {verified.checked:,} of {verified.of:,}]"
+
+
+def _every_rule(report: Checked) -> list[str]:
+    apart: dict[str, list[str]] = defaultdict(list)
+    for result in report.rules:
+        if not result.applies:
+            apart[result.unchecked[0] if result.unchecked else ""].append(result.rule)
     sections = {
-        "Verified": [f"{rule}: {statement}" for rule, statement in verified],
+        "Seen": report.seen,
+        "Verified": [f"{result.rule}: {_counted(each)}" for result in report.rules for each in result.coverage],
         "Not checked": [f"{', '.join(rules)}: {reason}" for reason, rules in skipped_by_reason(report).items()],
+        "Does not apply": [f"{', '.join(rules)}: {reason}" for reason, rules in apart.items()],
         "Incomplete": report.doubts,
     }
-    blocks += [render_section(title, entries) for title, entries in sections.items() if entries]
-    blocks += ["\n".join(_wrap("", remark)) for remark in report.remarks]
-    verdict = click.style(report.verdict, _VERDICT_COLOURS[report.verdict], bold=True)
-    text = "\n\n".join([*blocks, f"{verdict}: {summary_line(report)}"])
+    blocks = [render_section(title, entries) for title, entries in sections.items() if entries]
+    return blocks + ["\n".join(_wrap("", remark)) for remark in report.remarks]
+
+
+def _within(entries: list[list[str]], room: int, rest: str) -> list[str]:
+    """The lines of the first entries that fit, and a line for the others. `rest` has a place for their number."""
+    lines: list[str] = []
+    for shown, entry in enumerate(entries):
+        is_last = shown == len(entries) - 1
+        if len(lines) + len(entry) > room - (not is_last):
+            return [*lines, rest.format(len(entries) - shown)]
+        lines += entry
+    return lines
+
+
+def _one_line(text: str) -> str:
+    text = printable(text)
+    return text if len(text) <= WIDTH else f"{text[: WIDTH - 4]} ..."
+
+
+def _name_rules(rules: list[str]) -> str:
+    if len(rules) > _NAMED_RULES:
+        return f"{', '.join(rules[: _NAMED_RULES - 1])} and {len(rules) - _NAMED_RULES + 1} more rules"
+    return ", ".join(rules)
+
+
+def _in_brief(report: Checked, notes: list[Finding]) -> list[str]:
+    """All but the verdict of a clean run fits in BRIEF_LINES."""
+    headlines = [[_one_line(f"note[{note.rule}]: {note.message}")] for note in notes]
+    lines = _within(headlines, _NOTE_LINES, "and {:,} more notes")
+    headline = [each.statement for result in report.rules for each in result.coverage if each.is_headline]
+    seen = [*report.seen, *headline[:1]]
+    lines += [_one_line(("  " if at else "Seen: ") + fact) for at, fact in enumerate(seen)]
+    remarks = _within([_wrap("", remark) for remark in report.remarks], _REMARK_LINES, "and {:,} more remarks")
+    skips = [_wrap("  ", f"{_name_rules(rules)}: {why}", 6) for why, rules in skipped_by_reason(report).items()]
+    if skips:
+        lines.append("Not checked:")
+        lines += _within(skips, BRIEF_LINES - len(lines) - len(remarks), "  and {:,} more")
+    lines += [line for doubt in report.doubts for line in _wrap("Incomplete: ", doubt, 6)]
+    return lines + remarks
+
+
+def render_report(report: Checked, colour: bool = False, verbose: bool = False) -> str:
+    notes = report.findings if report.verdict == "clean" and not verbose else []
+    blocks = [] if notes else [render_finding(finding, report.attempts) for finding in report.findings]
+    verdict = f"{click.style(report.verdict, _VERDICT_COLOURS[report.verdict], bold=True)}: {summary_line(report)}"
+    if verbose:
+        blocks += [*_every_rule(report), verdict]
+    else:
+        blocks.append("\n".join([*_in_brief(report, notes), f"{verdict}; --verbose gives each"]))
+    text = "\n\n".join(blocks)
     return text if colour else click.unstyle(text)

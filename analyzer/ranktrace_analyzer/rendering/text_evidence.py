@@ -54,7 +54,7 @@ def _strip(strip: Strip) -> list[str]:
         trained = "".join(("=" if token.trained else " ") * len(piece) for piece, token in pieces)
         marked = "".join(("^" if token.marked else " ") * len(piece) for piece, token in pieces)
         for start in range(0, len(text), room):
-            lead = (printable(role) if start == 0 else "").ljust(margin) + "  " * bool(margin)
+            lead = (printable(role) if start == 0 else "").ljust(margin) + ("  " if margin else "")
             lines.append(lead + text[start : start + room])
             for under in (trained[start : start + room], marked[start : start + room]):
                 if under.strip():

@@ -2,13 +2,15 @@
 
 from collections.abc import Iterator
 
+from ranktrace.format.events import Model
+from ranktrace_analyzer.checking.seen import blind_spots, describe_ranks
 from ranktrace_analyzer.derived.loaders.epochs import Loader, loaders
-from ranktrace_analyzer.derived.loaders.layout import known_layout
 from ranktrace_analyzer.derived.loaders.structures import describe, structures_of
 from ranktrace_analyzer.derived.ranks.failures import exit_status, fatal_failures
 from ranktrace_analyzer.derived.samples.deliveries import deliveries
 from ranktrace_analyzer.derived.samples.tally import tally_of
-from ranktrace_analyzer.derived.tokens.summary import TokenSummary, token_summary
+from ranktrace_analyzer.derived.tokens.summary import token_summary
+from ranktrace_analyzer.findings.pictures import TokenSummary
 from ranktrace_analyzer.findings.wording import count_of, name_ranks, percent
 from ranktrace_analyzer.reading.run import Run
 
@@ -18,21 +20,19 @@ _SHOWN_EPOCHS, _SHOWN_LOADERS = 5, 20
 
 def _ending(run: Run) -> str:
     if failures := fatal_failures(run):
-        return f"{failures[0].origin['type']} at {failures[0].line}"
+        return f"{failures[0].origin.type} at {failures[0].line}"
     if status := exit_status(run):
         return f"exit status {status}"
     return "finished" if all(process.ended for process in run.processes.values()) else "not recorded"
 
 
 def _run_facts(run: Run) -> Facts:
-    layout = known_layout(run)
-    replicas = f"; {count_of(layout.replicas, 'data-parallel replica')}, from {layout.source}" if layout else ""
-    yield "ranks", f"{len(run.ranks)} of {run.world}{replicas}"
-    if models := dict.fromkeys(event["kind"] for event in run.processes[run.ranks[0]].events("model")):
+    yield "ranks", describe_ranks(run)
+    if models := dict.fromkeys(event.kind for event in run.processes[run.ranks[0]].all(Model)):
         yield "model", ", ".join(list(models)[:4])
-    yield "libraries", ", ".join(f"{name} {version}".strip() for name, version in run.info["versions"].items())
+    yield "libraries", ", ".join(f"{name} {version}".strip() for name, version in run.info.versions.items())
     yield "end", _ending(run)
-    yield from (("incomplete", doubt) for doubt in run.doubts)
+    yield from (("incomplete", doubt) for doubt in (*run.doubts, *blind_spots(run)))
 
 
 def _epoch_facts(run: Run, loader: Loader) -> Facts:
@@ -45,9 +45,11 @@ def _epoch_facts(run: Run, loader: Loader) -> Facts:
         if tally and tally.length:
             read = tally.length - tally.missing
             parts.append(f"covers {read:,} of {count_of(tally.length, 'sample')} ({percent(read, tally.length)})")
-            repeats = tally.within + tally.across * (tally.relation == "shared")
-            parts += [count_of(repeats, "repeat")] if repeats else []
-        yield epoch.label, ", ".join(parts + ["not finished"] * (not epoch.finished))
+            if repeats := tally.within + (tally.across if tally.relation == "shared" else 0):
+                parts.append(count_of(repeats, "repeat"))
+        if not epoch.finished:
+            parts.append("not finished")
+        yield epoch.label, ", ".join(parts)
     if len(loader.epochs) > _SHOWN_EPOCHS:
         yield "...", f"{len(loader.epochs) - _SHOWN_EPOCHS:,} more"
 
@@ -60,20 +62,23 @@ def _token_facts(summary: TokenSummary) -> Facts:
         trained = "" if summary.trained is None else f", {percent(targets, tokens)} trained"
         yield f"  {role}", f"{percent(tokens, summary.tokens)} of tokens{trained}"
     yield "padding", f"{percent(summary.padding, summary.tokens + summary.padding)} of positions"
-    yield "truncation", f"{count_of(summary.rows_at_cap, 'row')} cut; the longest has {summary.longest:,} tokens"
+    yield "longest row", count_of(summary.longest, "token")
+    if summary.rows_at_cap is not None:
+        yield "truncation", f"{count_of(summary.rows_at_cap, 'row')} cut at that length"
     if summary.pack_fill is not None:
         yield "packs", f"{percent(summary.pack_fill, 1)} full, with {count_of(summary.segments, 'segment')}"
 
 
 def _loader_facts(run: Run, loader: Loader) -> Facts:
     info = loader.first.info
-    roots = " + ".join(root["kind"] for root in info["roots"][:4])
-    size = "a stream" if info["length"] is None else count_of(info["length"], "sample")
+    roots = " + ".join(root.kind for root in info.roots[:4])
+    size = "a stream" if info.length is None else count_of(info.length, "sample")
     yield "dataset", f"{roots}, {size}"
-    if any(root["processed"] for root in info["roots"]):
+    if any(root.processed for root in info.roots):
         yield "indices", "those of the processed data: its rows were not made one for one from yours"
-    settings = [f"batch size {info['batch_size']}"] * bool(info["batch_size"]) + [count_of(info["workers"], "worker")]
-    yield "sampler", ", ".join([" over ".join(layer["kind"] for layer in info["chain"]) or "none", *settings])
+    settings = [f"batch size {info.batch_size}"] if info.batch_size else []
+    settings.append(count_of(info.workers, "worker"))
+    yield "sampler", ", ".join([" over ".join(layer.kind for layer in info.chain) or "none", *settings])
     if uses := structures_of(run, loader):
         yield "batch", describe(uses[0].structure, uses[0].shapes, with_types=True)
     yield from _epoch_facts(run, loader)

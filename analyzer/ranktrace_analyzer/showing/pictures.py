@@ -1,65 +1,40 @@
 """The run at a glance, in bins, so that a page has one size whatever the run's."""
 
-from dataclasses import dataclass
-
 import numpy as np
 import polars as pl
 
-from ranktrace_analyzer.derived.loaders.epochs import Epoch, Loader, loaders, used_loaders
-from ranktrace_analyzer.derived.loaders.passes import Pass
-from ranktrace_analyzer.derived.loaders.steps import BATCH, batches_of
+from ranktrace.format.events import Model
+from ranktrace_analyzer.derived.loaders.epochs import Epoch, Loader, used_loaders
+from ranktrace_analyzer.derived.loaders.steps import BATCH, batches_of, steps_taken
 from ranktrace_analyzer.derived.samples.tally import tally_of
-from ranktrace_analyzer.derived.tokens.scan import Scan, scans
-from ranktrace_analyzer.derived.tokens.summary import TokenSummary, token_summary
+from ranktrace_analyzer.derived.tokens.scan import scan_of
+from ranktrace_analyzer.derived.tokens.scanned import Scan
+from ranktrace_analyzer.derived.tokens.summary import token_summary
 from ranktrace_analyzer.findings.evidence import Coverage
+from ranktrace_analyzer.findings.pictures import Heat, Lengths, Overview, Pictures, shade
 from ranktrace_analyzer.findings.wording import count_of
 from ranktrace_analyzer.reading.run import Run
-from ranktrace_analyzer.rendering.html_evidence import Heat, shade
 
 MOST_LOADERS = 4
 _ROWS, _COLUMNS, _LENGTH_BINS = 16, 80, 32
 
 
-@dataclass
-class Lengths:
-    """How many rows have each length, in equal bins up to the longest."""
-
-    noun: str
-    bins: list[tuple[int, int, int]]  # shortest, longest and count
-
-
-@dataclass
-class Pictures:
-    name: str
-    trains: bool
-    about: list[str]
-    heat: Heat | None
-    coverage: Coverage | None
-    tokens: TokenSummary | None
-    lengths: Lengths | None
-
-
 def run_facts(run: Run) -> dict[str, str]:
     facts = {"ranks": f"{len(run.ranks):,} of {run.world:,}" if run.missing_ranks else f"{run.world:,}"}
     if not run.is_excerpt:
-        trained = [each for loader in loaders(run) if loader.phase == "train" for each in _passes(loader)]
-        if (last := max((each.last_step for each in trained), default=1)) > 1:
-            facts["last step"] = f"{last:,}"
+        if steps := steps_taken(run):
+            facts["steps"] = f"{steps:,}"
         samples = run.table("batches", "samples")["samples"].cast(pl.Int64)
         facts |= {"batches": f"{len(samples):,}", "samples delivered": f"{samples.sum():,}"}
-    if models := run.processes[run.ranks[0]].events("model"):
-        facts["model"] = models[0]["kind"]
+    if models := run.processes[run.ranks[0]].all(Model):
+        facts["model"] = models[0].kind
     return facts
-
-
-def _passes(loader: Loader) -> list[Pass]:
-    return [each for epoch in loader.epochs for each in epoch.passes.values() if each.batches]
 
 
 def _about(loader: Loader) -> list[str]:
     info = loader.first.info
-    size = "a stream" if info["length"] is None else count_of(info["length"], "sample")
-    samplers = " > ".join(layer["kind"] for layer in info["chain"])
+    size = "a stream" if info.length is None else count_of(info.length, "sample")
+    samplers = " > ".join(layer.kind for layer in info.chain)
     epochs = count_of(len(loader.epochs), "epoch" if loader.phase == "train" else "pass")
     return list(filter(None, [loader.site, size, samplers, epochs]))
 
@@ -78,7 +53,7 @@ def _amounts(batches: pl.DataFrame, scan: Scan | None) -> tuple[str, pl.DataFram
     """What to count, and the batches with their `amount` of it."""
     if scan is None:
         return "samples", batches.with_columns(amount=pl.col("samples").cast(pl.Int64))
-    noun, column = ("target tokens", "targets") if scan.sums["labelled rows"] else ("tokens", "length")
+    noun, column = ("target tokens", "targets") if scan.counts.labelled_rows else ("tokens", "length")
     parts = [part.group_by(BATCH).agg(amount=pl.col(column).clip(0).cast(pl.Int64).sum()) for part in scan.parts]
     sums = pl.concat(parts).group_by(BATCH).sum()
     if column == "targets" and scan.loader.phase == "train":
@@ -107,13 +82,14 @@ def _heat(run: Run, loader: Loader, scan: Scan | None) -> Heat | None:
     )
     shaded = amount.filter(pl.col("empty") == 0)
     least, most = cells.select(shaded.min(), most=shaded.max()).fill_null(0).row(0)
-    rows = [f"rank{'s' * ('-' in name)} {name}" for name in rows]
+    rows = [f"{'ranks' if '-' in name else 'rank'} {name}" for name in rows]
     # An average would hide one empty batch among thousands.
     drawn = [
         (row, column, 0 if empty else shade(mean, most), f"{rows[row]}, {axis} {columns[column]}: {mean:,.0f}")
         for row, column, mean, empty in cells.iter_rows()
     ]
-    title += " (each cell is a mean)" * (height * width > 1)
+    if height * width > 1:
+        title += " (each cell is a mean)"
     return Heat(title, rows, columns, drawn, least, most, "a batch with none", axis)
 
 
@@ -135,13 +111,14 @@ def _lengths(scan: Scan) -> Lengths | None:
     return Lengths(noun, list(zip(edges[:-1].tolist(), (edges[1:] - 1).tolist(), counts.tolist())))
 
 
-def overview(run: Run) -> tuple[list[Pictures], int]:
-    """Pictures of the first loaders, training first, and how many are left out. An excerpt would give false ones."""
+def overview(run: Run) -> Overview:
+    """With pictures of the first loaders, training first. An excerpt would give false ones."""
     chosen = [] if run.is_excerpt else sorted(used_loaders(run), key=lambda loader: loader.phase != "train")
     found = []
     for loader in chosen[:MOST_LOADERS]:
-        scan = next((scan for scan in scans(run) if scan.loader is loader and scan.parts), None)
+        scan = scan_of(run, loader)
         heat, coverage = _heat(run, loader, scan), _coverage(run, loader.epochs)
         tokens, lengths = (token_summary(run, loader), _lengths(scan)) if scan else (None, None)
         found.append(Pictures(loader.name, loader.phase == "train", _about(loader), heat, coverage, tokens, lengths))
-    return found, len(chosen) - len(found)
+    versions = [f"{name} {version}" for name, version in run.info.versions.items()]
+    return Overview(run_facts(run), versions, found, len(chosen) - len(found), run.is_excerpt)

@@ -4,9 +4,10 @@ from collections.abc import Iterator
 
 import polars as pl
 
+from ranktrace.format.tables import REMOVED, UNKNOWN_ROW
 from ranktrace_analyzer.derived.loaders.epochs import Epoch, epoch_of_pass, loaders
 from ranktrace_analyzer.derived.loaders.steps import BATCH, batches_of, step_of
-from ranktrace_analyzer.derived.samples.deliveries import REMOVED, as_recorded, deliveries
+from ranktrace_analyzer.derived.samples.deliveries import as_recorded, deliveries
 from ranktrace_analyzer.derived.samples.indices import keyed_passes
 from ranktrace_analyzer.derived.tokens.strips import strips_of
 from ranktrace_analyzer.errors import RanktraceError
@@ -28,7 +29,7 @@ def _places(run: Run, found: list[tuple[Epoch, dict]]) -> Table:
     versions: dict[int, int] = {}
     for number, (epoch, each) in enumerate(found[:_SHOWN_PLACES]):
         step = step_of(run, each["rank"], epoch.passes[each["rank"]].id, each["batch"])
-        row = "removed" if each["row"] == REMOVED else "?" if each["row"] < 0 else each["row"]
+        row = {REMOVED: "removed", UNKNOWN_ROW: "?"}.get(each["row"], each["row"])
         version = f"version {versions.setdefault(each['content'], len(versions) + 1)}" if each["content"] else "unknown"
         cells = (each["rank"], step if epoch.phase == "train" else "-", each["batch"], row, version)
         rows[f"{number + 1}. {epoch.label}"] = list(map(str, cells))
@@ -47,17 +48,19 @@ def sample_sections(run: Run, sample: str, rank: int | None) -> Iterator[Section
     is_index = sample.isascii() and sample.isdecimal() and int(sample) < 2**63
     wanted = pl.col("sample") == int(sample) if is_index else pl.col("id") == sample
     wanted &= pl.lit(True) if rank is None else pl.col("rank") == rank
-    columns = ("batch", "slot", "row", "sample", "content", *["id"] * (not is_index or bool(run.info["id_field"])))
+    columns: tuple[str, ...] = ("batch", "slot", "row", "sample", "content")
+    if run.info.id_field or not is_index:
+        columns += ("id",)
     shown = False
     for loader in loaders(run):
         is_keyed = (loader.first.rank, loader.first.id) in keyed_passes(run)
         frames = ((epoch, _drawn(run, epoch, is_keyed, columns).filter(wanted)) for epoch in loader.epochs)
         if found := [(epoch, each) for epoch, frame in frames for each in frame.iter_rows(named=True)]:
             shown, first = True, found[0][1]
-            name = ", ".join(
-                [f"sample {first['sample']}"] * (first["sample"] >= 0)
-                + [f"id {first.get('id')}"] * bool(first.get("id"))
-            )
+            names = [f"sample {first['sample']}"] if first["sample"] >= 0 else []
+            if first.get("id"):
+                names.append(f"id {first['id']}")
+            name = ", ".join(names)
             yield f"{loader.name} {name}: {count_of(len(found), 'delivery', 'deliveries')}", [_places(run, found)]
             versions = {each["content"]: (epoch, each) for epoch, each in reversed(found)}
             contents = list(dict.fromkeys(each["content"] for _, each in found))[:_SHOWN_VERSIONS]
@@ -65,7 +68,7 @@ def sample_sections(run: Run, sample: str, rank: int | None) -> Iterator[Section
                 if text := _text(run, *versions[content]):
                     yield f"text of version {number}", text
     if not shown:
-        streams = any(loader.first.info["stream"] for loader in loaders(run))
+        streams = any(loader.first.info.stream for loader in loaders(run))
         hint = ". A stream has no indices: use --step, or record with --id-field" if streams else ""
         raise RanktraceError(f"sample {sample} was not delivered{'' if rank is None else f' to rank {rank}'}{hint}")
 
@@ -92,7 +95,7 @@ def step_sections(run: Run, step: int, rank: int | None) -> Iterator[Section]:
         raise RanktraceError(f"no batch was used in step {step}{'' if rank is None else f' on rank {rank}'}; {known}")
     lines, texts = [], []
     in_epoch: dict[Epoch, pl.DataFrame] = {}
-    columns = ("batch", "slot", "sample", *["id"] * bool(run.info["id_field"]))
+    columns = ("batch", "slot", "sample", "id") if run.info.id_field else ("batch", "slot", "sample")
     for (own_rank,), batches in chosen.group_by("rank", maintain_order=True):
         counts = _token_counts(run, own_rank, batches)
         for _, pass_id, batch, _ in batches.iter_rows():

@@ -9,12 +9,17 @@ from typing import Any
 
 from ranktrace.capture.passes import Captured, Pass
 from ranktrace.capture.predictions import record_column
-from ranktrace.hooks.loader import new_pass
+from ranktrace.format.events import StateLoaded
+from ranktrace.hooks.loader import LoaderWrapper, new_pass
 from ranktrace.hooks.saving import note_state
-from ranktrace.runtime import state
+from ranktrace.runtime import guard, state
 from ranktrace.runtime.patching import Watch, replace, watch
 from ranktrace.runtime.recording import Recording
+from ranktrace.runtime.stacks import Stack
 from ranktrace.tensors.columns import columns_of
+
+HOOKS = {"accelerate.accelerator": "install_accelerator", "accelerate.data_loader": "install_loaders"}
+STACK = Stack(packages=("accelerate",), stream_padders=("IterableDatasetShard",))
 
 
 def install_loaders(module: ModuleType) -> None:
@@ -27,8 +32,8 @@ def install_accelerator(module: ModuleType) -> None:
     watch(module.Accelerator, "load_state", _state_loaded)
 
 
-class _Wrapper:
-    """One iteration of an Accelerate loader. The loader hook hands it the batches of the torch loader inside."""
+class _Wrapper(LoaderWrapper):
+    """One iteration of an Accelerate loader."""
 
     def __init__(self, recording: Recording, loader: Any) -> None:
         self._loader = loader
@@ -40,16 +45,16 @@ class _Wrapper:
             self.current = new_pass(recording, vars(loader).get("base_dataloader", loader))
             # The inner loader's length counts the batches of all ranks.
             self.current.loader = dataclasses.replace(self.current.loader, length=None)
-            self.current.description |= {"source": "dispatch", "skipped": loader.skip_batches}
+            self.current.about.source, self.current.about.skipped = "dispatch", loader.skip_batches
 
     def adopt(self, inner: Pass) -> Pass:
         if self._dispatches and self.current is not None:
-            self.current.description["chain"] = inner.description["chain"]
+            self.current.about.chain = inner.about.chain
             self.current.begin()
-            inner.description["feeds"] = [self.current.id]
+            inner.about.feeds = [self.current.id]
         elif self.current is None:
             self.current = inner
-            inner.description["skipped"] = inner.description.get("skipped", 0) + self._loader.skip_batches
+            inner.about.skipped += self._loader.skip_batches
         return inner
 
     def hold(self, captured: Captured) -> bool:
@@ -78,7 +83,7 @@ def _wrap_iter(original: Callable[[Any], Iterator[Any]]) -> Callable[[Any], Iter
     def iterate(loader: Any) -> Iterator[Any]:
         thread, batches = state.thread, original(loader)
         watched = state.recording is not None and not thread.in_fetch and thread.wrapper is None
-        wrapper = state.attempt(_Wrapper, state.recording, loader) if watched else None
+        wrapper = guard.attempt(_Wrapper, state.recording, loader) if watched else None
         if wrapper is None:
             yield from batches
             return
@@ -90,10 +95,10 @@ def _wrap_iter(original: Callable[[Any], Iterator[Any]]) -> Callable[[Any], Iter
                 break
             finally:
                 thread.wrapper = None
-            state.attempt(wrapper.deliver, batch)
+            guard.attempt(wrapper.deliver, batch)
             yield batch
             del batch
-        state.attempt(wrapper.end)
+        guard.attempt(wrapper.end)
 
     return iterate
 
@@ -109,4 +114,4 @@ def _gathered(recording: Recording, accelerator: Any, tensor: Any) -> None:
 
 def _state_loaded(recording: Recording, *args: Any, **kwargs: Any) -> Watch:
     if (yield).error is None:
-        note_state(recording, "restore", None)
+        note_state(recording, StateLoaded, None)

@@ -12,10 +12,15 @@ import numpy as np
 
 from ranktrace.capture import datasets as views
 from ranktrace.capture.datasets import BLOCK, LARGEST_COPY, View, Whole, grouped, new_root, select, select_range
+from ranktrace.format.events import Filter
 from ranktrace.runtime.patching import Watch, watch
 from ranktrace.runtime.recording import Recording
 from ranktrace.runtime.side_table import SideTable
 from ranktrace.runtime.sites import caller, is_library, module_of, user_site
+from ranktrace.runtime.stacks import Stack
+
+HOOKS = {"datasets.arrow_dataset": "install"}
+STACK = Stack(versions=("datasets",), serialisers=("datasets.",), sampler_links=("_ex_iterable", "ex_iterable"))
 
 MOST_NAMED = 1000
 KEPT_INDICES = 2**23  # copied in all, for the tables that outlive the datasets that they were made from
@@ -136,13 +141,5 @@ def _filtered(recording: Recording, dataset: Any, /, *args: Any, **kwargs: Any) 
     result, error = yield
     if error is None and len(result) < len(dataset):
         before, after = _view_of(dataset), _view_of(result)
-        recording.event(
-            "filter",
-            root=before.roots[0].describe(),
-            before=len(dataset),
-            after=len(result),
-            removed=_removed(before, after),
-            library=library,
-            site=site,
-            description=kwargs.get("desc"),
-        )
+        root, removed = before.roots[0], _removed(before, after)
+        recording.event(Filter(root, len(dataset), len(result), removed, library, site, kwargs.get("desc")))

@@ -7,6 +7,14 @@ from typing import Any
 from ranktrace.capture.predictions import record_result
 from ranktrace.runtime.patching import Watch, watch
 from ranktrace.runtime.recording import Recording
+from ranktrace.runtime.stacks import Stack
+
+HOOKS = {
+    "lightning.pytorch.trainer.trainer": "install",
+    "pytorch_lightning.trainer.trainer": "install",
+    "lightning_fabric": "",
+}
+STACK = Stack(packages=("lightning", "pytorch_lightning", "lightning_fabric"))
 
 
 def install(module: ModuleType) -> None:

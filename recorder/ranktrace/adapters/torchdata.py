@@ -4,11 +4,16 @@ import sys
 from types import ModuleType
 from typing import Any
 
+from ranktrace.format.events import StateLoaded, StateSaved
 from ranktrace.hooks.fetch import watch_worker
 from ranktrace.hooks.saving import note_state
 from ranktrace.runtime import state
 from ranktrace.runtime.patching import Watch, replace, watch
 from ranktrace.runtime.recording import Recording
+from ranktrace.runtime.stacks import Stack
+
+HOOKS = {"torchdata.stateful_dataloader.stateful_dataloader": "install"}
+STACK = Stack(packages=("torchdata",))
 
 
 def install(module: ModuleType) -> None:
@@ -27,8 +32,8 @@ def _iterator_built(recording: Recording, loader: Any) -> Watch:
 def _state_saved(recording: Recording, loader: Any) -> None:
     # Accelerate asks at every batch, whether or not the job will save.
     if state.thread.wrapper is None and recording.latest is not None:
-        note_state(recording, "checkpoint", None, loader=True)
+        note_state(recording, StateSaved, None, loader=True)
 
 
 def _state_loaded(recording: Recording, *args: Any, **kwargs: Any) -> None:
-    note_state(recording, "restore", None, loader=True)
+    note_state(recording, StateLoaded, None, loader=True)

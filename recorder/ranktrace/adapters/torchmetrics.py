@@ -7,10 +7,13 @@ from typing import Any
 
 import torch
 
+from ranktrace.format.events import Metric
 from ranktrace.runtime import patching, state
 from ranktrace.runtime.patching import replace, stand_in, watch, watched_call
 from ranktrace.runtime.recording import Recording
 from ranktrace.runtime.side_table import SideTable
+
+HOOKS = {"torchmetrics.metric": "install"}
 
 # For each metric: the pass that it was last updated in, and the rows that it was given from each batch.
 _updates: SideTable[tuple[int, dict[int, int]]] = SideTable()
@@ -53,4 +56,4 @@ def _updated(metric: Any, recording: Recording, /, *args: Any, **kwargs: Any) ->
 
 def _merged(recording: Recording, metric: Any, /, *args: Any, **kwargs: Any) -> None:
     if updates := _updates.get(metric):
-        recording.event("metric", kind=type(metric).__name__, pass_id=updates[0], rows=sum(updates[1].values()))
+        recording.event(Metric(type(metric).__name__, pass_id=updates[0], rows=sum(updates[1].values())))

@@ -7,6 +7,15 @@ from ranktrace.capture import tokenizer_facts
 from ranktrace.runtime import state
 from ranktrace.runtime.patching import Watch, watch
 from ranktrace.runtime.recording import Recording
+from ranktrace.runtime.stacks import Stack
+
+HOOKS = {
+    "transformers.generation.utils": "install_generation",
+    "transformers.modeling_utils": "install_models",
+    "transformers.tokenization_utils_base": "install_tokenizers",
+    "transformers.trainer": "install_trainer",
+}
+STACK = Stack(packages=("transformers",), versions=("trl",))
 
 
 def install_tokenizers(module: ModuleType) -> None:

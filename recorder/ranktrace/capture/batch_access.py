@@ -8,6 +8,7 @@ import linecache
 from types import FrameType
 from typing import Any
 
+from ranktrace.format.events import Misuse
 from ranktrace.tensors.containers import attributes_of, entries_of, mapping_of
 
 Outline = tuple[str, frozenset[str]]
@@ -35,7 +36,7 @@ def _is_batch(value: Any, outline: Outline) -> bool:
     kind, names = outline_of({"": found[0]}, [str(key) for key, _ in found[1] if isinstance(key, (str, int))])
     # A step may have popped fields, or added some.
     return kind == outline[0] and (
-        names == outline[1] or kind == "dict" and 2 * len(names & outline[1]) >= len(names) > 0
+        names == outline[1] or (kind == "dict" and 2 * len(names & outline[1]) >= len(names) > 0)
     )
 
 
@@ -57,7 +58,7 @@ def _lookup(node: ast.AST) -> tuple[ast.AST, str] | None:
 
 def _misuse_in(
     nodes: list[Any], error: BaseException, signs: list[str], frame: FrameType, line: int, outline: Outline
-) -> dict[str, Any] | None:
+) -> Misuse | None:
     def is_batch(node: ast.AST) -> bool:
         return _is_batch(_resolve(node, frame), outline)
 
@@ -66,8 +67,8 @@ def _misuse_in(
     )
     for at, _, key in lookups:
         missing = isinstance(error, KeyError) and error.args[:1] == (key,)
-        if at == line and (missing or isinstance(error, TypeError) and outline[0] != "dict"):
-            return {"how": "key", "key": key, "wanted": list(dict.fromkeys(key for *_, key in lookups))}
+        if at == line and (missing or (isinstance(error, TypeError) and outline[0] != "dict")):
+            return Misuse("key", key, wanted=list(dict.fromkeys(key for *_, key in lookups)))
     for node in (node for node in nodes if node.lineno <= line <= node.end_lineno):
         if (
             isinstance(node, ast.Attribute)
@@ -75,13 +76,13 @@ def _misuse_in(
             and error.name == node.attr
             and is_batch(node.value)
         ):
-            return {"how": "attribute", "key": node.attr}
+            return Misuse("attribute", node.attr)
         if (
             isinstance(node, ast.Call)
             and "keywords" in signs
             and any(k.arg is None and is_batch(k.value) for k in node.keywords)
         ):
-            return {"how": "keywords"}
+            return Misuse("keywords")
         if "unpack" in signs and node.lineno == line:
             target = (
                 node.targets[0]
@@ -91,15 +92,15 @@ def _misuse_in(
             if isinstance(node, ast.For) and isinstance(target, ast.Tuple) and isinstance(target.elts[-1], ast.Tuple):
                 target = target.elts[-1]  # for i, (x, y) in enumerate(loader)
             if isinstance(target, ast.Tuple) and len(target.elts) != len(outline[1]):
-                return {"how": "unpack", "count": len(target.elts)}
+                return Misuse("unpack", count=len(target.elts))
     return None
 
 
 def find_misuse(
     error: BaseException, signs: list[str], stack: list[tuple[FrameType, int]], outline: Outline
-) -> dict[str, Any] | None:
+) -> Misuse | None:
     if "no-loss" in signs:
-        return {"how": "key", "key": "labels", "wanted": ["labels"]} if "labels" not in outline[1] else None
+        return Misuse("key", "labels", wanted=["labels"]) if "labels" not in outline[1] else None
     if not isinstance(error, (KeyError, TypeError, AttributeError, ValueError)):
         return None
     # A call's bad keywords surface a few frames below the line that passed them.

@@ -1,21 +1,15 @@
 """Finds each sample's bytes in a collated batch, because a collator may sort, pad, join or drop samples."""
 
-from typing import NamedTuple
+from ranktrace.encode.records import Place
 
 
-class Place(NamedTuple):
-    row: int
-    start: int
-    length: int
-
-
-def locate(samples: list[bytes | None], batch: bytes, rows: int, item: int) -> tuple[list[Place | None], bool] | None:
+def locate(samples: list[bytes], batch: bytes, rows: int, item: int) -> tuple[list[Place | None], bool] | None:
     """Each sample's place, counted in items of `item` bytes, and whether all the rest of the batch is padding.
 
     None if the samples do not account for every row.
     """
     width = len(batch) // rows
-    needles = [(sample or b"")[:width] for sample in samples]  # a long sample may have been truncated
+    needles = [sample[:width] for sample in samples]  # a long sample may have been truncated
     starts = _in_own_rows(needles, batch, width, item) if rows == len(samples) else None
     starts = starts or _end_to_end(needles, batch, width) or _anywhere(needles, batch, width, item)
     spans = sorted((start, start + len(needle)) for start, needle in zip(starts, needles) if start is not None)

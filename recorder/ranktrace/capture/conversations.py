@@ -1,16 +1,12 @@
 """Reads the roles, and nothing else, of conversation-shaped values."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ranktrace.format.arrow import build
+from ranktrace.runtime.recording import Recording
 from ranktrace.tensors.containers import mapping_of
-
-if TYPE_CHECKING:
-    from ranktrace.runtime.recording import Recording
 
 _TURN_KEYS = (("role", "content"), ("from", "value"), ("role", "tool_calls"))
 _LONGEST_ROLE = 20

@@ -9,12 +9,13 @@ import sys
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from ranktrace.encode.records import Resolved
 from ranktrace.format.digest import digest_pieces
+from ranktrace.format.events import Root
 from ranktrace.runtime.side_table import SideTable
 
 BLOCK = 2**17  # positions that are resolved at once
@@ -22,21 +23,7 @@ LARGEST_COPY = 2**17  # indices of one selection
 LARGEST_READ_VIEW = 4_000_000  # a longer one is known by evenly spaced positions
 _MOST_PRINTS, _PRINTED_ITEMS = 2**16, 16
 
-Resolved = tuple[np.ndarray, np.ndarray]  # each position's root, as a place in `roots`, and its index there
 Reader = Callable[[Any, np.ndarray], np.ndarray]
-
-
-@dataclass(frozen=True, eq=False)
-class Root:
-    """A dataset whose indices name samples."""
-
-    kind: str
-    length: int | None
-    ordinal: int  # among roots of this kind and length, so that ranks that build the same datasets agree
-    processed: bool = False  # its rows were made from the user's rows, but not one for one
-
-    def describe(self) -> dict[str, Any]:
-        return {"kind": self.kind, "length": self.length, "ordinal": self.ordinal, "processed": self.processed}
 
 
 class View:

@@ -1,23 +1,20 @@
 """Describes an exception: its frames, and a bounded summary of their locals. No method of a local is ever called."""
 
-from __future__ import annotations
-
 import itertools
 import linecache
 import re
+import sys
 import traceback
 from types import FrameType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from ranktrace.capture.batch_access import find_misuse
+from ranktrace.capture.batch_access import find_misuse, outline_of
 from ranktrace.capture.conversations import id_of, record_conversations, roles_in
-from ranktrace.runtime.sites import is_library, is_recorder
+from ranktrace.format.events import Local, Raised
+from ranktrace.runtime.recording import MOST_FRAMES, Recording, describe_frame
+from ranktrace.runtime.sites import is_recorder
 from ranktrace.tensors.containers import attributes_of, is_array, mapping_of
 
-if TYPE_CHECKING:
-    from ranktrace.runtime.recording import Recording
-
-MOST_FRAMES = 40
 FRAMES_WITH_LOCALS = 8
 MOST_LOCALS = 40
 LONGEST_MESSAGE = 2000
@@ -34,41 +31,28 @@ _SIGNS = {
 }
 
 
-def _frame(frame: FrameType, line: int) -> dict[str, Any]:
-    path = frame.f_code.co_filename
-    return {"file": path, "line": line, "function": frame.f_code.co_name, "library": is_library(path)}
-
-
-def describe_stack(frame: FrameType | None) -> list[dict[str, Any]]:
-    stack = traceback.walk_stack(frame) if frame else ()
-    frames = [_frame(*entry) for entry in stack if not is_recorder(entry[0].f_code.co_filename)]
-    return frames[:MOST_FRAMES][::-1]
-
-
-def _summarise(value: Any, deep: bool = True) -> dict[str, Any]:
-    summary: dict[str, Any] = {"type": type(value).__name__}
+def _summarise(value: Any, deep: bool = True) -> Local:
+    summary = Local(type(value).__name__)
     if type(value) in (int, bool):
-        if abs(value) < 2**63:
-            summary["value"] = value
-        return summary
-    if type(value) in (list, tuple, dict, set, str, range):
-        summary["length"] = len(value)
+        summary.value = value if abs(value) < 2**63 else None
+    elif type(value) in (list, tuple, dict, set, str, range):
+        summary.length = len(value)
     elif type(value).__module__ in ("torch", "numpy") and is_array(value) and not getattr(value, "is_nested", False):
-        summary["length"] = int(value.shape[0]) if value.ndim else 1
+        summary.length = int(value.shape[0]) if value.ndim else 1
     elif deep and (attributes := attributes_of(value)):
-        summary["sampler"] = any(
-            re.search("Sampler|Packer|Planner|Batcher", kind.__name__) for kind in type(value).__mro__
+        summary.sampler = any(
+            re.search("Sampler|Packer|Planner|Batcher", each.__name__) for each in type(value).__mro__
         )
-        summary["attributes"] = _summarise_all(attributes, deep=False)
+        summary.attributes = dict(_summarise_all(attributes, deep=False))
     if roles := roles_in(value):
-        summary |= {"roles": roles, "id": id_of(value, "id")}
+        summary.roles, summary.id = roles, id_of(value, "id")
     return summary
 
 
-def _summarise_all(variables: Any, deep: bool = True) -> dict[str, Any]:
+def _summarise_all(variables: Any, deep: bool = True) -> dict[str, Local]:
     named = ((name, value) for name, value in list(variables.items()) if type(name) is str and name[:2] != "__")
     summaries = ((name, _summarise(value, deep)) for name, value in named)
-    return dict(itertools.islice((entry for entry in summaries if len(entry[1]) > 1), MOST_LOCALS))
+    return dict(itertools.islice(((name, own) for name, own in summaries if own != Local(own.type)), MOST_LOCALS))
 
 
 def _fetched_index(frames: list[FrameType]) -> int | None:
@@ -95,29 +79,38 @@ def _record_collection(frames: list[FrameType], recording: Recording) -> None:
         record_conversations(recording, name, value, "id")
 
 
-def describe_failure(error: BaseException, recording: Recording | None) -> dict[str, Any]:
+def describe_failure(error: BaseException, how: str, recording: Recording | None = None) -> Raised:
     """Pass no recording for an exception inside a fetch, where the sample is known and the batch does not exist."""
     stack = [entry for entry in traceback.walk_tb(error.__traceback__) if not is_recorder(entry[0].f_code.co_filename)]
     stack = stack[-MOST_FRAMES:]
-    live = [frame for frame, _ in stack]
-    frames = [_frame(*entry) for entry in stack]
-    own = [index for index, frame in enumerate(frames) if not frame["library"]]
+    live, frames = [frame for frame, _ in stack], [describe_frame(*entry) for entry in stack]
+    own = [index for index, frame in enumerate(frames) if not frame.library]
     for index in {*own[-FRAMES_WITH_LOCALS:], *range(len(frames))[-FRAMES_WITH_LOCALS:]}:
-        frames[index]["source"] = linecache.getline(frames[index]["file"], frames[index]["line"]).strip()[:200]
-        frames[index]["locals"] = _summarise_all(live[index].f_locals)
+        frames[index].source = linecache.getline(frames[index].file, frames[index].line or 0).strip()[:200]
+        frames[index].locals = _summarise_all(live[index].f_locals)
     # The traceback module copes with an exception whose __str__ raises.
     message = "".join(traceback.format_exception_only(type(error), error)).partition(": ")[2].strip()
     signs = [sign for sign, pattern in _SIGNS.items() if re.search(pattern, message)]
-    index = _fetched_index(live)
-    misuse = None
-    if recording is not None and index is None:
+    step, place = (recording.step, recording.place) if recording else (0, (-1, -1))
+    raised = Raised(how, step, place, type(error).__name__, message[:LONGEST_MESSAGE], signs, frames)
+    raised.index = _fetched_index(live)
+    if recording is not None and raised.index is None:
         _record_collection(live, recording)
-        misuse = find_misuse(error, signs, stack, recording.latest.outline) if recording.latest else None
-    return {
-        "type": type(error).__name__,
-        "message": message[:LONGEST_MESSAGE],
-        "signs": signs,
-        "frames": frames,
-        "index": index,
-        "misuse": misuse,
-    }
+        if batch := recording.latest:
+            raised.misuse = find_misuse(error, signs, stack, outline_of(batch.containers, batch.paths))
+    return raised
+
+
+def record_failure(recording: Recording, error: BaseException, how: str) -> None:
+    """Several hooks may see one exception, and only the first records it."""
+    if recording.is_new("failure", id(error), id(type(error))):
+        recording.event(describe_failure(error, how, recording))
+
+
+def end_recording(recording: Recording, error: BaseException | None = None) -> None:
+    # A script may have replaced sys.excepthook, but Python keeps its uncaught exception all the same.
+    interactive = hasattr(sys, "ps1") or "IPython" in sys.modules or "pytest" in sys.modules
+    error = error or (None if interactive else getattr(sys, "last_value", None))
+    if error is not None and not (isinstance(error, SystemExit) and not error.code):
+        record_failure(recording, error, "uncaught")
+    recording.close()

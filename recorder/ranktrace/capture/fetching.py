@@ -3,55 +3,37 @@
 import array
 import functools
 import gc
-import itertools
 import marshal
+from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 
-from ranktrace.capture.collated_rows import Place, locate
+from ranktrace.capture.collated_rows import locate
 from ranktrace.capture.conversations import roles_in
-from ranktrace.encode.fields import TOKEN_NAME, sides_of
-from ranktrace.format.digest import BLOCK_WORDS, digest_bytes, digest_pieces, digest_text, flat_pieces
-from ranktrace.runtime import state
+from ranktrace.encode.records import Fetched
+from ranktrace.format.digest import BLOCK_WORDS, digest_bytes, digest_rows, digest_text, flat_pieces
+from ranktrace.runtime import guard, state
 from ranktrace.runtime.disguise import uncounted
+from ranktrace.settings import Settings
 from ranktrace.tensors.containers import MOST_FIELDS, flatten, leaf_name, mapping_of
-from ranktrace.tensors.snapshot import dtype_name, host_bytes, is_plain
+from ranktrace.tensors.contents import Parts, content_and_tag, digest_field, digest_tokens, parts_of
+from ranktrace.tensors.field_names import INTEGERS, role_by_name, sides_of
+from ranktrace.tensors.snapshot import dtype_name, host_bytes, is_plain, take
 
+_STACKED_BYTES = 2**15  # a larger array is digested at once, and not together with those of the other samples
 _MOST_NESTING = 8
 _SEARCHED_BYTES = 2**22  # samples are not looked for in a larger field
 _TRUSTED_AFTER, _CHECKED_EVERY = 32, 16
 _MOST_MISSES = 8  # after so many batches in a row whose samples were not found, the collator evidently rewrites them
 
 
-@dataclass
-class Fetched:
-    """Plain values only: this is pickled along with a worker's batch."""
-
-    worker: int = -1
-    count: int | None = None
-    contents: list[int] | None = None  # set only where a collator of the job's own may hide the samples
-    tags: list[int] | None = None
-    ids: list[str | None] | None = None
-    roles: list[str | None] | None = None
-    paired: bool = False
-    field: str | None = None  # the batch field in which the samples were found
-    time_major: bool = False  # they were found in its columns
-    places: list[Place | None] | None = None
-    in_order: bool = False  # each sample has its own row, though it was not looked for
-    exact: bool = False  # what the samples leave of that field is padding
-    random: dict[str, tuple[int, bool]] | None = None
-    failure: dict[str, Any] | None = None
-    fault: tuple[str, str] | None = None  # where the recorder itself failed in a worker, and with what
-
-
 def _is_readable(value: Any) -> bool:
     if isinstance(value, torch.Tensor):
         return value.is_cpu and is_plain(value)
-    return isinstance(value, (np.ndarray, np.generic)) and value.dtype.kind != "O"
+    return isinstance(value, (np.ndarray, np.generic)) and value.dtype.kind in "biuf"
 
 
 def _bytes_of(value: Any) -> bytes:
@@ -59,7 +41,7 @@ def _bytes_of(value: Any) -> bytes:
 
 
 def _as_array(value: Any) -> Any:
-    """A tensor or an array that can be read, or a list of numbers as a collator would store it; otherwise None."""
+    """A list of numbers as a collator would store it; a tensor or an array as it is; otherwise None."""
     if type(value) is list and value and type(value[0]) in (int, float):
         try:
             code, dtype = ("q", np.int64) if type(value[0]) is int else ("f", np.float32)
@@ -69,37 +51,31 @@ def _as_array(value: Any) -> Any:
     return value if _is_readable(value) else None
 
 
-def _read_array(value: Any, room: int) -> tuple[int, bytes]:
-    """An array's digest, and as many of its first bytes as there is `room` for."""
+def _as_numpy(value: Any) -> Any:
+    """Of a row of tokens, or its mask."""
+    return take(value).array().ravel() if isinstance(value, torch.Tensor) else _as_array(value)
+
+
+def _first_bytes(value: Any, room: int) -> bytes:
     if value.nbytes <= room:
-        data = _bytes_of(value)
-        return digest_bytes(data), data
-    pieces = map(_bytes_of, flat_pieces(value.detach() if isinstance(value, torch.Tensor) else value, BLOCK_WORDS))
-    first = next(pieces)
-    return digest_pieces(itertools.chain([first], pieces)), first[: room // 16 * 16]
+        return _bytes_of(value)
+    pieces = flat_pieces(value.detach() if isinstance(value, torch.Tensor) else value, BLOCK_WORDS)
+    return _bytes_of(next(pieces))[: room // 16 * 16]
 
 
-def _plain_bytes(value: Any) -> bytes | None:
-    """The bytes of text, or of built-in containers; None for anything else, or for a container that holds itself."""
-    if type(value) in (str, bytes) and len(value) > BLOCK_WORDS:
-        return (digest_text(value) if type(value) is str else digest_bytes(value)).to_bytes(8, "little")
+def _digest_plain(value: Any) -> int:
+    """Of text, or of built-in containers; 0 for anything else, or for a container that holds itself."""
+    if isinstance(value, (str, bytes)):
+        return digest_text(value) if isinstance(value, str) else digest_bytes(value)
     try:
-        if type(value) is not str:
-            marshal.dumps(value)
-            layer = [value]
-            for _ in range(_MOST_NESTING):
-                layer = gc.get_referents(*layer)
-            if layer:
-                return None
+        marshal.dumps(value)
+        layer = [value]
+        for _ in range(_MOST_NESTING):
+            layer = gc.get_referents(*layer)
         # Later versions depend on reference counts. This one would follow a cycle until memory ran out.
-        return marshal.dumps(value, 2)
+        return 0 if layer else digest_bytes(marshal.dumps(value, 2))
     except ValueError:
-        return None
-
-
-@functools.lru_cache(256)
-def _names_tokens(path: str) -> bool:
-    return bool(TOKEN_NAME.fullmatch(leaf_name(path)))
+        return 0
 
 
 def _fields_of(sample: Any) -> dict[str, Any]:
@@ -109,30 +85,49 @@ def _fields_of(sample: Any) -> dict[str, Any]:
     return flatten(sample)[1]
 
 
-def _digest_sample(fields: dict[str, Any], room: int) -> tuple[int, int, tuple[str, str, bytes] | None]:
-    """A sample's content and tag digests, and the field most likely to reach the batch unchanged."""
-    arrays, texts, scalars = [], [], []
-    main = None
-    opaque = False
-    for path, value in fields.items():
-        if type(value) in (int, float, bool, type(None)):
-            scalars.append(value)
-        elif (numbers := _as_array(value)) is not None:
-            if numbers.ndim == 0:
-                scalars.append(_bytes_of(numbers))
-                continue
-            digest, head = _read_array(numbers, room)
-            arrays.append(digest)
-            if main is None or (_names_tokens(path) and not _names_tokens(main[0])):
-                main = (path, dtype_name(numbers.dtype), head)
-        elif (text := _plain_bytes(value)) is not None:
-            texts.append(text)
-        else:
-            opaque = True
-    content, tag = (arrays, scalars + texts) if arrays else (texts, scalars) if texts else (scalars, [])
-    # An image that cannot be read here may be all that tells two samples apart.
-    content_digest = 0 if opaque or not content else digest_bytes(marshal.dumps(content, 2))
-    return content_digest, digest_bytes(marshal.dumps(tag, 2)) if tag else 0, main
+def _form_of(value: Any) -> tuple[str, tuple[int, ...]]:
+    """The type and shape that a value would have in a row of a batch."""
+    if type(value) is list and value and type(value[0]) in (int, float):
+        return "int64" if type(value[0]) is int else "float32", (len(value),)
+    if type(value) in (float, bool) or (type(value) is int and abs(value) < 2**63):
+        return type(value).__name__, ()
+    return (dtype_name(value.dtype), tuple(value.shape)) if _is_readable(value) else ("str", ())
+
+
+def _digest_values(parts: Parts, samples: list[dict[str, Any]], path: str) -> np.ndarray:
+    """One field of some samples that are alike. 0 stands for a value that cannot be read."""
+    values = [sample[path] for sample in samples]
+    dtype, shape = _form_of(values[0])
+    if not shape and dtype != "str":
+        return digest_rows(np.array([value.item() if hasattr(value, "item") else value for value in values]))
+    if path == parts.tokens:
+        masks = [_as_numpy(sample[parts.mask]) if parts.mask else None for sample in samples]
+        rows = list(map(_as_numpy, values))
+        if all(row is not None for row in rows):
+            return np.fromiter(map(digest_tokens, (row.ravel() for row in rows), masks), np.uint64)
+    arrays = list(map(_as_array, values))
+    if any(own is None for own in arrays):
+        return np.fromiter(map(_digest_plain, values), np.uint64)
+    snapshots = [take(own[None], _STACKED_BYTES) for own in arrays]
+    return digest_field(snapshots) if all(own.has_content for own in snapshots) else np.zeros(len(values), np.uint64)
+
+
+def _digest_samples(samples: list[dict[str, Any]], fetched: Fetched) -> Parts:
+    """Returns the parts of the first sample."""
+    alike: dict[Any, list[int]] = defaultdict(list)
+    for slot, sample in enumerate(samples):
+        described = [(path, *_form_of(value)) for path, value in sample.items() if value is not None]
+        alike[(parts_of(described), *[dtype for _, dtype, _ in described])].append(slot)
+    contents, tags = np.zeros((2, len(samples)), np.uint64)
+    for (parts, *_), slots in alike.items():
+        digests = functools.cache(functools.partial(_digest_values, parts, [samples[slot] for slot in slots]))
+        content, tags[slots] = content_and_tag(parts, digests, len(slots))
+        # An image that cannot be read here may be all that tells two samples apart.
+        for path in parts.content + parts.tag:
+            content = content * (digests(path) != 0)
+        contents[slots] = content
+    fetched.contents, fetched.tags = contents.tolist(), tags.tolist()
+    return next(iter(alike))[0]
 
 
 def _id_text(value: Any) -> str | None:
@@ -144,8 +139,8 @@ def _id_text(value: Any) -> str | None:
 class WatchedCollator:
     """Stands in for a fetcher's collate function, and notes the samples that it is given."""
 
-    def __init__(self, collate: Callable[[Any], Any], batched: bool, id_field: str | None) -> None:
-        self._collate, self._batched, self._id_field = collate, batched, id_field
+    def __init__(self, collate: Callable[[Any], Any], batched: bool, settings: Settings) -> None:
+        self._collate, self._batched, self._id_field = collate, batched, settings.id_field
         self._stacks = collate is torch.utils.data.default_collate or not batched
         self._may_converse = True
         self._misses = 0
@@ -155,13 +150,14 @@ class WatchedCollator:
     @uncounted
     def __call__(self, samples: Any) -> Any:
         fetched = state.thread.fetched
-        mains = state.attempt(self._read_samples, samples, fetched) if fetched else None
+        sought = guard.attempt(self._read_samples, samples, fetched) if fetched else None
         batch = self._collate(samples)
-        if mains:
-            state.attempt(self._find_samples, mains, batch, fetched)
+        if sought:
+            guard.attempt(self._find_samples, *sought, batch, fetched)
         return batch
 
-    def _read_samples(self, samples: Any, fetched: Fetched) -> list[Any] | None:
+    def _read_samples(self, samples: Any, fetched: Fetched) -> tuple[str, str, list[bytes]] | None:
+        """Gives what to look for in the batch: a field, its type, and each sample's bytes of it."""
         if not self._batched or type(samples) is not list:
             return None
         fetched.count = len(samples)
@@ -172,40 +168,41 @@ class WatchedCollator:
         if self._stacks or not samples:
             return None
         flat = [_fields_of(sample) for sample in samples]
-        fetched.contents, fetched.tags, mains = [], [], []
-        spare = _SEARCHED_BYTES
-        for fields in flat:
-            # Samples that are larger in all than a batch that is searched can only be in it truncated, one to a row.
-            content, tag, main = _digest_sample(fields, max(spare, _SEARCHED_BYTES // len(flat), 16))
-            spare -= len(main[2]) if main else 0
-            fetched.contents.append(content)
-            fetched.tags.append(tag)
-            mains.append(main)
+        parts = _digest_samples(flat, fetched)
         fetched.paired = bool(sides_of(*flat[0]))
         if self._id_field in flat[0]:
             fetched.ids = [_id_text(fields.get(self._id_field)) for fields in flat]
-        return None if fetched.paired or self._misses >= _MOST_MISSES or not any(mains) else mains
+        # The field that is most likely to reach the batch unchanged.
+        path = parts.tokens or next((path for path, value in flat[0].items() if _form_of(value)[1]), None)
+        if fetched.paired or self._misses >= _MOST_MISSES or path is None:
+            return None
+        needles, spare = [], _SEARCHED_BYTES
+        for value in (_as_array(fields.get(path)) for fields in flat):
+            # Samples that are larger in all than a batch that is searched can only be in it truncated, one to a row.
+            needles.append(b"" if value is None else _first_bytes(value, max(spare, _SEARCHED_BYTES // len(flat), 16)))
+            spare -= len(needles[-1])
+        return path, _form_of(flat[0][path])[0], needles
 
-    def _find_samples(self, mains: list[Any], batch: Any, fetched: Fetched) -> None:
-        if self._keeps_order(batch, len(mains)):
+    def _find_samples(self, path: str, dtype: str, needles: list[bytes], batch: Any, fetched: Fetched) -> None:
+        if self._keeps_order(batch, len(needles)):
             fetched.in_order = True
             return
-        path, dtype, _ = next(filter(None, mains))
-        fields, needles = flatten(batch, len(mains))[1], [main and main[2] for main in mains]
+        fields = flatten(batch, len(needles))[1]
         self._misses, in_order, self._in_order = self._misses + 1, self._in_order, 0
         for name in sorted(fields, key=lambda name: leaf_name(name) != leaf_name(path))[:4]:
             value = fields[name]
-            if not _is_readable(value) or value.ndim < 2 or dtype_name(value.dtype) != dtype:
+            if not _is_readable(value) or dtype_name(value.dtype) != dtype or not 0 < value.nbytes <= _SEARCHED_BYTES:
                 continue
-            for time_major in (False, True) if value.shape[1:] == (len(mains),) else (False,):
-                rows = value.T if time_major else value
-                data = _bytes_of(rows) if rows.nbytes <= _SEARCHED_BYTES else None
-                if data and (located := locate(needles, data, len(rows), rows.itemsize)):
+            if value.ndim < (1 if dtype in INTEGERS else 2):
+                continue
+            for time_major in (False, True) if value.shape[1:] == (len(needles),) else (False,):
+                rows = len(needles) if time_major else len(value) if value.ndim > 1 else 1
+                if located := locate(needles, _bytes_of(value.T if time_major else value), rows, value.itemsize):
                     fetched.field, fetched.time_major, (fetched.places, fetched.exact) = name, time_major, located
                     self._misses, self._field = 0, name
-                    own_rows = [place and place.row for place in fetched.places] == list(range(len(rows)))
-                    padded_only = own_rows and not time_major and len(mains) > 1 and "attention_mask" in fields
-                    self._in_order = (in_order + 1) * padded_only
+                    own_rows = [place and place.row for place in fetched.places] == list(range(rows))
+                    if own_rows and not time_major and len(needles) > 1 and "mask" in map(role_by_name, fields):
+                        self._in_order = in_order + 1
                     return
 
     def _keeps_order(self, batch: Any, samples: int) -> bool:

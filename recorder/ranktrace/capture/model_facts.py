@@ -4,11 +4,11 @@ from typing import Any
 
 import torch
 
+from ranktrace.format.events import Model
+from ranktrace.runtime import stacks
 from ranktrace.runtime.recording import Recording
 
 _NOT_A_MODEL = -1
-_DATA_PARALLEL = {"DistributedDataParallel", "FullyShardedDataParallel", "FSDPModule", "DeepSpeedEngine"}
-_WRAPPERS = _DATA_PARALLEL - {"FSDPModule"} | {"OptimizedModule", "DataParallel"}
 
 
 def _kinds(module: Any) -> set[str]:
@@ -35,23 +35,23 @@ def _ids(*holders: Any, name: str) -> list[int]:
 def _describe(recording: Recording, module: Any, number: int) -> None:
     modules = list(torch.nn.Module.modules(module))
     inner = module
-    while _kinds(inner) & _WRAPPERS and inner._modules:
+    while _kinds(inner).intersection(stacks.known.model_wrappers) and inner._modules:
         inner = next(iter(inner._modules.values()))
     pretrained = next((each for each in modules if "PreTrainedModel" in _kinds(each)), None)
     config = getattr(pretrained, "config", None)
     encoder_decoder = recording.encoder_decoder = bool(getattr(config, "is_encoder_decoder", False))
     ddp = next((each for each in modules if "DistributedDataParallel" in _kinds(each)), None)
-    synced = any(_kinds(each) & _DATA_PARALLEL for each in modules)
+    synced = any(_kinds(each).intersection(stacks.known.data_parallel) for each in modules)
     # Weights that are split over a mesh, and not by FSDP, make the mesh's ranks model-parallel peers.
     meshes = (getattr(weight, "device_mesh", None) for weight in torch.nn.Module.parameters(module))
     mesh = None if synced else next((mesh for mesh in meshes if mesh is not None), None)
     sizes = [each.num_embeddings for each in modules if isinstance(each, torch.nn.Embedding)]
-    recording.event(
-        "model",
+    described = Model(
         id=number,
         kind=type(inner if pretrained is None else pretrained).__name__,
         inner=number if inner is module else model_number(recording, inner),
         embeddings=max(sizes, default=None),
+        smallest_embedding=min(sizes, default=None),
         synced=synced,
         replicas=torch.distributed.get_process_group_ranks(ddp.process_group) if ddp is not None else None,
         peers=mesh.mesh.flatten().tolist() if mesh is not None else None,
@@ -61,3 +61,4 @@ def _describe(recording: Recording, module: Any, number: int) -> None:
         start=_ids(config, name="bos_token_id"),
         stop=_ids(config, getattr(pretrained, "generation_config", None), name="eos_token_id"),
     )
+    recording.event(described)

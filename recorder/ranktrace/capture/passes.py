@@ -1,33 +1,34 @@
 """A pass is one iteration of a loader. This is the training thread's side of recording its batches."""
 
-from __future__ import annotations
-
+import dataclasses
 import time
 import weakref
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+import numpy as np
 import torch
 
 from ranktrace.capture import tokenizer_facts
-from ranktrace.capture.batch_access import Outline, outline_of
 from ranktrace.capture.datasets import LARGEST_READ_VIEW, View
 from ranktrace.capture.probes import is_probed, keep_for_probes
 from ranktrace.encode.deliveries import Delivery
+from ranktrace.encode.records import Blocks, Circumstances, Fetched, Resolved, Source, positions_of
 from ranktrace.format.arrow import build
-from ranktrace.runtime import state
+from ranktrace.format.events import PassBegan, PassEnded, Raised, RandomStates
+from ranktrace.runtime import guard
+from ranktrace.runtime.recording import BatchRef, PassUse, Recording
 from ranktrace.tensors.containers import flatten
-from ranktrace.tensors.snapshot import MOST_ROWS, Snapshot, take
-
-if TYPE_CHECKING:
-    from ranktrace.capture.fetching import Fetched
-    from ranktrace.runtime.recording import Recording
+from ranktrace.tensors.contents import parts_of
+from ranktrace.tensors.snapshot import MOST_ROWS, Digested, Snapshot, take
 
 REMEMBERED_TENSORS = 512
 FIELD_BYTES = 256  # a guess at the Python objects of one snapshot
 ROW_BYTES = 128  # and at the indices, digests and table rows of one sample
 SMALL_BYTES = 2**16  # a field is always copied if it takes no more
 BATCH_BYTES = 32 * 2**20  # of one batch that are copied; its other fields are digested at once
+BLOCK_TOKENS = 2**19  # tokens that are too many to copy go to the writer so many at a time
+DETAILED_FAILURES = 20  # later failures of a fetch keep only their innermost frames
 STORED_VIEW_ROWS = 2 * LARGEST_READ_VIEW  # in all
 LARGEST_REPEATED_VIEW = 100_000  # on ranks other than the first
 
@@ -40,68 +41,123 @@ class LoaderFacts:
     files: tuple[str, ...] = ()  # of the code that makes its batches
 
 
-class BatchRef:
-    """What later hooks need to know of a delivered batch."""
+class Captured:
+    """A snapshot of a batch, with what is known of its samples."""
 
-    __slots__ = ("batch", "calls", "containers", "integers", "owner", "paths", "pass_id", "probes")
+    __slots__ = ("containers", "fetched", "fields", "indices", "on_device", "rows", "size", "tensors", "uncopied")
 
-    def __init__(self, owner: Pass, batch: int, containers: dict[str, str], fields: dict[str, Snapshot]) -> None:
-        self.owner, self.pass_id, self.batch = owner, owner.id, batch
-        self.containers, self.paths = containers, tuple(fields)
-        self.integers: dict[str, Snapshot] | None = None  # copies of those fields, while the batch may be probed
-        self.calls = self.probes = 0
+    def __init__(self, batch: Any, indices: Any = None, fetched: Fetched | None = None) -> None:
+        # A batch sampler may reuse its list, and indices of any other kind are the job's own objects.
+        is_usual = type(indices) is list and indices and type(indices[0]) is int
+        self.indices = list(indices) if is_usual else positions_of(indices)
+        self.fetched = fetched
+        self.containers, values = flatten(batch, fetched.count if fetched and fetched.contents else None)
+        self.fields: dict[str, Snapshot] = {}
+        self.uncopied: dict[str, Any] = {}  # the job's own matrices, on the host, which only blocks can be copied of
+        self.size, self.on_device = 0, False
+        self.rows = 1  # at least as many as it has samples
+        for path, value in values.items():
+            snapshot = self.fields[path] = take(value, max(BATCH_BYTES - self.size, SMALL_BYTES))
+            self.size += snapshot.size + FIELD_BYTES
+            self.on_device |= not snapshot.ready()
+            if snapshot.shape and snapshot.shape[0] > self.rows:
+                self.rows = snapshot.shape[0]
+            if type(snapshot) is Digested and len(snapshot.shape) == 2:
+                self.uncopied[path] = value
+        self.size += self.rows * ROW_BYTES if self.rows <= MOST_ROWS else 0
+        self.tensors = _tensor_refs(values)
 
-    @property
-    def outline(self) -> Outline:
-        return outline_of(self.containers, self.paths)
+
+def _unresolved(positions: np.ndarray) -> Resolved:
+    return np.zeros(len(positions), np.int32), np.full(len(positions), -1)
 
 
-class Pass:
-    """Holds no reference to its loader, so that workers shut down when they otherwise would."""
+class Pass(PassUse):
+    """A source of batches: `deliver` each, and then `end`. `about` may be changed until the first.
 
-    def __init__(self, recording: Recording, loader: LoaderFacts, view: View, description: dict[str, Any]) -> None:
-        self.recording, self.loader, self.view, self.description = recording, loader, view, description
-        self.id = -1  # until the job first asks for a batch
+    It holds no reference to its loader, so that workers shut down when they otherwise would.
+    """
+
+    def __init__(self, recording: Recording, loader: LoaderFacts, view: View, source: str, stream: bool) -> None:
+        self.recording, self.loader, self.view = recording, loader, view
+        self.about = PassBegan(
+            id=-1,  # until the job first asks for a batch
+            loader=loader.number,
+            site=loader.site,
+            step=0,
+            phase=None,
+            tokenizer=None,
+            length=view.length,
+            roots=view.roots,
+            view=None,
+            source=source,
+            stream=stream,
+            chain=[],
+            batch_size=None,
+            drop_last=False,
+            workers=0,
+        )
+        # The job may have let go of borrowed indices before the writer comes to them.
+        self._source = Source(recording, self.about, loader.files, _unresolved if view.is_borrowed else view.resolve)
         self.batches = 0
-        self.trains = False  # an optimizer has stepped on one of its batches
         self._ended_at = -1
 
+    @property
+    def id(self) -> int:
+        return self.about.id
+
     def begin(self) -> None:
-        if self.id < 0:
+        if self.about.id < 0:
             with self.recording.lock:  # several threads may drain one loader
-                if self.id < 0:
+                if self.about.id < 0:
                     self._announce()
 
     def _announce(self) -> None:
-        recording = self.recording
-        self.id = recording.number("pass")
+        recording, about = self.recording, self.about
         recording.largest_dataset = max(recording.largest_dataset, *(root.length or 0 for root in self.view.roots))
         recording.identify()
-        recording.event(
-            "pass",
-            id=self.id,
-            loader=self.loader.number,
-            site=self.loader.site,
-            step=recording.step,
-            phase=recording.library_phase() if recording.library_phase else None,
-            tokenizer=tokenizer_facts.record(recording),
-            length=self.view.length,
-            roots=[root.describe() for root in self.view.roots],
-            view=self._record_view(),
-            **self.description,
-        )
+        about.id, about.step = recording.number("pass"), recording.step
+        about.phase = recording.library_phase() if recording.library_phase else None
+        about.tokenizer, about.view = tokenizer_facts.record(recording), self._record_view()
+        recording.event(about)
+
+    def _put_blocks(self, whole: Delivery, uncopied: dict[str, Any]) -> None:
+        """The writer's queue is bounded, so this takes the same memory for a batch of any size."""
+        tokens = parts_of([(path, own.dtype, own.shape[1:]) for path, own in whole.fields.items()]).tokens
+        if (
+            tokens is None
+            or whole.on_device
+            or all(uncopied[path].shape != whole.fields[tokens].shape for path in uncopied)
+        ):
+            return
+        (rows, width), whole.blocks = whole.fields[tokens].shape[:2], Blocks()
+        values = {path: own.array() for path, own in whole.fields.items() if own.has_array} | uncopied
+        values = {path: value for path, value in values.items() if value.shape[:1] == (rows,)}
+        step, count = max(1, BLOCK_TOKENS // width), whole.fetched.count if whole.fetched else None
+        for first in range(0, rows, step):
+            fields = whole.fields | {path: take(value[first : first + step]) for path, value in values.items()}
+            size = sum(fields[path].size for path in values)
+            samples = len(values[tokens][first : first + step]) if count in (None, rows) else 0
+            block = dataclasses.replace(whole, fields=fields, size=size, indices=None, first_row=first)
+            block.fetched = Fetched(count=samples)
+            self.recording.put(block, size)
 
     def deliver(self, captured: Captured, batch: Any = None) -> None:
         """Record a batch. Give `batch` if the job gets a copy of what was captured, on another device perhaps."""
         self.begin()
-        recording = self.recording
-        number = self._count_batch()
-        delivery = Delivery(self, number, time.time(), recording.step, captured)
-        if self.view.is_borrowed:
-            delivery.resolve()  # the job may have let go of its indices before the writer comes to them
+        recording, number = self.recording, self._count_batch()
+        circumstances = Circumstances(self.trains, recording.ignore_index, recording.encoder_decoder)
+        held = captured.containers, captured.fields, captured.size, captured.indices, captured.fetched
+        delivery = Delivery(self._source, circumstances, number, time.time(), recording.step, *held, captured.on_device)
+        if self.view.is_borrowed and (positions := positions_of(captured.indices)) is not None:
+            delivery.resolved = self.view.resolve(positions)
+        if captured.uncopied:
+            self._put_blocks(delivery, captured.uncopied)
         recording.put(delivery, delivery.size)
         recording.delivered_rows += captured.rows
-        reference = recording.latest = BatchRef(self, number, captured.containers, captured.fields)
+        reference = recording.latest = BatchRef(
+            self, self.about.id, number, captured.containers, tuple(captured.fields)
+        )
         if is_probed(number):
             keep_for_probes(recording, reference, captured.fields)
         recording.batch_since_step = True
@@ -122,34 +178,28 @@ class Pass:
         """The loader raised instead of delivering. The job may catch that and go on."""
         self.begin()
         self.recording.counts["fetch failures"] += 1
-        failure = fetched.failure if fetched else None
-        if failure and self.recording.counts["fetch failures"] > 20:
-            failure = failure | {"frames": [frame | {"locals": {}} for frame in failure["frames"][-2:]]}
-        positions = Delivery.positions_of(indices)
-        samples = [] if positions is None else self.view.resolve(positions)[1].tolist()
-        self.recording.event(
-            "failure",
-            how="fetch",
-            step=self.recording.step,
-            place=(self.id, self._count_batch()),
-            samples=samples,
-            worker=fetched.worker if fetched else -1,
-            **(failure or {}),
-        )
+        failure = fetched.failure if fetched and fetched.failure else Raised("fetch", 0, (-1, -1))
+        if self.recording.counts["fetch failures"] > DETAILED_FAILURES:
+            failure.frames = [dataclasses.replace(frame, locals={}) for frame in failure.frames[-2:]]
+        if (positions := positions_of(indices)) is not None:
+            failure.samples = self.view.resolve(positions)[1].tolist()
+        failure.step, failure.place = self.recording.step, (self.id, self._count_batch())
+        failure.worker = fetched.worker if fetched else -1
+        self.recording.event(failure)
         self._end_at_length()
 
     def note_fetch(self, fetched: Fetched | None) -> None:
         if fetched is not None and fetched.random:
-            self.recording.event("random", pass_id=self.id, worker=fetched.worker, generators=fetched.random)
+            self.recording.event(RandomStates(self.id, fetched.worker, fetched.random))
         if fetched is not None and fetched.fault:
             self.recording.gap(*fetched.fault)
-            state.warn_once("{} failed with {} in a loader worker".format(*fetched.fault))
+            guard.warn_once("{} failed with {} in a loader worker".format(*fetched.fault))
 
     def end(self) -> None:
         self.begin()
         if self._ended_at != self.batches:
             self._ended_at = self.batches
-            self.recording.event("pass-end", id=self.id, batches=self.batches)
+            self.recording.event(PassEnded(self.id, self.batches))
 
     def _count_batch(self) -> int:
         number, self.batches = self.batches, self.batches + 1
@@ -157,7 +207,7 @@ class Pass:
 
     def _end_at_length(self) -> None:
         # Lightning never reads past a loader's length.
-        if self.batches + self.description.get("skipped", 0) == self.loader.length:
+        if self.batches + self.about.skipped == self.loader.length:
             self.end()
 
     def _record_view(self) -> int | None:
@@ -165,8 +215,7 @@ class Pass:
         if view.is_whole:
             return None
         number, length = view.number(), view.length or 0
-        if ("view", number) not in recording.seen:
-            recording.seen["view", number] = True
+        if recording.is_new("view", number):
             largest = LARGEST_READ_VIEW if recording.is_first_rank else LARGEST_REPEATED_VIEW
             if length <= min(largest, STORED_VIEW_ROWS - recording.counts["view rows"]):
                 recording.counts["view rows"] += length
@@ -178,27 +227,3 @@ class Pass:
 
 def _tensor_refs(fields: dict[str, Any]) -> list[Any]:
     return [weakref.ref(value) for value in fields.values() if isinstance(value, torch.Tensor)]
-
-
-class Captured:
-    """A snapshot of a batch, with what is known of its samples."""
-
-    __slots__ = ("containers", "fetched", "fields", "indices", "on_device", "rows", "size", "tensors")
-
-    def __init__(self, batch: Any, indices: Any = None, fetched: Fetched | None = None) -> None:
-        # A batch sampler may reuse its list, and indices of any other kind are the job's own objects.
-        is_usual = type(indices) is list and indices and type(indices[0]) is int
-        self.indices = list(indices) if is_usual else Delivery.positions_of(indices)
-        self.fetched = fetched
-        self.containers, values = flatten(batch, fetched.count if fetched and fetched.contents else None)
-        self.fields: dict[str, Snapshot] = {}
-        self.size, self.on_device = 0, False
-        self.rows = 1  # at least as many as it has samples
-        for path, value in values.items():
-            snapshot = self.fields[path] = take(value, max(BATCH_BYTES - self.size, SMALL_BYTES))
-            self.size += snapshot.size + FIELD_BYTES
-            self.on_device |= not snapshot.ready()
-            if snapshot.shape and snapshot.shape[0] > self.rows:
-                self.rows = snapshot.shape[0]
-        self.size += self.rows * ROW_BYTES if self.rows <= MOST_ROWS else 0
-        self.tensors = _tensor_refs(values)

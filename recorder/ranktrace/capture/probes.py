@@ -1,24 +1,24 @@
-"""Compares what a loss or a model was really given with the delivered batch, because a step may shift or edit it."""
+"""On a few batches, keeps what a model, an embedding or a loss was given, because a step may shift or edit a batch."""
 
-from __future__ import annotations
+import math
+from collections import deque
+from typing import Any
 
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
-
-import numpy as np
 import torch
 
-from ranktrace.runtime.writer import Output, event_row
+from ranktrace.encode.probes import Comparison
+from ranktrace.format.events import Probe
+from ranktrace.runtime.recording import BatchRef, Recording
 from ranktrace.tensors.snapshot import Snapshot, take
-
-if TYPE_CHECKING:
-    from ranktrace.capture.passes import BatchRef
-    from ranktrace.runtime.recording import Recording
 
 FIRST_BATCHES = 8
 LATER_INTERVAL = 128
-MOST_PER_BATCH = 6
+MOST_PER_BATCH, MOST_LOOKUPS = 6, 3
 MOST_KEPT, KEPT_BYTES = 32, 16 * 2**20
+
+
+class _Waiting(deque[BatchRef]):
+    """The batches that keep copies of their fields, oldest first."""
 
 
 def is_probed(batch: int) -> bool:
@@ -28,7 +28,7 @@ def is_probed(batch: int) -> bool:
 def keep_for_probes(recording: Recording, batch: BatchRef, fields: dict[str, Snapshot]) -> None:
     """A job may read many batches before it uses one, so the oldest give up their copies."""
     batch.integers = {path: value for path, value in fields.items() if value.has_array and "int" in value.dtype}
-    waiting = recording.probed
+    waiting = recording.notes(_Waiting)
     waiting.append(batch)
     sizes = [sum(value.size for value in (each.integers or {}).values()) for each in list(waiting)]
     while len(sizes) > 1 and (sum(sizes) > KEPT_BYTES or len(sizes) > MOST_KEPT):
@@ -36,43 +36,18 @@ def keep_for_probes(recording: Recording, batch: BatchRef, fields: dict[str, Sna
         waiting.popleft().integers = None
 
 
-def _relation(given: np.ndarray, field: np.ndarray) -> str | None:
-    given = given.ravel()
-    field = field[:, 0] if field.ndim == 3 and field.shape[1] == 1 else field
-    if field.ndim == 2 and field.shape[1] > 1:
-        if np.array_equal(given, field[:, 1:].ravel()):
-            return "shifted"
-        if given.size == field.size and not np.array_equal(given, field.ravel()):
-            rows = given.reshape(field.shape)
-            return "shifted" if np.array_equal(rows[:, :-1], field[:, 1:]) else None
-    return "same" if np.array_equal(given, field.ravel()) else None
-
-
-def encode_probes(probes: list[Probe]) -> Iterator[Output]:
-    for probe in probes:
-        given = probe.given.array()
-        relations = {path: _relation(given, value.array()) for path, value in probe.fields.items()}
-        yield event_row("loss", probe.facts | {"relations": {path: how for path, how in relations.items() if how}})
-
-
-class Probe:
-    encoder = staticmethod(encode_probes)
-
-    def __init__(self, given: Snapshot, batch: BatchRef, facts: dict[str, Any]) -> None:
-        self.given, self.size = given, given.size
-        self.fields = batch.integers or {}
-        self.size += sum(value.size for value in self.fields.values()) if batch.probes == 1 else 0
-        self.facts = facts | {"pass_id": batch.pass_id, "batch": batch.batch, "size": int(np.prod(given.shape))}
-
-    def ready(self) -> bool:
-        return self.given.ready() and all(value.ready() for value in self.fields.values())
-
-
-def probe(recording: Recording, batch: BatchRef, given: Any, **facts: Any) -> None:
-    if batch.integers is None or batch.probes >= MOST_PER_BATCH:
+def probe(recording: Recording, batch: BatchRef, given: Any, given_to: str, **facts: Any) -> None:
+    fields = batch.integers
+    if fields is None or not isinstance(given, torch.Tensor) or given.dtype.is_floating_point:
         return
-    if isinstance(given, torch.Tensor) and not given.dtype.is_floating_point:
+    if given_to == "embedding":
+        batch.lookups += 1
+    else:
         batch.probes += 1
-        if (snapshot := take(given)).has_array:
-            job = Probe(snapshot, batch, facts)
-            recording.put(job, job.size)
+    has_room = batch.lookups <= MOST_LOOKUPS if given_to == "embedding" else batch.probes <= MOST_PER_BATCH
+    if has_room and (snapshot := take(given)).has_array:
+        size = snapshot.size
+        if batch.probes + batch.lookups == 1:  # the first keeps the batch's copies alive
+            size += sum(value.size for value in fields.values())
+        event = Probe(given_to, batch.pass_id, batch.batch, {}, math.prod(snapshot.shape), **facts)
+        recording.put(Comparison(snapshot, fields, event, size), size)

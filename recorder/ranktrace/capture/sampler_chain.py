@@ -7,6 +7,8 @@ import numpy as np
 
 from ranktrace.capture.datasets import is_stream
 from ranktrace.format.digest import digest_bytes
+from ranktrace.format.events import SamplerLayer
+from ranktrace.runtime import stacks
 from ranktrace.tensors.containers import attributes_of
 
 MOST_LAYERS = 12
@@ -14,10 +16,9 @@ _SETTINGS = re.compile(
     r"batch_size|drop_last|shuffle|replacement|num_samples|total_size|num_replicas|world_size|num_processes|rank"
     r"|process_index|split_batches|even_batches|skip_batches|epoch|seed|buffer_size|\w*repe(at|tition)\w*"
 )
-_INNER = ("batch_sampler", "sampler", "_batch_sampler", "_sampler", "_ex_iterable", "ex_iterable")
 
 
-def _layer(holder: Any) -> dict[str, Any]:
+def _layer(holder: Any) -> SamplerLayer:
     attributes = attributes_of(holder)
     # Hugging Face streams keep their rank and world size in an object of their own.
     named = attributes | attributes_of(attributes.get("_distributed"))
@@ -31,18 +32,15 @@ def _layer(holder: Any) -> dict[str, Any]:
     indices: Any = holder if type(holder) in (list, tuple, range, np.ndarray) else attributes.get("indices")
     if type(indices) in (list, tuple, range, np.ndarray):
         settings["listed"] = len(indices)
-    kinds = [kind for kind in type(holder).__mro__ if kind is not object]
-    return {
-        "kind": kinds[0].__name__,
-        "bases": [kind.__name__ for kind in kinds[1:]],
-        "package": kinds[0].__module__.partition(".")[0],
-        "settings": settings,
-    }
+    names = [kind.__name__ for kind in type(holder).__mro__ if kind is not object]
+    package = type(holder).__module__.partition(".")[0]
+    pads_stream = any(name in stacks.known.stream_padders for name in names)
+    return SamplerLayer(names[0], names[1:], package, settings, package in stacks.known.packages, pads_stream)
 
 
 def _inner(holder: Any) -> Any:
     attributes = attributes_of(holder)
-    for name in _INNER:
+    for name in stacks.known.sampler_links:
         if attributes.get(name) is not None:
             return attributes[name]
     dataset = attributes.get("dataset")
@@ -51,17 +49,17 @@ def _inner(holder: Any) -> Any:
     return attributes_of(dataset).get("_sampler")  # Lightning's wrapper passes a sampler off as a dataset
 
 
-def describe_chain(loader: Any) -> list[dict[str, Any]]:
+def describe_chain(loader: Any) -> list[SamplerLayer]:
     """The layers that decide which samples a loader delivers, outermost first."""
     if is_stream(loader.dataset):
         holder = loader.dataset
     else:
         holder = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
-    chain: list[dict[str, Any]] = []
+    chain: list[SamplerLayer] = []
     while holder is not None and len(chain) < MOST_LAYERS:
         chain.append(_layer(holder))
         sized_on: Any = attributes_of(holder).get("dataset", attributes_of(holder).get("data_source"))
-        if chain[-1]["package"] == "torch" and not is_stream(holder) and hasattr(type(sized_on), "__len__"):
-            chain[-1]["settings"]["sized_on"] = len(sized_on)
+        if chain[-1].package == "torch" and not is_stream(holder) and hasattr(type(sized_on), "__len__"):
+            chain[-1].settings["sized_on"] = len(sized_on)
         holder = _inner(holder)
     return chain

@@ -1,157 +1,148 @@
 """Turns batches of one structure into rows of the batches, samples, sequences and values tables."""
 
-from __future__ import annotations
-
-from collections.abc import Iterator
-from typing import TYPE_CHECKING
+import functools
+from collections.abc import Generator, Iterator
 
 import numpy as np
 
-from ranktrace.encode.sequences import encode_sequences
+from ranktrace.encode.records import Batch, Structure
+from ranktrace.encode.sequences import encode_sequences, layout_of
 from ranktrace.format.arrow import build, offsets_of
-from ranktrace.format.digest import combine, digest_rows, digest_texts
-from ranktrace.format.tables import DECODER
+from ranktrace.format.digest import digest_rows, digest_texts
+from ranktrace.format.events import TokenCap
 from ranktrace.runtime.writer import Output, event_row
-from ranktrace.tensors.snapshot import Snapshot, Texts
-
-if TYPE_CHECKING:
-    from ranktrace.capture.passes import Pass
-    from ranktrace.encode.deliveries import Delivery, Structure
+from ranktrace.tensors.contents import Parts, content_and_tag, digest_field, digest_tokens, parts_of
+from ranktrace.tensors.snapshot import Texts
 
 
-def _field_digests(values: list[Snapshot]) -> np.ndarray:
-    if all(value.has_array and value.shape[1:] == values[0].shape[1:] for value in values):
-        return digest_rows(np.concatenate([value.array() for value in values]))
-    return np.concatenate([value.digests() for value in values])
-
-
-def encode_group(owner: Pass, structure: Structure, paths: list[str], group: list[Delivery]) -> Iterator[Output]:
-    recording, first = owner.recording, group[0]
-    row_offsets = offsets_of([delivery.rows for delivery in group])
-    rows = int(row_offsets[-1])
-
-    capped = recording.tokens_capped
-    if capped and not recording.seen.get("token-cap"):
-        recording.seen["token-cap"] = True
-        yield event_row("token-cap", {"bytes": recording.settings.token_cap})
-    token_digests, covered = [], set()
+def _encode_tokens(
+    structure: Structure, parts: Parts, group: list[Batch]
+) -> Generator[Output, None, np.ndarray | None]:
+    """Returns the digests of `parts.tokens`, if encoding has made them on its way."""
+    first, digests = group[0], None
+    recording = first.source.recording
+    if recording.tokens_capped and structure.streams and recording.is_new("token cap"):
+        yield event_row(TokenCap(recording.settings.token_cap))
     for stream in structure.streams:
-        columns = encode_sequences(group, stream, recording.ignore_index, not capped)
-        yield "sequences", build("sequences", len(columns["row"]), columns | {"pass_id": owner.id})
-        if len(columns["row"]) == rows:
-            token_digests.append(columns["digest"])
-            covered |= {stream.tokens, *stream.fields.values()} if stream.side != DECODER else {stream.tokens}
+        columns = encode_sequences(group, stream, keep_tokens=not recording.tokens_capped)
+        yield "sequences", build("sequences", len(columns["row"]), columns | {"pass_id": first.source.about.id})
+        has_plain_mask = stream.mask is not None and "float" not in first.fields[stream.mask].dtype
+        is_alike = (stream.tokens, stream.mask) == (parts.tokens, parts.mask)
+        is_alike &= layout_of(first, stream).padding == ("mask" if has_plain_mask else None)
+        if is_alike and len(columns["row"]) == sum(batch.rows for batch in group):
+            digests = columns["digest"]
+    return digests
 
+
+def _token_digests(parts: Parts, batch: Batch) -> np.ndarray:
+    tokens, mask = batch.fields[parts.tokens or ""], batch.fields.get(parts.mask or "")
+    if not tokens.has_array or (mask is not None and not mask.has_array):
+        return tokens.digests()
+    masks = [None] * batch.rows if mask is None else mask.array()
+    return np.fromiter(map(digest_tokens, tokens.array(), masks), np.uint64, batch.rows)
+
+
+def encode_group(structure: Structure, paths: tuple[str, ...], group: list[Batch]) -> Iterator[Output]:
+    """`paths` are the fields that have a readable value for each row."""
+    first, row_offsets = group[0], offsets_of([batch.rows for batch in group])
+    parts = parts_of([(path, first.fields[path].dtype, first.fields[path].shape[1:]) for path in paths])
+    if first.blocks is not None and first.first_row is None:  # its blocks have been encoded
+        pieces = first.blocks.token_digests.get(parts.tokens or "")
+        tokens = np.concatenate(pieces) if pieces else None
+    else:
+        tokens = yield from _encode_tokens(structure, parts, group)
+
+    @functools.cache
+    def field_digests(path: str) -> np.ndarray:
+        return digest_field([batch.fields[path] for batch in group])
+
+    def digests(path: str) -> np.ndarray:
+        if path != parts.tokens:
+            return field_digests(path)
+        return np.concatenate([_token_digests(parts, batch) for batch in group]) if tokens is None else tokens
+
+    if first.blocks is not None and first.first_row is not None:
+        if parts.tokens:
+            first.blocks.token_digests[parts.tokens].append(digests(parts.tokens))
+        return
     # Results are traced back to single fields, but never to those of training batches.
-    # Other fields as wide as the tokens, such as token types, depend on the padding, so they are no part of a sample.
-    padded_width = first.fields[structure.streams[0].tokens].shape if structure.streams else None
-    own = sorted(path for path in paths if path not in covered and first.fields[path].shape != padded_width)
-    wanted = own if owner.trains else paths
-    digests = {path: _field_digests([delivery.fields[path] for delivery in group]) for path in wanted}
-    if not owner.trains:
-        for path, column in digests.items():
-            for delivery, start, end in zip(group, row_offsets, row_offsets[1:]):
-                yield "values", ("field", owner.id, delivery.batch, -1, path, column[start:end])
-
-    arrays = token_digests + [digests[path] for path in own if len(first.fields[path].shape) > 1]
-    texts = [digests[path] for path in own if first.fields[path].dtype in ("str", "list")]
-    scalars = [
-        digests[path]
-        for path in own
-        if len(first.fields[path].shape) == 1 and first.fields[path].dtype not in ("str", "list")
-    ]
-    content, tag = (arrays, scalars + texts) if arrays else (texts, scalars) if texts else (scalars, [])
+    for path in () if first.circumstances.trains else paths:
+        for batch, start, end in zip(group, row_offsets, row_offsets[1:]):
+            yield "values", ("field", first.source.about.id, batch.number, -1, path, field_digests(path)[start:end])
+    content, tag = content_and_tag(parts, digests, int(row_offsets[-1]))
     # A field that could not be read may be all that tells two samples apart.
-    unreadable = any(not value.has_content and value.shape for value in first.fields.values())
-    yield from _encode_samples(
-        owner, structure, group, combine([] if unreadable else content, rows), combine(tag, rows)
-    )
+    if any(not value.has_content and value.shape for value in first.fields.values()):
+        content = np.zeros_like(content)
+    yield _encode_samples(structure, group, content, tag)
+    yield from (_batch_row(structure, batch) for batch in group)
 
 
-def _encode_samples(
-    owner: Pass, structure: Structure, group: list[Delivery], row_content: np.ndarray, row_tag: np.ndarray
-) -> Iterator[Output]:
-    counts = [delivery.samples for delivery in group]
-    offsets, row_offsets = offsets_of(counts), offsets_of([delivery.rows for delivery in group])
+def _batch_row(structure: Structure, batch: Batch) -> Output:
+    fetched, linked, worker = batch.fetched, True, -1
+    if fetched is not None:
+        linked = batch.samples == 1 or not fetched.contents or fetched.places is not None or fetched.in_order
+        worker = fetched.worker
+    place = (batch.source.about.id, batch.number, batch.time, batch.step, worker)
+    return "batches", (*place, structure.number, batch.shapes, batch.rows, batch.samples, linked)
+
+
+def _ids(batch: Batch) -> list[str | None] | None:
+    if batch.fetched and batch.fetched.ids:
+        return batch.fetched.ids
+    id_field = batch.source.recording.settings.id_field
+    value = batch.fields.get(id_field) if id_field else None
+    if value is None or value.shape != (batch.samples,):
+        return None
+    return list(value.texts if isinstance(value, Texts) else map(str, value.array().tolist()))
+
+
+def _encode_samples(structure: Structure, group: list[Batch], row_content: np.ndarray, row_tag: np.ndarray) -> Output:
+    source, counts = group[0].source, [batch.samples for batch in group]
+    offsets, row_offsets = offsets_of(counts), offsets_of([batch.rows for batch in group])
     total = int(offsets[-1])
-    row = np.fromiter((row for delivery in group for row in delivery.sample_rows()), np.int64)
+    row = np.fromiter((row for batch in group for row in batch.sample_rows()), np.int64)
     flat_row = np.where(row >= 0, row + np.repeat(row_offsets[:-1], counts), -1)
 
     def of_rows(values: np.ndarray) -> np.ndarray:
         return np.append(values, values.dtype.type(0))[flat_row]
 
-    content, tag = of_rows(row_content), of_rows(row_tag)
-    position = np.full(total, -1)
+    content, tag, position = of_rows(row_content), of_rows(row_tag), np.full(total, -1)
     roles: list[str | None] = [None] * total
     ids: list[str | None] = [None] * total
-    id_field = owner.recording.settings.id_field
-    for delivery, start, end, first_row in zip(group, offsets.tolist(), offsets[1:].tolist(), row_offsets.tolist()):
-        fetched = delivery.fetched
-        if delivery.positions is not None and len(delivery.positions) == delivery.samples:
-            position[start:end] = delivery.positions
+    for batch, start, end, first_row in zip(group, offsets.tolist(), offsets[1:].tolist(), row_offsets.tolist()):
+        fetched = batch.fetched
+        if batch.positions is not None and len(batch.positions) == batch.samples:
+            position[start:end] = batch.positions
         # A dispatcher's other ranks see only rows, so its source must be known by its rows too.
-        if fetched and fetched.contents and (not owner.description.get("feeds") or delivery.rows != delivery.samples):
+        if fetched and fetched.contents and (not source.about.feeds or batch.rows != batch.samples):
             content[start:end], tag[start:end] = fetched.contents, fetched.tags
-        elif delivery.samples == 1 and delivery.rows > 1:
-            own = row_content[first_row : first_row + delivery.rows]
+        elif batch.samples == 1 and batch.rows > 1:
+            own = row_content[first_row : first_row + batch.rows]
             content[start] = digest_rows(own[None])[0] if own.any() else 0
         if fetched and fetched.roles:
             roles[start:end] = fetched.roles
-        if fetched and fetched.ids:
-            ids[start:end] = fetched.ids
-        elif (value := delivery.fields.get(id_field or "")) and id_field and value.shape == (delivery.samples,):
-            ids[start:end] = value.texts if isinstance(value, Texts) else map(str, value.array().tolist())
-    if any(ids):
-        tag = digest_texts(text or "" for text in ids)
+        if own_ids := _ids(batch):
+            ids[start:end], tag[start:end] = own_ids, digest_texts(text or "" for text in own_ids)
 
-    label = None
-    if structure.class_label and all(
-        delivery.fields[structure.class_label].shape == (delivery.rows,) for delivery in group
-    ):
-        label = of_rows(np.concatenate([delivery.fields[structure.class_label].array() for delivery in group]))
-    part, sample = owner.view.resolve(np.full(total, -1) if owner.view.is_borrowed else position)
-    for delivery, start, end in zip(group, offsets, offsets[1:]):
-        if delivery.resolved is not None and len(delivery.resolved[0]) == delivery.samples:
-            part[start:end], sample[start:end] = delivery.resolved
-    yield (
-        "samples",
-        build(
-            "samples",
-            total,
-            {
-                "pass_id": owner.id,
-                "batch": np.repeat([delivery.batch for delivery in group], counts),
-                "slot": np.arange(total) - np.repeat(offsets[:-1], counts),
-                "row": row,
-                "position": position,
-                "part": part,
-                "sample": sample,
-                "content": content,
-                "tag": tag,
-                "label": label,
-                "roles": roles if any(roles) else None,
-                "id": ids if any(ids) else None,
-            },
-        ),
-    )
-    for each in group:
-        fetched = each.fetched
-        linked = (
-            each.samples == 1 or not (fetched and fetched.contents) or fetched.places is not None or fetched.in_order
-        )
-        worker = fetched.worker if fetched else -1
-        yield (
-            "batches",
-            (
-                owner.id,
-                each.batch,
-                each.time,
-                each.step,
-                worker,
-                structure.number,
-                each.shapes,
-                each.rows,
-                each.samples,
-                linked,
-            ),
-        )
+    label, classes = None, structure.class_label
+    if classes and all(batch.fields[classes].shape == (batch.rows,) for batch in group):
+        label = of_rows(np.concatenate([batch.fields[classes].array() for batch in group]))
+    part, sample = source.resolve(position)
+    for batch, start, end in zip(group, offsets, offsets[1:]):
+        if batch.resolved is not None and len(batch.resolved[0]) == batch.samples:
+            part[start:end], sample[start:end] = batch.resolved
+    columns = {
+        "pass_id": source.about.id,
+        "batch": np.repeat([batch.number for batch in group], counts),
+        "slot": np.arange(total) - np.repeat(offsets[:-1], counts),
+        "row": row,
+        "position": position,
+        "part": part,
+        "sample": sample,
+        "content": content,
+        "tag": tag,
+        "label": label,
+        "roles": roles if any(roles) else None,
+        "id": ids if any(ids) else None,
+    }
+    return "samples", build("samples", total, columns)

@@ -1,18 +1,26 @@
 """Encodes the token rows of many batches at once. All rows are laid end to end, so no step loops over tokens."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Any
+import dataclasses
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ranktrace.encode.fields import Stream
+from ranktrace.encode.records import Batch
 from ranktrace.format.arrow import Lists, offsets_of
 from ranktrace.format.digest import digest_bytes
-from ranktrace.format.tables import CHOSEN, DECODER, LABELS, LOSS_MASK, NO_LABELS, PLAIN, REJECTED, SHIFT_LABELS
-
-if TYPE_CHECKING:
-    from ranktrace.encode.deliveries import Delivery
+from ranktrace.format.events import TokenFields
+from ranktrace.format.tables import (
+    CHOSEN,
+    DECODER,
+    LABELS,
+    LOSS_MASK,
+    NO_LABELS,
+    PLAIN,
+    REJECTED,
+    SHIFT_LABELS,
+    SPARE_NUMBERS,
+)
+from ranktrace.tensors.field_names import STACKED_PAIR_MASK
 
 _INT32 = np.iinfo(np.int32)
 
@@ -46,24 +54,56 @@ def _narrow(values: np.ndarray) -> np.ndarray:
     return np.clip(values, _INT32.min + 1, _INT32.max).astype(np.int32)
 
 
+class Layout(NamedTuple):
+    """How one batch marks its padding and segments. Only batches that agree on it are encoded together."""
+
+    padding: str | None  # by a `mask`, an `additive` or `inverse` one, the samples' `extents`, or `lengths`
+    numbered: bool = False  # its mask holds 1, 2, 3
+
+
+def layout_of(batch: Batch, stream: TokenFields) -> Layout:
+    tokens, fetched = batch.fields[stream.tokens], batch.fetched
+    if stream.mask is not None:
+        mask = batch.fields[stream.mask].array()
+        highest = mask.max(initial=0)
+        # An additive mask is 0 where tokens are real.
+        is_additive = highest == 0 and (mask.dtype.kind == "f" or mask.any())
+        return Layout("additive" if is_additive else "mask", bool(highest > 1))
+    if stream.padding_mask is not None:
+        return Layout("inverse")
+    is_exact = fetched is not None and fetched.field == stream.tokens and fetched.exact
+    places = fetched.places if fetched and is_exact and batch.rows == tokens.shape[0] else None
+    if places and sum(place.length for place in places if place) < tokens.shape[0] * tokens.shape[1]:
+        return Layout("extents")
+    if stream.lengths is not None:
+        padding = tokens.array()[np.arange(tokens.shape[1]) >= batch.fields[stream.lengths].array()[:, None]]
+        # The name alone is weak evidence: the padding may be on the left, or the lengths of something else.
+        return Layout("lengths" if not padding.size or np.ptp(padding) == 0 else None)
+    return Layout(None)
+
+
 class _Pieces:
     """The rows of some batches end to end, cut again wherever a collator joined samples."""
 
-    def __init__(self, deliveries: list[Delivery], stream: Stream) -> None:
+    def __init__(self, deliveries: list[Batch], stream: TokenFields) -> None:
         self._deliveries, self._stream = deliveries, stream
+        self.layout = layout_of(deliveries[0], stream)
         shapes = np.array([delivery.fields[stream.tokens].shape for delivery in deliveries])
         rows = shapes[:, 0]
         self.batch_offsets = offsets_of(rows * shapes[:, 1])
         self.row_offsets = self.offsets = offsets_of(np.repeat(shapes[:, 1], rows))
         first_rows = offsets_of(rows)
         self.row = np.arange(first_rows[-1]) - np.repeat(first_rows[:-1], rows)
-        self.batch = np.repeat([delivery.batch for delivery in deliveries], rows)
+        self.batch = np.repeat([delivery.number for delivery in deliveries], rows)
         self.side = np.full(len(self.row), stream.side)
         self.slot = self.row.copy()
-        self.extents: list[tuple[int, int]] | None = []  # where the samples lie, if all the rest is padding
+        self.extents: list[tuple[int, int]] = []  # where the samples lie
         cuts: list[tuple[int, int, int]] = []
         for delivery, first, count, (_, width) in zip(deliveries, first_rows.tolist(), rows.tolist(), shapes.tolist()):
             self._assign(delivery, first, count, width, cuts)
+        if first_row := deliveries[0].first_row:  # a block of a large batch
+            self.row += first_row
+            self.slot[self.slot >= 0] += first_row
         if cuts:
             after, at, slots = np.array(sorted(cuts)).T
             self.offsets = np.insert(self.offsets, after + 1, at)
@@ -72,11 +112,9 @@ class _Pieces:
                 np.insert(v, after + 1, v[after]) for v in (self.row, self.batch, self.side)
             )
 
-    def _assign(self, delivery: Delivery, first: int, rows: int, width: int, cuts: list[tuple[int, int, int]]) -> None:
+    def _assign(self, delivery: Batch, first: int, rows: int, width: int, cuts: list[tuple[int, int, int]]) -> None:
         fetched, samples, own = delivery.fetched, delivery.samples, slice(first, first + rows)
         located_here = fetched is not None and fetched.field == self._stream.tokens
-        if not (fetched and located_here and fetched.exact):
-            self.extents = None
         if fetched and fetched.places and len(delivery.fields[fetched.field or ""].shape) and delivery.rows == rows:
             last_row = -1
             for (row, start, length), slot in sorted(
@@ -88,47 +126,42 @@ class _Pieces:
                 elif located_here:
                     cuts.append((first + row, at, slot))
                 last_row = row
-                if self.extents is not None:
-                    self.extents.append((at, at + length))
-        elif rows == 2 * samples and (
-            fetched and fetched.paired or self._stream.fields.get("loss_mask") == "completion_mask"
-        ):
+                self.extents.append((at, at + length))
+        elif rows == 2 * samples and ((fetched and fetched.paired) or self._stream.loss_mask == STACKED_PAIR_MASK):
             self.slot[own] %= samples
             if self._stream.side == PLAIN:
                 self.side[own] = np.repeat([CHOSEN, REJECTED], samples)
         elif rows != samples:
             self.slot[own] = 0 if samples == 1 else -1
 
-    def field(self, path: str | None) -> np.ndarray | None:
+    def field(self, path: str | None) -> Any:
         if path is None:
             return None
         return np.concatenate([delivery.fields[path].array() for delivery in self._deliveries], axis=None)
 
-    def real(self, mask: np.ndarray | None) -> np.ndarray | None:
+    def real(self, mask: Any) -> np.ndarray | None:
         """Which positions are not padding; None if nothing tells."""
-        fields, total = self._stream.fields, int(self.offsets[-1])
-        if mask is not None:
-            # An additive mask is 0 where tokens are real.
-            return mask == 0 if total and mask.min() < 0 else mask != 0
-        if (inverse := self.field(fields.get("padding_mask"))) is not None:
-            return inverse == 0
-        if self.extents and sum(end - start for start, end in self.extents) < total:
-            edges = np.diff([0, *(edge for extent in self.extents for edge in extent), total])
-            return np.repeat(np.arange(len(edges)) % 2 == 1, edges)
-        if (lengths := self.field(fields.get("lengths"))) is not None:
-            widths = np.diff(self.row_offsets)
-            real = np.arange(total) < np.repeat(self.row_offsets[:-1] + lengths, widths)
-            tokens = self.field(self._stream.tokens)
-            # The name alone is weak evidence: the padding may be on the left, or the lengths of something else.
-            if tokens is not None and (real.all() or np.ptp(tokens[~real]) == 0):
-                return real
+        total = int(self.offsets[-1])
+        match self.layout.padding:
+            case "mask":
+                return mask != 0
+            case "additive":
+                return mask == 0
+            case "inverse":
+                return self.field(self._stream.padding_mask) == 0
+            case "extents":
+                edges = np.diff([0, *(edge for extent in self.extents for edge in extent), total])
+                return np.repeat(np.arange(len(edges)) % 2 == 1, edges)
+            case "lengths":
+                ends = self.row_offsets[:-1] + self.field(self._stream.lengths)
+                return np.arange(total) < np.repeat(ends, np.diff(self.row_offsets))
         return None
 
     def cu_starts(self) -> tuple[np.ndarray, np.ndarray]:
         """Where `cu_seqlens` starts segments, and by how much it overruns each piece."""
         starts, overflow = [], np.zeros(len(self.slot), np.int64)
         for delivery, begin, end in zip(self._deliveries, self.batch_offsets, self.batch_offsets[1:]):
-            bounds = delivery.fields[self._stream.fields["cu_seqlens"]].array().astype(np.int64)
+            bounds = delivery.fields[self._stream.cu_seqlens or ""].array().astype(np.int64)
             width = delivery.fields[self._stream.tokens].shape[1]
             # Either one list for the whole batch, or one a row.
             lists = (
@@ -144,11 +177,11 @@ class _Pieces:
         return np.sort(np.concatenate(starts)), overflow
 
 
-def encode_sequences(deliveries: list[Delivery], stream: Stream, ignore: int, keep_tokens: bool) -> dict[str, Any]:
+def encode_sequences(deliveries: list[Batch], stream: TokenFields, keep_tokens: bool) -> dict[str, Any]:
     """The columns of the `sequences` table."""
     pieces = _Pieces(deliveries, stream)
-    padded, mask = pieces.field(stream.tokens), pieces.field(stream.fields.get("mask"))
-    assert padded is not None
+    padded, mask = pieces.field(stream.tokens), pieces.field(stream.mask)
+    ignore = deliveries[0].circumstances.ignore
     real = pieces.real(mask)
     known = real is not None
     if stream.side == DECODER and real is None:
@@ -159,9 +192,11 @@ def encode_sequences(deliveries: list[Delivery], stream: Stream, ignore: int, ke
     def unpadded(values: np.ndarray) -> np.ndarray:
         return values if real is None else values[real]
 
-    tokens = _narrow(unpadded(padded))
+    lowest, highest = padded.min(initial=0), padded.max(initial=0)
+    wrapped = unpadded(padded).astype(np.int32)  # as `digest_tokens` takes them
+    tokens = wrapped if _INT32.min < lowest <= highest <= _INT32.max else _narrow(unpadded(padded))
     lengths = np.diff(offsets)
-    data, edges = tokens.data, offsets.tolist()
+    data, edges = wrapped.data, offsets.tolist()
     run_starts = np.flatnonzero(_changes(tokens[1:] != tokens[:-1], offsets))
     columns: dict[str, Any] = {
         "batch": pieces.batch,
@@ -174,28 +209,32 @@ def encode_sequences(deliveries: list[Delivery], stream: Stream, ignore: int, ke
         "digest": np.array([digest_bytes(data[start:end]) for start, end in zip(edges, edges[1:])], np.uint64),
         "tokens": Lists(offsets, tokens) if keep_tokens else None,
         "label_kind": NO_LABELS,
+        "ignore": ignore,
     }
     # Padding is left out, but the model embeds it too.
     if real is not None:
         columns["padding_max"] = _narrow(_reduce(np.maximum, padded * ~real, pieces.offsets))
-    if stream.side != DECODER and padded.min(initial=0) < 0:
+    if stream.side != DECODER and lowest < 0:
         columns["negative_ids"] = _count(padded < 0, pieces.offsets)
     columns |= _label_columns(pieces, stream, padded, real, offsets, ignore)
+    if stream.spare:
+        choices = [dataclasses.replace(stream, **_choice(role, path)) for role, path in stream.spare]
+        columns["spare"] = _spare([_label_columns(pieces, each, padded, real, offsets, ignore) for each in choices])
 
     # A boundary at the start of a row is implied. One at the start of a joined sample is not.
     row_starts = offsets[np.searchsorted(pieces.offsets, pieces.row_offsets)]
-    if (positions := pieces.field(stream.fields.get("positions"))) is not None and len(tokens):
+    if (positions := pieces.field(stream.positions)) is not None and len(tokens):
         columns["position_starts"] = _by_piece(
             np.flatnonzero(_changes(np.diff(unpadded(positions)) <= 0, row_starts)), offsets
         )
-    segments = pieces.field(stream.fields.get("segments"))
-    if segments is None and mask is not None and len(mask) and mask.max() > 1:
+    segments = pieces.field(stream.segments)
+    if segments is None and pieces.layout.numbered:
         segments = mask
     if segments is not None and len(tokens):
         columns["segment_starts"] = _by_piece(
             np.flatnonzero(_changes(np.diff(unpadded(segments)) != 0, row_starts)), offsets
         )
-    if "cu_seqlens" in stream.fields:
+    if stream.cu_seqlens is not None:
         starts, columns["overflow"] = pieces.cu_starts()
         if real is not None:
             starts = (np.cumsum(real) - 1)[starts[real[starts]]]
@@ -203,14 +242,31 @@ def encode_sequences(deliveries: list[Delivery], stream: Stream, ignore: int, ke
     return columns
 
 
+def _choice(role: str, path: str) -> dict[str, Any]:
+    return {"labels": path, "shift_labels": None} if role == "labels" else {"loss_mask": path}
+
+
+def _spare(choices: list[dict[str, Any]]) -> Lists:
+    runs: list[Lists] = [own["labelled"] for own in choices]
+    rows = np.arange(len(runs[0].offsets) - 1)
+    values = [
+        np.broadcast_to(numbers, len(rows))
+        for own, labelled in zip(choices, runs)
+        for numbers in (np.diff(labelled.offsets), *(own[name] for name in SPARE_NUMBERS))
+    ]
+    owners = np.concatenate([np.tile(rows, len(values)), *(np.repeat(rows, np.diff(own.offsets)) for own in runs)])
+    joined = np.concatenate([*values, *(own.values for own in runs)])
+    return Lists(offsets_of(np.bincount(owners)), joined[np.argsort(owners, kind="stable")])
+
+
 def _label_columns(
-    pieces: _Pieces, stream: Stream, padded: np.ndarray, real: np.ndarray | None, offsets: np.ndarray, ignore: int
+    pieces: _Pieces, stream: TokenFields, padded: np.ndarray, real: np.ndarray | None, offsets: np.ndarray, ignore: int
 ) -> dict[str, Any]:
-    labels = pieces.field(stream.fields.get("shift_labels") or stream.fields.get("labels"))
-    loss_mask = pieces.field(stream.fields.get("loss_mask"))
+    labels = pieces.field(stream.shift_labels or stream.labels)
+    loss_mask = pieces.field(stream.loss_mask)
     if labels is None and loss_mask is None:
         return {}
-    kind = LOSS_MASK if labels is None else SHIFT_LABELS if "shift_labels" in stream.fields else LABELS
+    kind = LOSS_MASK if labels is None else SHIFT_LABELS if stream.shift_labels else LABELS
     labels = padded if labels is None else labels
     labelled = labels >= 0
     if ignore >= 0 and kind != LOSS_MASK:
@@ -247,6 +303,5 @@ def _label_columns(
         "last_label": _narrow(last_label),
         "label_max": _narrow(_reduce(np.maximum, labels, offsets)),
         "negative_label": _narrow(np.minimum(negative, 0)),
-        "ignore": ignore,
         "padding_labels": padding_labels,
     }

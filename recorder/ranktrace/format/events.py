@@ -1,10 +1,11 @@
 """The events of a trace: each one's keys, with their types and their privacy.
 
-The reader refuses an event that does not fit its type, and a bundle holds only what is declared here, as it is
-declared. A key in a class with `total=False` may be absent, as every new one must be.
+The recorder writes these classes, and the reader gives them back. It refuses an event that does not fit its types. A
+bundle holds only what is declared here, as it is declared. A key with a default may be absent, as a new one must be.
 """
 
-from typing import Annotated, TypedDict, TypeVar
+from dataclasses import dataclass, field
+from typing import Annotated, TypeVar
 
 from ranktrace.format.privacy import Privacy
 from ranktrace.format.tables import LARGEST_WORLD
@@ -23,13 +24,15 @@ World = Annotated[int, range(1, LARGEST_WORLD + 1)]
 Place = tuple[int, int]  # a pass and a batch
 
 
-class _ProcessOptions(TypedDict, total=False):
-    master: Private[int | None]
-    keyed: Reduced[int]  # in a bundle: digests compare only with those under the same key
-    redacted: Reduced[bool]  # in a bundle of format 2 or later, which does not show which values are equal
+class Event:
+    """The reader fills these in. They are no keys: one is a column, and the other is whose file it is."""
+
+    time: float = 0.0
+    rank: int = -1
 
 
-class Process(_ProcessOptions):
+@dataclass(kw_only=True)
+class ProcessInfo(Event):
     """Format version, run, launch, rank, world size, library versions and options. The last one holds."""
 
     format: Reduced[int]
@@ -39,7 +42,7 @@ class Process(_ProcessOptions):
     launch: Reduced[str]
     restart: Public[int]
     started: Time[float]
-    rank: Public[Rank | None]
+    rank: Public[Rank | None] = field()  # type: ignore[assignment]
     world: Public[World]
     in_group: Public[bool]
     child: Public[bool]
@@ -47,30 +50,36 @@ class Process(_ProcessOptions):
     id_field: Reduced[str | None]
     missing_hooks: Public[list[str]]
     versions: Public[dict[str, str]]
+    contents: Public[int] = 1  # how `samples.content` was made; digests compare only where this is equal
+    roles: Private[dict[str, str]] = field(default_factory=dict)
+    fields: Private[dict[str, str]] = field(default_factory=dict)
+    master: Private[int | None] = None
+    keyed: Reduced[int | None] = None  # in a bundle: digests compare only with those under the same key
+    redacted: Reduced[bool] = False  # in a bundle of format 2 or later, which does not show which values are equal
 
 
-class Root(TypedDict):
+@dataclass(frozen=True)
+class Root:
+    """A dataset whose indices name samples."""
+
     kind: Public[str]
     length: Public[Count | None]
-    ordinal: Public[int]
-    processed: Public[bool]
+    ordinal: Public[int]  # among roots of this kind and length, so that ranks that build the same datasets agree
+    processed: Public[bool]  # its rows were made from the user's rows, but not one for one
 
 
-class SamplerLayer(TypedDict):
+@dataclass
+class SamplerLayer:
     kind: Public[str]
     bases: Public[list[str]]
     package: Public[str]
     settings: Reduced[dict[str, int | bool]]
+    known: Public[bool] = False  # it is torch's, or of a library that has an adapter
+    pads_stream: Public[bool] = False  # it fills a stream's last step with samples from the start
 
 
-class _PassOptions(TypedDict, total=False):
-    skipped: Public[int]
-    asked: Public[bool]
-    feeds: Public[list[int]]
-    convention: Reduced[str]  # in a bundle: how labels relate to tokens, which its counts no longer show
-
-
-class Pass(_PassOptions):
+@dataclass(kw_only=True)
+class PassBegan(Event):
     """An iteration of a loader: where it was made, its datasets and its sampler chain."""
 
     id: Public[Number]
@@ -82,105 +91,100 @@ class Pass(_PassOptions):
     length: Public[Count | None]
     roots: Public[list[Root]]
     view: Renamed[Number | None]
-    source: Public[str]
+    source: Public[str]  # `loader`; `dispatch`, where one rank fetches for all; or `model`, where there is no loader
     stream: Public[bool]
     chain: Public[list[SamplerLayer]]
     batch_size: Public[int | None]
     drop_last: Public[bool]
     workers: Public[int]
+    skipped: Public[int] = 0
+    feeds: Public[list[int]] = field(default_factory=list)
+    convention: Reduced[str | None] = None  # in a bundle: how labels relate to tokens, which its counts no longer show
 
 
-class PassEnd(TypedDict):
+@dataclass
+class PassEnded(Event):
     """The loader ran out, or delivered its stated length."""
 
     id: Public[int]
     batches: Public[int]
 
 
-class _StreamFields(TypedDict, total=False):
-    labels: Reduced[str]
-    shift_labels: Reduced[str]
-    loss_mask: Reduced[str]
-    mask: Reduced[str]
-    padding_mask: Reduced[str]
-    positions: Reduced[str]
-    segments: Reduced[str]
-    cu_seqlens: Reduced[str]
-    lengths: Reduced[str]
-    copy_of: Reduced[str]
+@dataclass
+class TokenFields:
+    """One field of tokens, and the fields that go with it."""
 
-
-class Stream(_StreamFields):
     tokens: Reduced[str]
     side: Public[int]
+    labels: Reduced[str | None] = None
+    shift_labels: Reduced[str | None] = None
+    loss_mask: Reduced[str | None] = None
+    mask: Reduced[str | None] = None
+    padding_mask: Reduced[str | None] = None
+    positions: Reduced[str | None] = None
+    segments: Reduced[str | None] = None
+    cu_seqlens: Reduced[str | None] = None
+    lengths: Reduced[str | None] = None
+    copy_of: Reduced[str | None] = None
+    spare: Private[list[tuple[str, str]]] = field(default_factory=list)  # the role and path of each in `spare`
+    open_mask: Reduced[str | None] = None  # set by the analyzer: a field that may or may not mask the loss
+    inferred_mask: Public[bool] = False  # likewise: `loss_mask` was a spare field, and nobody named it
 
 
-class _StructureOptions(TypedDict, total=False):
-    in_code: Reduced[list[str]]  # the keys that the job's code spells out
-
-
-class Structure(_StructureOptions):
+@dataclass
+class Structure(Event):
     """A batch's containers and fields, and which fields hold tokens, labels and masks."""
 
     id: Reduced[int]
     containers: Reduced[dict[str, str]]
     fields: Reduced[list[tuple[str, str, int]]]
-    streams: Reduced[list[Stream]]
+    streams: Reduced[list[TokenFields]]
     class_label: Reduced[str | None]
+    in_code: Reduced[list[str]] = field(default_factory=list)  # the keys that the job's code spells out
 
 
-class _ModelOptions(TypedDict, total=False):
-    start: Public[list[int]]
-
-
-class Model(_ModelOptions):
+@dataclass(kw_only=True)
+class Model(Event):
     """A model's class, sizes, special ids and data-parallel group."""
 
     id: Public[int]
     kind: Public[str]
     inner: Public[int | None]
-    embeddings: Public[int | None]
+    embeddings: Public[int | None]  # the rows of its largest
+    smallest_embedding: Public[int | None] = None
     synced: Public[bool]
     replicas: Public[list[Rank] | None]
     peers: Public[list[Rank] | None]
     encoder_decoder: Public[bool]
     causal: Public[bool]
     stop: Public[list[int]]
+    start: Public[list[int]] = field(default_factory=list)
 
 
-class _LossOptions(TypedDict, total=False):
-    size: Private[int]  # a target may have been picked out by its labels
-    model: Public[int]
-    ignore: Public[int]
-    reduced: Public[bool]
-    classes: Public[int]
-
-
-class Loss(_LossOptions):
-    """How a loss's target, or a model's argument, relates to the fields of the delivered batch."""
+@dataclass
+class Probe(Event):
+    """How what a model, an embedding or a loss was given relates to the fields of the delivered batch."""
 
     given_to: Public[str]
     pass_id: Public[int]
     batch: Public[int]
     relations: Reduced[dict[str, str]]
+    size: Private[int | None] = None  # a target may have been picked out by its labels
+    ignore: Public[int] = -100
+    reduced: Public[bool] = True
+    classes: Public[int] = 0  # of a loss; the rows of an embedding
 
 
-class _MarkerOptions(TypedDict, total=False):
-    unknown: Public[bool]
-
-
-class Marker(_MarkerOptions):
+@dataclass
+class RoleMarker:
     role: Reduced[str]
     ids: Public[list[int]]
+    unknown: Public[bool] = False
 
 
-class _TokenizerOptions(TypedDict, total=False):
-    turn_ends: Public[list[int]]
-    endings: Reduced[list[int]]  # added tokens that a model may stop on; the others among them are words of the data
-
-
-class Tokenizer(_TokenizerOptions):
-    """Special ids and each role's marker ids."""
+@dataclass
+class Tokenizer(Event):
+    """Special ids. The analyzer learns the keys from `terminator` on from a `template` event, and a bundle has them."""
 
     id: Public[int]
     size: Public[int]
@@ -189,23 +193,37 @@ class Tokenizer(_TokenizerOptions):
     pad: Public[int | None]
     mask: Public[int | None]
     sep: Public[int | None]
-    terminator: Public[int | None]
-    call: Public[int | None]
     special: Public[list[int]]
-    blank: Public[list[int]]
-    frame: Public[list[int] | None]
-    markers: Public[list[Marker]]
     texts: Reduced[dict[str, str]]
+    terminator: Public[int | None] = None
+    call: Public[int | None] = None
+    blank: Public[list[int]] = field(default_factory=list)
+    frame: Public[list[int] | None] = None
+    markers: Public[list[RoleMarker]] = field(default_factory=list)
+    turn_ends: Public[list[int]] = field(default_factory=list)
+    endings: Reduced[list[int]] = field(default_factory=list)  # added tokens that a model may stop on
 
 
-class TokenizerFile(TypedDict):
-    """The tokenizer as JSON, to show text."""
+@dataclass
+class Template(Event):
+    """Made-up conversations as a tokenizer's chat template renders them, with the text of their tokens."""
+
+    id: Public[int]
+    renderings: Private[dict[str, str]]
+    added: Private[dict[str, str]]
+    pieces: Private[dict[str, str]]
+
+
+@dataclass
+class TokenizerFile(Event):
+    """The tokenizer as JSON."""
 
     id: Public[int]
     json: Private[str]
 
 
-class Random(TypedDict):
+@dataclass
+class RandomStates(Event):
     """Digests of the random generators before a worker's first fetch, and whether fetching moved them."""
 
     pass_id: Public[int]
@@ -213,11 +231,8 @@ class Random(TypedDict):
     generators: Reduced[dict[str, tuple[int, bool]]]
 
 
-class _FilterOptions(TypedDict, total=False):
-    description: Private[str | None]
-
-
-class Filter(_FilterOptions):
+@dataclass
+class Filter(Event):
     """Rows that a dataset filter removed, and who called it."""
 
     root: Public[Root]
@@ -226,9 +241,11 @@ class Filter(_FilterOptions):
     removed: Public[list[int]]
     library: Public[str | None]
     site: Public[str]
+    description: Private[str | None] = None
 
 
-class Mesh(TypedDict):
+@dataclass
+class Mesh(Event):
     """A device mesh."""
 
     names: Public[list[str]]
@@ -236,14 +253,16 @@ class Mesh(TypedDict):
     ranks: Public[list[Rank]]
 
 
-class Group(TypedDict):
+@dataclass
+class Group(Event):
     """The ranks of a process group."""
 
     id: Public[int]
     ranks: Public[list[Rank]]
 
 
-class Result(TypedDict):
+@dataclass
+class ResultMade(Event):
     """Something saved, returned or scored. Its rows are in `values`."""
 
     id: Public[int]
@@ -253,7 +272,8 @@ class Result(TypedDict):
     place: Public[Place]
 
 
-class Metric(TypedDict):
+@dataclass
+class Metric(Event):
     """A metric merged its state across ranks."""
 
     kind: Public[str]
@@ -261,129 +281,128 @@ class Metric(TypedDict):
     rows: Public[int]
 
 
-class _CheckpointOptions(TypedDict, total=False):
-    only_weights: Public[bool]
-
-
-class Checkpoint(_CheckpointOptions):
+@dataclass
+class StateSaved(Event):
     """Training state was saved."""
 
     step: Public[int]
     place: Public[Place]
     file: Renamed[int]
     loader: Public[bool]
+    only_weights: Public[bool] = False
 
 
-class Restore(Checkpoint):
+@dataclass
+class StateLoaded(StateSaved):
     """Training state was loaded."""
 
 
-class _ValueFacts(TypedDict, total=False):
-    value: Reduced[int | bool]
-    length: Reduced[int]
-    sampler: Public[bool]
-    roles: Reduced[str]
-    id: Private[str | None]
-
-
-class Attribute(_ValueFacts):
+@dataclass
+class Attribute:
     type: Public[str]
+    value: Reduced[int | bool | None] = None
+    length: Reduced[int | None] = None
+    sampler: Public[bool] = False
+    roles: Reduced[str | None] = None
+    id: Private[str | None] = None
 
 
-class Local(Attribute, total=False):
-    attributes: Reduced[dict[str, Attribute]]
+@dataclass
+class Local(Attribute):
+    attributes: Reduced[dict[str, Attribute]] = field(default_factory=dict)
 
 
-class _FrameOptions(TypedDict, total=False):
-    source: Private[str]
-    locals: Reduced[dict[str, Local]]
-
-
-class Frame(_FrameOptions):
+@dataclass
+class Frame:
     file: Reduced[str]
     line: Public[int | None]
     function: Public[str]
     library: Public[bool]
+    source: Private[str] = ""
+    locals: Reduced[dict[str, Local]] = field(default_factory=dict)
 
 
-class _MisuseOptions(TypedDict, total=False):
-    key: Public[str]  # these are literals or names in the job's code
-    wanted: Public[list[str]]
-    count: Public[int]
-
-
-class Misuse(_MisuseOptions):
+@dataclass
+class Misuse:
     how: Public[str]
+    key: Public[str] = ""  # these are literals or names in the job's code
+    wanted: Public[list[str]] = field(default_factory=list)
+    count: Public[int] = 0
 
 
-class _FailureOptions(TypedDict, total=False):
-    type: Public[str]
-    message: Private[str]
-    signs: Public[list[str]]
-    frames: Public[list[Frame]]
-    index: Reduced[int | None]
-    misuse: Public[Misuse | None]
-    samples: Reduced[list[int]]
-    worker: Public[int]
-
-
-class Failure(_FailureOptions):
+@dataclass
+class Raised(Event):
     """An exception: type, message, frames, a summary of locals, and the indices being fetched."""
 
-    how: Public[str]
+    how: Public[str]  # in a `fetch`; `uncaught`; before an `exit`; or at the end of a `thread`
     step: Public[int]
     place: Public[Place]
+    type: Public[str] = ""
+    message: Private[str] = ""
+    signs: Public[list[str]] = field(default_factory=list)
+    frames: Public[list[Frame]] = field(default_factory=list)
+    index: Reduced[int | None] = None
+    misuse: Public[Misuse | None] = None
+    samples: Reduced[list[int]] = field(default_factory=list)
+    worker: Public[int] = -1
 
 
-class Stall(TypedDict):
+@dataclass
+class Stall(Event):
     """Where the main thread was after some seconds with nothing to record."""
 
     seconds: Public[float]
     frames: Public[list[Frame]]
 
 
-class Gap(TypedDict):
+@dataclass
+class Gap(Event):
     """The recorder missed something: a hook was absent or failed, or recording stopped."""
 
     where: Public[str]
     cause: Public[str]
 
 
-class TokenCap(TypedDict):
+@dataclass
+class TokenCap(Event):
     """Token storage reached its cap."""
 
     bytes: Public[int]
 
 
-class Flush(TypedDict):
+@dataclass
+class Flush(Event):
     """The size of every other file so far, by table. Readers stop at the last flush that all files reach."""
 
 
-class End(TypedDict):
+@dataclass
+class End(Event):
     """The process closed its trace."""
 
 
-EVENTS: dict[str, type] = {
-    "process": Process,
-    "pass": Pass,
-    "pass-end": PassEnd,
+EVENTS: dict[str, type[Event]] = {
+    "process": ProcessInfo,
+    "pass": PassBegan,
+    "pass-end": PassEnded,
     "structure": Structure,
     "model": Model,
-    "loss": Loss,
+    "loss": Probe,
     "tokenizer": Tokenizer,
+    "template": Template,
     "tokenizer-file": TokenizerFile,
-    "random": Random,
+    "random": RandomStates,
     "filter": Filter,
     "mesh": Mesh,
     "group": Group,
-    "result": Result,
+    "result": ResultMade,
     "metric": Metric,
-    "checkpoint": Checkpoint,
-    "restore": Restore,
-    "failure": Failure,
+    "checkpoint": StateSaved,
+    "restore": StateLoaded,
+    "failure": Raised,
     "stall": Stall,
     "gap": Gap,
     "token-cap": TokenCap,
     "flush": Flush,
     "end": End,
 }
+KINDS = {declaration: kind for kind, declaration in EVENTS.items()}

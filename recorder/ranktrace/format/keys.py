@@ -1,6 +1,8 @@
-"""Reads the declaration of an event, or of a part of one."""
+"""Reads the declaration of an event, or of a part of one, and writes one as JSON."""
 
+import dataclasses
 import functools
+import json
 from typing import Annotated, Any, NamedTuple, get_args, get_origin, get_type_hints
 
 from ranktrace.format.privacy import Privacy
@@ -9,16 +11,34 @@ from ranktrace.format.privacy import Privacy
 class Key(NamedTuple):
     type: Any
     privacy: Privacy
-    is_required: bool
+    default: Any  # `dataclasses.MISSING` for a key that is required
+
+    @property
+    def is_required(self) -> bool:
+        return self.default is dataclasses.MISSING
 
 
 @functools.cache
 def keys_of(declaration: Any) -> dict[str, Key]:
-    keys = {}
-    for name, hint in get_type_hints(declaration, include_extras=True).items():
+    hints, keys = get_type_hints(declaration, include_extras=True), {}
+    for field in dataclasses.fields(declaration):
+        hint = hints[field.name]
         marks = get_args(hint)[1:] if get_origin(hint) is Annotated else ()
         privacy = next((mark for mark in marks if isinstance(mark, Privacy)), None)
         if privacy is None:
-            raise TypeError(f"{declaration.__name__}.{name} does not declare its privacy")
-        keys[name] = Key(hint, privacy, name in declaration.__required_keys__)
+            raise TypeError(f"{declaration.__name__}.{field.name} does not declare its privacy")
+        default = field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
+        keys[field.name] = Key(hint, privacy, default)
     return keys
+
+
+def _plain(value: Any) -> Any:
+    if not dataclasses.is_dataclass(value):
+        return int(value)  # one of numpy's integers
+    keys = keys_of(value.__class__)
+    return {name: own for name, key in keys.items() if (own := getattr(value, name)) != key.default}
+
+
+def to_json(event: Any) -> str:
+    """Without the keys that have their defaults."""
+    return json.dumps(event, default=_plain)

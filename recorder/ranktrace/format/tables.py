@@ -9,6 +9,7 @@ import pyarrow as pa
 from ranktrace.format.privacy import Privacy
 
 FORMAT_VERSION = 2
+CONTENTS_VERSION = 2  # of the way in which `samples.content` and `tag` are made
 
 LARGEST_WORLD = 2**17
 LONGEST_ROW = 2**26  # tokens
@@ -16,11 +17,17 @@ LONGEST_ROW = 2**26  # tokens
 # Stands in a bundle for a token that was removed.
 BLANK = -(2**31)
 
+# Values of samples.row that are no row.
+UNKNOWN_ROW, REMOVED = -1, -2
+
 # Values of sequences.side.
 PLAIN, CHOSEN, REJECTED, DECODER = range(4)
 
 # Values of sequences.label_kind.
 NO_LABELS, LABELS, SHIFT_LABELS, LOSS_MASK = range(4)
+
+# What `sequences.spare` holds of each field, before the runs of all.
+SPARE_NUMBERS = ("label_kind", "labels", "same", "next", "last_label", "label_max", "negative_label", "padding_labels")
 
 # The names of tokens that generation may stop on, which a `tokenizer` event lists as `endings`.
 ENDING_NAME = re.compile(r"end|eo[mst]|stop|return|call", re.IGNORECASE)
@@ -123,6 +130,12 @@ TABLES: dict[str, Table] = {
         negative_label=Column(pa.int32(), REDUCED, "The negative label nearest to 0; 0 if there is none."),
         ignore=Column(pa.int32(), PUBLIC, "The label, besides negative ones, that was taken as ignored; -1 for none."),
         padding_labels=Column(pa.int32(), REDUCED, "Padding positions whose label is not ignored."),
+        spare=Column(
+            _POSITIONS,
+            PRIVATE,
+            "The label columns again, as each of the structure's `spare` fields would give them. For each field, the "
+            "length of its `labelled` and its eight numbers; then each one's `labelled`.",
+        ),
         position_starts=Column(_POSITIONS, PUBLIC, "Where position ids restart."),
         segment_starts=Column(_POSITIONS, PUBLIC, "Where segment ids, or the numbers in a mask, change."),
         cu_starts=Column(_POSITIONS, PUBLIC, "Where `cu_seqlens` begins a segment. A repeat is an empty segment."),

@@ -5,13 +5,15 @@ import inspect
 import itertools
 import json
 import time
+from collections import defaultdict
 from types import ModuleType
 from typing import Any
 
 import torch
 
 from ranktrace.capture.predictions import record_column, record_values
-from ranktrace.runtime import state
+from ranktrace.format.events import Group
+from ranktrace.runtime import stacks, state
 from ranktrace.runtime.patching import Watch, watch
 from ranktrace.runtime.recording import Recording
 from ranktrace.runtime.sites import caller, module_of, user_site
@@ -19,7 +21,7 @@ from ranktrace.tensors.columns import columns_of
 from ranktrace.tensors.snapshot import Snapshot, dtype_name, is_plain, is_tracing, take
 
 # Values are digested for the first calls of a group and of a line, for all of an evaluation, and now and then after.
-FIRST_CALLS = 64
+FIRST_CALLS, FIRST_CALLS_OF_A_LINE = 64, 4
 LATER_INTERVAL = 61
 # The job waits for the disk at most this long at a time, and in all this long plus a share of its running time.
 WRITE_SECONDS, WRITE_SHARE = 0.5, 0.002
@@ -33,9 +35,8 @@ _PLUMBING = (
     "warnings",
     "_py_warnings",
 )
-# These move parameters, gradients and activations, not samples.
-_INTERNAL = ("torch.distributed.", "torch.nn.", "deepspeed.", "fairscale.", "megatron.core.tensor_parallel")
 _USER_LEVEL = "torch.distributed.nn"
+_SET_ON_ENTRY = (None, -1, None, None, None, None, False, -1, -1, -1, -1)  # the rest of a row that leaves
 
 
 def install(torch: ModuleType) -> None:
@@ -73,7 +74,7 @@ def _group(recording: Recording, group: Any) -> tuple[int, list[int]]:
         known = recording.objects.set(
             group, (recording.number("group"), torch.distributed.get_process_group_ranks(group))
         )
-        recording.event("group", id=known[0], ranks=known[1])
+        recording.event(Group(*known))
     return known
 
 
@@ -95,19 +96,62 @@ def _is_deferred() -> bool:
     return bool(getattr(torch.distributed.distributed_c10d._world, "pg_coalesce_state", None))
 
 
+class _Waits:
+    def __init__(self) -> None:
+        self.seconds = 0.0
+        self.forms: dict[str, set[Any]] = defaultdict(set)  # by line
+
+
 def _write_if_new(recording: Recording, site: str, form: tuple[Any, ...]) -> None:
     """gloo aborts a rank whose tensor is smaller than its peers', and the entry that shows why would die with it."""
-    forms = recording.seen.setdefault(("forms", site), set())
+    waits = recording.notes(_Waits)
+    forms = waits.forms[site]
     if form in forms:
         return
-    waited = recording.seen.get("seconds waited", 0.0)
     # A line whose shapes keep changing is waited for only as the run's own length allows.
-    allowance = WRITE_SECONDS * (len(forms) < FIRST_FORMS) + WRITE_SHARE * (time.time() - recording.started)
-    if waited < allowance:
+    grace = WRITE_SECONDS if len(forms) < FIRST_FORMS else 0
+    if waits.seconds < grace + WRITE_SHARE * (time.time() - recording.started):
         forms.add(form)
         began = time.monotonic()
         recording.write_now(WRITE_SECONDS)
-        recording.seen["seconds waited"] = waited + time.monotonic() - began
+        waits.seconds += time.monotonic() - began
+
+
+def _describe(sent: torch.Tensor, received: Any) -> tuple[str, str, str | None, bool]:
+    """The columns `shape`, `dtype`, `slots` and `aliased`."""
+    slots, aliased = None, False
+    if isinstance(received, list) and all(isinstance(slot, torch.Tensor) and is_plain(slot) for slot in received):
+        aliased = _share_memory(received)
+        if any(slot.shape != sent.shape for slot in received):
+            slots = json.dumps([list(slot.shape) for slot in received])
+    return str(list(sent.shape)), dtype_name(sent.dtype), slots, aliased
+
+
+def _root_of(op: str, given: dict[str, Any], ranks: list[int]) -> int:
+    if op.startswith(("all_", "barrier")):
+        return -1
+    root = given.get("src", given.get("dst"))
+    return ranks[given.get("group_src") or given.get("group_dst") or 0] if root is None else root
+
+
+def _is_digested(recording: Recording, group: int, site: str, op: str, sends: bool) -> bool:
+    counts = recording.counts
+    counts["collectives", group] += sends
+    counts["collectives", site, op] += 1
+    if recording.latest is not None and not recording.latest.owner.trains and not torch.is_grad_enabled():
+        return True
+    if counts["collectives", site, op] <= FIRST_CALLS_OF_A_LINE:
+        return True
+    return counts["collectives", group] <= FIRST_CALLS or counts["collectives", group] % LATER_INTERVAL == 0
+
+
+def _record_sent(recording: Recording, number: int, sent: Any, is_tensor: bool) -> None:
+    if is_tensor:
+        record_values(recording, "sent", recording.place, number, "", [_as_rows(sent)])
+    may_be_predictions = not is_tensor or (recording.latest is not None and not recording.latest.owner.trains)
+    if may_be_predictions and state.thread.scoring is None:
+        for column in itertools.islice(columns_of(sent), 4):
+            record_column(recording, "sent-rows", recording.place, number, column)
 
 
 def _collective(
@@ -121,11 +165,11 @@ def _collective(
     **kwargs: Any,
 ) -> Watch:
     thread = state.thread
-    if thread.in_collective or thread.wrapper is not None or op == "all_reduce" and thread.in_model:
+    if thread.in_collective or thread.wrapper is not None or (op == "all_reduce" and thread.in_model):
         return
     frame = caller(_PLUMBING)
     module = module_of(frame)
-    if module.startswith(_INTERNAL) and not module.startswith(_USER_LEVEL) or is_tracing():
+    if (module.startswith(stacks.known.internal_modules) and not module.startswith(_USER_LEVEL)) or is_tracing():
         thread.in_collective = True
         yield
         thread.in_collective = False
@@ -135,62 +179,35 @@ def _collective(
         return
     group, ranks = _group(recording, given.get("group"))
     number, site, place = recording.number("collective"), user_site(frame), recording.place
-    sent, received = given.get(sends or ""), given.get(receives or "")
-    root = given.get("src", given.get("dst"))
-    if root is None and not op.startswith(("all_", "barrier")):
-        root = ranks[given.get("group_src") or given.get("group_dst") or 0]
-    shape = dtype = slots = None
-    aliased = False
-    if receives and isinstance(sent, torch.Tensor):
-        shape, dtype = str(list(sent.shape)), dtype_name(sent.dtype)
-        if isinstance(received, list) and all(isinstance(slot, torch.Tensor) and is_plain(slot) for slot in received):
-            aliased = _share_memory(received)
-            if any(slot.shape != sent.shape for slot in received):
-                slots = json.dumps([list(slot.shape) for slot in received])
-    entry = (number, time.time(), "enter", op, group, site, shape, dtype, slots, aliased, -1 if root is None else root)
-    recording.put(("collectives", (*entry, recording.step, *place)))
-
-    counts = recording.counts
-    counts["collectives", group] += sends is not None
-    counts["collectives", site, op] += 1
-    evaluating = recording.latest is not None and not recording.latest.owner.trains and not torch.is_grad_enabled()
-    in_group = counts["collectives", group]
-    digested = (
-        evaluating or in_group <= FIRST_CALLS or counts["collectives", site, op] <= 4 or in_group % LATER_INTERVAL == 0
-    )
+    sent: Any = given.get(sends or "")
+    received, root = given.get(receives or ""), _root_of(op, given, ranks)
+    is_tensor = receives is not None and isinstance(sent, torch.Tensor)
+    form = _describe(sent, received) if is_tensor else (None, None, None, False)
+    recording.put(("collectives", (number, time.time(), "enter", op, group, site, *form, root, recording.step, *place)))
+    digested = _is_digested(recording, group, site, op, sends is not None)
     if digested and sends and (op != "broadcast" or root == torch.distributed.get_rank()):
-        if shape:
-            record_values(recording, "sent", place, number, "", [_as_rows(sent)])
-        if thread.scoring is None and (not shape or recording.latest is not None and not recording.latest.owner.trains):
-            for column in itertools.islice(columns_of(sent), 4):
-                record_column(recording, "sent-rows", place, number, column)
+        _record_sent(recording, number, sent, is_tensor)
 
     def leave(how: str = "exit") -> None:
-        recording.put(
-            ("collectives", (number, time.time(), how, None, -1, None, None, None, None, False, -1, -1, -1, -1))
-        )
+        recording.put(("collectives", (number, time.time(), how, *_SET_ON_ENTRY)))
         if how == "error":  # a peer has died, and the launcher is about to kill this rank
             recording.write_now(WRITE_SECONDS)
-        if how == "exit" and digested and shape and received is not None and not _is_deferred():
-            slots = (
-                [_as_rows(slot) for slot in received]
-                if isinstance(received, list)
-                else [_as_rows(received, 1 if op == "broadcast" else len(ranks))]
-            )
+        elif digested and is_tensor and received is not None and not _is_deferred():
+            if isinstance(received, list):
+                slots = [_as_rows(slot) for slot in received]
+            else:
+                slots = [_as_rows(received, 1 if op == "broadcast" else len(ranks))]
             record_values(recording, "received", place, number, "", slots)
 
-    if isinstance(sent, torch.Tensor) and shape and sent.is_cpu:
-        _write_if_new(recording, site, (op, shape, dtype))
+    if is_tensor and sent.is_cpu:
+        _write_if_new(recording, site, (op, *form[:2]))
     thread.in_collective = True
     work, error = yield
     thread.in_collective = False
-    if error is not None or not given.get("async_op") or work is None:
-        leave("exit" if error is None else "error")
-    elif digested and shape:
-        # Until the job waits, the output is unfilled.
-        recording.objects.set(work, leave)
+    if error is None and given.get("async_op") and work is not None and digested and is_tensor:
+        recording.objects.set(work, leave)  # until the job waits, the output is unfilled
     else:
-        leave()
+        leave("exit" if error is None else "error")
 
 
 def _waited(recording: Recording, work: Any, *args: Any, **kwargs: Any) -> Watch:

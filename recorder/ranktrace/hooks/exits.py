@@ -7,6 +7,7 @@ import threading
 from types import ModuleType
 from typing import Any
 
+from ranktrace.capture.failures import end_recording, record_failure
 from ranktrace.runtime.patching import Watch, Watcher, watch
 from ranktrace.runtime.recording import Recording
 
@@ -29,27 +30,27 @@ def _watch_hook(module: ModuleType, watcher: Watcher) -> None:
 
 def _uncaught(recording: Recording, kind: Any, error: BaseException, traceback: Any) -> None:
     if not hasattr(sys, "ps1"):  # a prompt outlives its errors
-        recording.fail(error, "uncaught")
+        record_failure(recording, error, "uncaught")
 
 
 def _exit_called(recording: Recording, status: Any = None) -> None:
     # torch.multiprocessing and Hydra catch a job's exception and exit with 1.
     if status and (error := sys.exc_info()[1]) is not None:
-        recording.fail(error, "exit")
+        record_failure(recording, error, "exit")
 
 
 def _exit_now(recording: Recording, status: int) -> None:
     # A forked child always ends here, and never runs exit handlers.
     _exit_called(recording, status)
-    recording.close()
+    end_recording(recording)
 
 
 def _thread_failed(recording: Recording, details: Any) -> None:
     if isinstance(details.exc_value, Exception):
-        recording.fail(details.exc_value, "thread")
+        record_failure(recording, details.exc_value, "thread")
 
 
 def _child_runs(recording: Recording, process: Any) -> Watch:
     _, error = yield
     if isinstance(error, Exception):
-        recording.fail(error, "exit")
+        record_failure(recording, error, "exit")

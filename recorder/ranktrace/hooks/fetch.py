@@ -7,9 +7,10 @@ from types import ModuleType
 from typing import Any
 
 from ranktrace.capture.failures import describe_failure
-from ranktrace.capture.fetching import Fetched, WatchedCollator
+from ranktrace.capture.fetching import WatchedCollator
 from ranktrace.capture.randomness import random_generators, random_state
-from ranktrace.runtime import state
+from ranktrace.encode.records import Fetched
+from ranktrace.runtime import guard, state
 from ranktrace.runtime.patching import Watch, replace, watch
 from ranktrace.runtime.recording import Recording
 
@@ -43,7 +44,7 @@ def _fetch(recording: Recording, fetcher: Any, *args: Any, **kwargs: Any) -> Wat
     thread.fetched = fetched = Fetched(_worker_id)
     before = {}
     if not isinstance(fetcher.collate_fn, WatchedCollator):
-        fetcher.collate_fn = WatchedCollator(fetcher.collate_fn, fetcher.auto_collation, recording.settings.id_field)
+        fetcher.collate_fn = WatchedCollator(fetcher.collate_fn, fetcher.auto_collation, recording.settings)
         before = {name: (found, random_state(found)) for name, found in random_generators(fetcher.dataset).items()}
     thread.in_fetch = True
     _, error = yield
@@ -51,7 +52,7 @@ def _fetch(recording: Recording, fetcher: Any, *args: Any, **kwargs: Any) -> Wat
     if isinstance(error, StopIteration):
         thread.fetched = None
     elif error is not None:
-        fetched.failure = describe_failure(error, None)
+        fetched.failure = describe_failure(error, "fetch")
     elif before:
         fetched.random = {name: (start, random_state(found) != start) for name, (found, start) in before.items()}
 
@@ -99,7 +100,7 @@ def watch_worker(loop: Callable[..., None]) -> Callable[..., None]:
         return bound
 
     def worker_loop(*args: Any, **kwargs: Any) -> None:
-        bound = state.attempt(enter, args, kwargs) if state.recording else None
+        bound = guard.attempt(enter, args, kwargs) if state.recording else None
         return loop(*bound.args, **bound.kwargs) if bound else loop(*args, **kwargs)
 
     return worker_loop

@@ -3,6 +3,7 @@
 from types import ModuleType
 from typing import Any
 
+from ranktrace.format.events import Mesh
 from ranktrace.runtime.patching import Watch, watch
 from ranktrace.runtime.recording import Recording
 
@@ -19,11 +20,9 @@ def install_join(module: ModuleType) -> None:
 def _record_mesh(recording: Recording, mesh: Any) -> None:
     names = getattr(mesh, "mesh_dim_names", None)
     # A slice of a mesh says nothing new.
-    if names and recording.group_rank and mesh.size() == recording.group_rank[1]:
-        key = ("mesh", tuple(names), tuple(mesh.shape))
-        if not recording.seen.get(key):
-            recording.seen[key] = True
-            recording.event("mesh", names=list(names), shape=list(mesh.shape), ranks=mesh.mesh.flatten().tolist())
+    is_whole = names and recording.group_rank and mesh.size() == recording.group_rank[1]
+    if is_whole and recording.is_new("mesh", *mesh.mesh_dim_names, *mesh.shape):
+        recording.event(Mesh(list(mesh.mesh_dim_names), list(mesh.shape), mesh.mesh.flatten().tolist()))
 
 
 def _mesh_made(recording: Recording, mesh: Any, /, *args: Any, **kwargs: Any) -> Watch:

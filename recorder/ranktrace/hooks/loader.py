@@ -3,7 +3,7 @@
 import itertools
 import threading
 from types import ModuleType
-from typing import Any
+from typing import Any, Protocol
 
 from ranktrace.capture import tokenizer_facts
 from ranktrace.capture.datasets import is_stream, view_of
@@ -22,9 +22,22 @@ _sites: SideTable[str] = SideTable()  # by sampler or stream, so that a loader t
 _loader_numbers = itertools.count()
 
 
+class LoaderWrapper(Protocol):
+    """A library's loader around a torch loader. While it is `state.thread.wrapper`, the inner one reports to it."""
+
+    current: Pass | None  # the pass whose batches the job gets
+
+    def adopt(self, inner: Pass) -> Pass:
+        """The pass to which the inner loader's batches belong."""
+
+    def hold(self, captured: Captured) -> bool:
+        """Whether the wrapper will deliver this batch itself, or skip it."""
+
+
 class _Iteration:
     def __init__(self, current: Pass) -> None:
         self.current = current
+        self.has_begun = False
         self.drawn: dict[int, Any] = {}  # by task number, or by thread without workers
 
 
@@ -50,17 +63,12 @@ def facts_of(loader: Any, site: str | None = None) -> LoaderFacts:
 
 def new_pass(recording: Recording, loader: Any) -> Pass:
     recording.has_loader = True
-    dataset, chain = loader.dataset, describe_chain(loader)
-    sizes = (layer["settings"].get("batch_size") for layer in chain)
-    description = {
-        "source": "loader",
-        "stream": is_stream(dataset),
-        "chain": chain,
-        "batch_size": loader.batch_size or next(filter(None, sizes), None),
-        "drop_last": bool(loader.drop_last),
-        "workers": loader.num_workers,
-    }
-    return Pass(recording, facts_of(loader), view_of(dataset), description)
+    current = Pass(recording, facts_of(loader), view_of(loader.dataset), "loader", is_stream(loader.dataset))
+    about = current.about
+    about.chain, about.drop_last, about.workers = describe_chain(loader), bool(loader.drop_last), loader.num_workers
+    sizes = (layer.settings.get("batch_size") for layer in about.chain)
+    about.batch_size = loader.batch_size or next(filter(None, sizes), None)
+    return current
 
 
 def _loader_made(recording: Recording, loader: Any, *args: Any, **kwargs: Any) -> Watch:
@@ -114,8 +122,8 @@ def _batch_delivered(recording: Recording, iterator: Any) -> Watch:
     if iteration is None or iteration.current.recording is not recording:
         return
     current, wrapper = iteration.current, state.thread.wrapper
-    if current.id < 0 and not state.thread.muted and not current.description.get("asked"):
-        current.description |= {"asked": True, "skipped": iterator._num_yielded}
+    if current.id < 0 and not state.thread.muted and not iteration.has_begun:
+        iteration.has_begun, current.about.skipped = True, iterator._num_yielded
     batch, error = yield
     indices, fetched = _settle(iterator, iteration)
     if state.thread.muted:
@@ -123,10 +131,10 @@ def _batch_delivered(recording: Recording, iterator: Any) -> Watch:
     if wrapper is not None:
         current = wrapper.adopt(current)
     if error is None:
-        captured = Captured(batch, None if current.description["stream"] else indices, fetched)
+        captured = Captured(batch, None if current.about.stream else indices, fetched)
         if wrapper is None or not wrapper.hold(captured):
             current.deliver(captured)
     elif not isinstance(error, StopIteration):
-        current.fail(None if current.description["stream"] else indices, fetched)
+        current.fail(None if current.about.stream else indices, fetched)
     elif wrapper is None or current is not wrapper.current:
         current.end()

@@ -10,13 +10,13 @@ import torch
 
 from ranktrace.capture.datasets import Whole, new_root
 from ranktrace.capture.model_facts import model_number
-from ranktrace.capture.passes import BatchRef, Captured, LoaderFacts, Pass
+from ranktrace.capture.passes import Captured, LoaderFacts, Pass
 from ranktrace.capture.predictions import record_column, tensors_in
 from ranktrace.capture.probes import is_probed, probe
 from ranktrace.encode.code_keys import files_of
 from ranktrace.runtime import patching, state
 from ranktrace.runtime.patching import Watch, replace, uncompiled, watch, watched_call
-from ranktrace.runtime.recording import Recording
+from ranktrace.runtime.recording import BatchRef, Recording
 from ranktrace.runtime.sites import user_site
 from ranktrace.runtime.writer import encoding
 from ranktrace.tensors import snapshot
@@ -33,6 +33,7 @@ def install(torch: ModuleType) -> None:
     replace(torch.nn.Module, "__call__", _wrap_call)
     for name in ("cross_entropy", "nll_loss"):
         watch(torch.nn.functional, name, _loss_computed)
+    watch(torch.nn.functional, "embedding", _looked_up)
     sys.modules["torch.optim.optimizer"].register_optimizer_step_post_hook(_optimizer_stepped)
     watch(torch.cuda.CUDAGraph, "capture_begin", _capture_begins)
     watch(torch.cuda.CUDAGraph, "capture_end", _capture_ends)
@@ -77,24 +78,22 @@ def _batch_of(recording: Recording, tensors: list[torch.Tensor]) -> BatchRef | N
     return None
 
 
+class _Loaderless:
+    def __init__(self) -> None:
+        self.model: int | None = None  # the first that was called
+        self.passes: dict[bool, Pass] = {}  # with gradients, and without
+
+
 def _deliver_arguments(recording: Recording, model: int, grad: bool, args: Any, kwargs: Any) -> None:
     """A loop with no loader is recorded at its model: each call's arguments are a batch."""
-    if recording.seen.setdefault("loaderless model", model) != model:
+    loop = recording.notes(_Loaderless)
+    if loop.model not in (None, model):
         return
-    key = ("loaderless pass", grad)
-    if key not in recording.seen:
-        description = {
-            "source": "model",
-            "stream": True,
-            "chain": [],
-            "batch_size": None,
-            "drop_last": False,
-            "workers": 0,
-        }
-        view = Whole(new_root("model inputs", None))
+    if grad not in loop.passes:
         loader = LoaderFacts(user_site(), -1 - grad, files=files_of())
-        recording.seen[key] = Pass(recording, loader, view, description)
-    recording.seen[key].deliver(Captured({**dict(enumerate(args)), **kwargs}))
+        loop.passes[grad] = Pass(recording, loader, Whole(new_root("model inputs", None)), "model", True)
+    loop.model = model
+    loop.passes[grad].deliver(Captured({**dict(enumerate(args)), **kwargs}))
 
 
 def model_called(recording: Recording, module: Any, /, *args: Any, **kwargs: Any) -> Watch:
@@ -113,28 +112,13 @@ def model_called(recording: Recording, module: Any, /, *args: Any, **kwargs: Any
     if batch is not None and batch.calls < RECORDED_CALLS:
         batch.calls += 1
         place, call, training = (batch.pass_id, batch.batch), recording.number("call"), bool(module.training)
-        row = (
-            call,
-            time.time(),
-            recording.step,
-            model,
-            grad,
-            training,
-            recording.open_joins > 0,
-            *place,
-            bool(matched),
-        )
+        is_joined = recording.open_joins > 0
+        row = (call, time.time(), recording.step, model, grad, training, is_joined, *place, bool(matched))
         recording.put(("calls", row))
         if is_probed(batch.batch) and batch.calls == 1:
-            probe(
-                recording,
-                batch,
-                kwargs.get("input_ids", tensors[0] if tensors else None),
-                given_to="input",
-                model=model,
-            )
-            probe(recording, batch, kwargs.get("labels"), given_to="model", model=model)
-        learning = batch.owner.trains or grad and (training or recording.library_phase is not None)
+            probe(recording, batch, kwargs.get("input_ids", tensors[0] if tensors else None), "input")
+            probe(recording, batch, kwargs.get("labels"), "model")
+        learning = batch.owner.trains or (grad and (training or recording.library_phase is not None))
         recording.has_evaluated |= not learning
         digested = not learning and batch.calls <= DIGESTED_CALLS and thread.scoring is None
         if digested and not matched and tensors and tensors[0].ndim:
@@ -148,6 +132,12 @@ def model_called(recording: Recording, module: Any, /, *args: Any, **kwargs: Any
             record_column(recording, "output", place, call, array_column(path, tensor))
 
 
+def _looked_up(recording: Recording, input: Any, weight: Any, *args: Any, **kwargs: Any) -> None:
+    batch = recording.consumed
+    if batch is not None and is_probed(batch.batch) and isinstance(weight, torch.Tensor) and not is_tracing():
+        probe(recording, batch, input, "embedding", classes=int(weight.shape[0]))
+
+
 def _loss_computed(recording: Recording, input: Any, target: Any, *args: Any, **kwargs: Any) -> None:
     batch = recording.consumed
     if batch is not None and is_probed(batch.batch) and isinstance(input, torch.Tensor) and not is_tracing():
@@ -156,7 +146,7 @@ def _loss_computed(recording: Recording, input: Any, target: Any, *args: Any, **
         if ignore >= 0:
             recording.ignore_index = ignore
         classes, reduced = int(input.shape[min(1, input.ndim - 1)]), options.get("reduction") != "none"
-        probe(recording, batch, target, given_to="loss", ignore=ignore, reduced=reduced, classes=classes)
+        probe(recording, batch, target, "loss", ignore=ignore, reduced=reduced, classes=classes)
 
 
 @uncompiled

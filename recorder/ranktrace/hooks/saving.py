@@ -10,7 +10,8 @@ import torch
 
 from ranktrace.capture.predictions import record_result
 from ranktrace.format.digest import digest_bytes
-from ranktrace.runtime import state
+from ranktrace.format.events import StateLoaded, StateSaved
+from ranktrace.runtime import stacks, state
 from ranktrace.runtime.patching import Watch, watch
 from ranktrace.runtime.recording import Recording
 from ranktrace.runtime.sites import caller, module_of
@@ -19,8 +20,6 @@ from ranktrace.tensors.containers import mapping_of
 _WEIGHTS_KEY = re.compile(r"(.*\.)?(weight|bias)|.*state_dict.*|param_groups|model|net|opt|optim(izer)?|.*rng.*")
 _STATE_KEY = re.compile(_WEIGHTS_KEY.pattern + r"|weights|(global_)?step|epoch")
 _PROGRESS_KEY = re.compile(r"param_groups|opt|optim\w*|\w*(rng|step|iter|epoch)\w*")
-# These serialise objects to send or hash them.
-_NOT_A_FILE = ("torch.storage", "torch.distributed.", "torch._", "torch.package", "datasets.", "joblib.")
 
 
 def install(torch: ModuleType) -> None:
@@ -37,12 +36,14 @@ def _path_of(file: Any) -> str | None:
     return os.fspath(name) if isinstance(name, (str, os.PathLike)) else None
 
 
-def note_state(recording: Recording, kind: str, path: str | None, loader: bool = False, weights: bool = False) -> None:
-    """Record a `checkpoint` or a `restore`. The end of its path is enough to pair the two."""
+def note_state(
+    recording: Recording, kind: type[StateSaved], path: str | None, loader: bool = False, weights: bool = False
+) -> None:
+    """Record that state was saved or loaded. The end of its path is enough to pair the two."""
     file = digest_bytes(os.fsencode("/".join(os.path.abspath(path).split(os.sep)[-2:]))) if path else 0
     used = recording.consumed
     place = (used.pass_id, used.batch) if used else recording.place
-    recording.event(kind, step=recording.step, place=place, file=file, loader=loader, only_weights=weights)
+    recording.event(kind(recording.step, place, file, loader, only_weights=weights))
 
 
 def _has_key(value: Any, pattern: re.Pattern[str]) -> bool:
@@ -60,19 +61,19 @@ def _record_saved(recording: Recording, file: Any, value: Any) -> None:
 
 
 def _torch_saved(recording: Recording, obj: Any = None, f: Any = None, *args: Any, **kwargs: Any) -> None:
-    if not module_of(caller()).startswith(_NOT_A_FILE):
+    if not module_of(caller()).startswith(stacks.known.serialisers):
         if _is_state(obj) and recording.latest is not None:
-            note_state(recording, "checkpoint", _path_of(f))
+            note_state(recording, StateSaved, _path_of(f))
         # Predictions are often saved beside an epoch number, but never beside weights.
         if not _is_state(obj, _WEIGHTS_KEY):
             _record_saved(recording, f, obj)
 
 
 def _torch_loaded(recording: Recording, f: Any = None, *args: Any, **kwargs: Any) -> Watch:
-    if not state.thread.in_fetch and not module_of(caller()).startswith(_NOT_A_FILE):
+    if not state.thread.in_fetch and not module_of(caller()).startswith(stacks.known.serialisers):
         value, error = yield
         if error is None and _is_state(value):
-            note_state(recording, "restore", _path_of(f), weights=not _has_key(value, _PROGRESS_KEY))
+            note_state(recording, StateLoaded, _path_of(f), weights=not _has_key(value, _PROGRESS_KEY))
 
 
 def _array_saved(recording: Recording, *args: Any, **kwargs: Any) -> None:

@@ -1,4 +1,4 @@
-"""`ranktrace record`. It runs beside the job and not in it, and needs only the standard library."""
+"""`ranktrace record`. It runs beside the job and not in it, and loads none of the recorder's libraries."""
 
 
 class LaunchError(Exception):

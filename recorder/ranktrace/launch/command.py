@@ -7,16 +7,20 @@ import re
 import shlex
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 from typing import NoReturn
 
-from ranktrace import __version__
 from ranktrace.launch import LaunchError
 from ranktrace.launch.libraries import require_libraries
 from ranktrace.launch.running import die_by_signal, launch
-from ranktrace.settings import DEFAULT_TOKEN_CAP, Settings
+from ranktrace.launch.tokenizer_files import read_tokenizer
+from ranktrace.settings import DEFAULT_TOKEN_CAP, FIELD_ROLES, Settings, __version__
 
 SUMMARY = "Run COMMAND, unedited, and record where its samples go. Exits with its status."
 LAYOUT_HELP = "The parallel layout, outermost dimension first."
+ROLE_HELP = "Text that begins a turn, where no chat template marks it."
+FIELD_HELP = "The batch field that has a role, as in labels=target or loss_mask=keep."
+TOKENIZER_HELP = "The tokenizer that made the ids: a tokenizer.json, or its folder."
 REFUSED = 2
 
 
@@ -27,11 +31,18 @@ def parse_layout(text: str) -> dict[str, int]:
     return {part[1]: int(part[2]) for part in parts if part}
 
 
-def _parse_role(text: str) -> tuple[str, str]:
+def parse_role(text: str) -> tuple[str, str]:
     role, _, marker = text.partition("=")
     if not role.isidentifier() or not marker.strip():
         raise argparse.ArgumentTypeError("write ROLE=MARKER, as in user=USER:")
     return role, marker
+
+
+def parse_field(text: str) -> tuple[str, str]:
+    role, _, name = text.partition("=")
+    if role not in FIELD_ROLES or not name:
+        raise argparse.ArgumentTypeError(f"write ROLE=NAME, where ROLE is one of {', '.join(FIELD_ROLES)}")
+    return role, name
 
 
 def _parse_mebibytes(text: str) -> int:
@@ -46,7 +57,9 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("-o", "--output", default="ranktrace-run", metavar="DIR", help="Folder to add to. Default: %(default)s.")
     add("--run-id", metavar="NAME", help="A name that ties together the nodes of one run.")
-    add("--role", action="append", default=[], type=_parse_role, metavar="ROLE=MARKER", help="Text that begins a turn.")
+    add("--role", action="append", default=[], type=parse_role, metavar="ROLE=MARKER", help=ROLE_HELP)
+    add("--field", action="append", default=[], type=parse_field, metavar="ROLE=NAME", help=FIELD_HELP)
+    add("--tokenizer", type=Path, metavar="PATH", help=TOKENIZER_HELP)
     add("--id-field", metavar="NAME", help="The field that holds each sample's own id.")
     add("--layout", default={}, type=parse_layout, metavar="dp=4,tp=2", help=LAYOUT_HELP)
     cap_help = f"Token storage for each rank. Default: {DEFAULT_TOKEN_CAP // 2**20}."
@@ -70,13 +83,14 @@ def record(arguments: Sequence[str]) -> NoReturn:
         os.path.abspath(options.output),
         run_id=options.run_id,
         roles=dict(options.role),
+        fields=dict(options.field),
         id_field=options.id_field,
         layout=list(options.layout.items()),
         token_cap=options.token_cap,
     )
     try:
         require_libraries(command)
-        status = launch(command, settings)
+        status = launch(command, settings, options.tokenizer and read_tokenizer(options.tokenizer))
     except LaunchError as error:
         _say(str(error))
         sys.exit(REFUSED)

@@ -110,12 +110,14 @@ def _write_status(settings: Settings, started: float, status: int) -> None:
         _write_launch(settings, started, status)
 
 
-def launch(command: Sequence[str], settings: Settings) -> int:
+def launch(command: Sequence[str], settings: Settings, tokenizer: dict[str, object] | None = None) -> int:
     """Returns the command's exit status, which is negative if a signal ended it."""
     started = time.time()
     try:
         os.makedirs(settings.folder, exist_ok=True)
         _write_launch(settings, started, None)
+        if tokenizer:
+            Path(settings.folder, f"tokenizer-{settings.launch}.json").write_text(json.dumps(tokenizer))
     except OSError as error:
         raise LaunchError(f"cannot write to {settings.folder}: {error.strerror}. The job was not started") from None
     try:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Generator
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
-from ranktrace.runtime import state
+from ranktrace.runtime import guard, stacks, state
 from ranktrace.runtime.disguise import disguised, uncounted
 
 
@@ -53,7 +53,7 @@ def replace(owner: Any, name: str, wrap: Callable[[Any], Callable[..., Any]], *a
     """Put `wrap(original)` in place of `owner.name`, and of the same object where `also` re-exports it."""
     original = getattr(owner, name, None)
     if original is None:
-        state.missing_hooks.append(f"{getattr(owner, '__name__', owner)}.{name}")
+        guard.missing_hooks.append(f"{getattr(owner, '__name__', owner)}.{name}")
         return
     wrapper = stand_in(wrap(original), original)
     replaced.append((wrapper, original))
@@ -70,13 +70,16 @@ def stand_in(wrapper: Callable[..., Any], original: Any) -> Any:
 
 
 def install(name: str, module: ModuleType) -> None:
-    """Run the installer `module:function` of this package. One that fails leaves its hooks missing."""
+    """Load `module:function` of this package, and run the function, if any. One that fails leaves hooks missing."""
     home, function = name.split(":")
     try:
-        getattr(importlib.import_module(f"ranktrace.{home}"), function)(module)
+        loaded = importlib.import_module(f"ranktrace.{home}")
+        stacks.declare(getattr(loaded, "STACK", stacks.Stack()))
+        if function:
+            getattr(loaded, function)(module)
     except Exception as error:
-        state.missing_hooks.append(home)
-        state.warn_once(f"{home} does not fit this version of {module.__name__} ({error!r})")
+        guard.missing_hooks.append(home)
+        guard.warn_once(f"{home} does not fit this version of {module.__name__} ({error!r})")
 
 
 def watch(owner: Any, name: str, watcher: Watcher, *also: Any) -> None:
@@ -121,7 +124,7 @@ def _resume(watcher: Watcher, watching: Watch | None, pair: tuple[Any, Any]) -> 
     except StopIteration:
         pass
     except Exception as error:
-        state.report_fault(getattr(watcher, "__name__", "a hook"), error)
+        guard.report_fault(getattr(watcher, "__name__", "a hook"), error)
     finally:
         if set_eval_frame and compiler is not None:
             set_eval_frame(compiler)

@@ -1,31 +1,59 @@
 """One process's recording: who it is, where it has got to, and the way to its writer."""
 
-from __future__ import annotations
-
 import itertools
 import os
 import sys
 import threading
 import time
-from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+import traceback
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass
+from types import FrameType
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from ranktrace import __version__
-from ranktrace.capture.failures import describe_failure, describe_stack
 from ranktrace.format.digest import digest_bytes
-from ranktrace.format.tables import FORMAT_VERSION
-from ranktrace.runtime import state
+from ranktrace.format.events import Event, Frame, Gap, ProcessInfo, Stall
+from ranktrace.format.tables import CONTENTS_VERSION, FORMAT_VERSION
+from ranktrace.runtime import guard, stacks
 from ranktrace.runtime.side_table import SideTable
+from ranktrace.runtime.sites import is_library, is_recorder
 from ranktrace.runtime.writer import Job, Output, Writer, event_row
-from ranktrace.settings import Settings, unique_name
+from ranktrace.settings import Settings, __version__, unique_name
 
 if TYPE_CHECKING:
-    from ranktrace.capture.passes import BatchRef
+    from ranktrace.tensors.snapshot import Snapshot
+
+Notes = TypeVar("Notes")
 
 STALL_SECONDS = 2.0
 MOST_GAPS = 20
-_LIBRARIES = ("torch", "transformers", "trl", "accelerate", "datasets", "lightning", "torchdata", "deepspeed")
+MOST_FRAMES = 40
+
+
+@dataclass(eq=False)
+class PassUse:
+    trains: bool = False  # an optimizer has stepped on one of its batches
+
+
+@dataclass(eq=False, slots=True)
+class BatchRef:
+    """What later hooks need to know of a delivered batch."""
+
+    owner: PassUse
+    pass_id: int
+    batch: int
+    containers: dict[str, str]
+    paths: tuple[str, ...]
+    integers: "dict[str, Snapshot] | None" = None  # copies of those fields, while the batch may be probed
+    calls: int = 0
+    probes: int = 0
+    lookups: int = 0
+
+
+def describe_frame(frame: FrameType, line: int) -> Frame:
+    path = frame.f_code.co_filename
+    return Frame(path, line, frame.f_code.co_name, is_library(path))
 
 
 class Recording:
@@ -51,17 +79,14 @@ class Recording:
         self.latest: BatchRef | None = None  # the last batch delivered
         self.consumed: BatchRef | None = None  # the batch of the last model call
         self.delivered: dict[int, tuple[Any, BatchRef]] = {}  # recent batches, by the ids of their tensors
-        self.probed: deque[BatchRef] = deque()  # those of them that keep copies of their fields, oldest first
         self.objects: SideTable[Any] = SideTable()  # what has been recorded about models, groups and views
-        self.seen: dict[Any, Any] = {}  # the same for things known by value
-        self.structures: dict[Any, Any] = {}
-        self.counts: Counter[Any] = Counter()
+        self.counts: Counter[Hashable] = Counter()
         self.lock = threading.RLock()
 
+        self._notes: dict[Any, Any] = {}
         self._numbers: dict[str, Iterator[int]] = defaultdict(itertools.count)
         self._writer: Writer | None = None
-        self._identity: dict[str, Any] = {}
-        self._failure: tuple[int, type] | None = None
+        self._identity: ProcessInfo | None = None
         self._next_stall = STALL_SECONDS
 
     @property
@@ -85,6 +110,17 @@ class Recording:
     def number(self, kind: str) -> int:
         return next(self._numbers[kind])
 
+    def notes(self, kind: Callable[[], Notes]) -> Notes:
+        """What one module remembers for the length of this recording. It is made when first asked for."""
+        if kind not in self._notes:
+            self._notes[kind] = kind()
+        return self._notes[kind]
+
+    def is_new(self, *what: Hashable) -> bool:
+        """True only the first time."""
+        self.counts[what] += 1
+        return self.counts[what] == 1
+
     def put(self, item: Output | Job, size: int = 0) -> None:
         if not self.is_worker:
             (self._writer or self._open()).put(item, size)
@@ -93,26 +129,20 @@ class Recording:
         if self._writer is not None:
             self._writer.write_now(seconds)
 
-    def event(self, kind: str, /, **data: Any) -> None:
-        self.put(event_row(kind, data))
+    def event(self, event: Event) -> None:
+        self.put(event_row(event))
 
     def gap(self, where: str, cause: str) -> None:
         self.counts["gaps"] += 1
         if self.counts["gaps"] <= MOST_GAPS:
-            self.event("gap", where=where, cause=cause)
-
-    def fail(self, error: BaseException, how: str) -> None:
-        """Record an exception that was `uncaught`, led to an `exit`, or ended a `thread`."""
-        if self._failure != (id(error), type(error)):
-            self._failure = (id(error), type(error))
-            self.event("failure", how=how, step=self.step, place=self.place, **describe_failure(error, self))
+            self.event(Gap(where, cause))
 
     def identify(self) -> None:
         """Write who this process is, if that has changed. A rank is often known only after the first event."""
         identity = self._describe_process()
         if identity != self._identity:
             self._identity = identity
-            self.event("process", **identity)
+            self.event(identity)
 
     def note_group(self) -> None:
         distributed = sys.modules.get("torch.distributed")
@@ -120,54 +150,51 @@ class Recording:
             self.group_rank = (distributed.get_rank(), distributed.get_world_size())
             self.identify()
 
-    def close(self, error: BaseException | None = None) -> None:
-        # A script may have replaced sys.excepthook, but Python keeps its uncaught exception all the same.
-        interactive = hasattr(sys, "ps1") or "IPython" in sys.modules or "pytest" in sys.modules
-        error = error or (None if interactive else getattr(sys, "last_value", None))
-        if error is not None and not (isinstance(error, SystemExit) and not error.code):
-            self.fail(error, "uncaught")
+    def close(self) -> None:
         if self._writer is not None:
             self.identify()
             self._writer.close()
         # Snapshots are let go now, and not by a later garbage collection that may run in a forked worker.
         self.latest = self.consumed = None
         self.delivered.clear()
-        self.probed.clear()
+        self._notes.clear()
 
     def _open(self) -> Writer:
         with self.lock:
             if self._writer is None:
-                rank = self._describe_process()["rank"]
+                rank = self._describe_process().rank
                 name = "process" if rank is None else f"rank-{rank}"
                 self._writer = Writer(os.path.join(self.settings.folder, f"{name}-{unique_name()}"), self._note_stall)
                 self.identify()
         return self._writer
 
-    def _describe_process(self) -> dict[str, Any]:
+    def _describe_process(self) -> ProcessInfo:
         multiprocessing = sys.modules.get("multiprocessing")
         child = self.forked or bool(multiprocessing and multiprocessing.parent_process())
         # Children inherit RANK, so only joining a group makes one of them a rank.
         rank, world = self.group_rank or (None if child else _launcher_rank()) or (None, 1)
-        return {
-            "format": FORMAT_VERSION,
-            "recorder": __version__,
-            "run": self.settings.run_id or _launcher_run(),
-            "run_named": self.settings.run_id is not None,
-            "master": _master(),
-            "launch": self.settings.launch,
-            "restart": _number("TORCHELASTIC_RESTART_COUNT") or _number("SLURM_RESTART_COUNT") or 0,
-            "started": self.started,
-            "rank": rank,
-            "world": world,
-            "in_group": self.group_rank is not None,
-            "child": child,
-            "layout": self.settings.layout,
-            "id_field": self.settings.id_field,
-            "missing_hooks": list(state.missing_hooks),
-            "versions": {
-                name: str(getattr(sys.modules[name], "__version__", "")) for name in _LIBRARIES if sys.modules.get(name)
-            },
-        }
+        loaded = [name for name in stacks.known.packages + stacks.known.versions if sys.modules.get(name)]
+        return ProcessInfo(
+            format=FORMAT_VERSION,
+            contents=CONTENTS_VERSION,
+            recorder=__version__,
+            run=self.settings.run_id or _launcher_run(),
+            run_named=self.settings.run_id is not None,
+            master=_master(),
+            launch=self.settings.launch,
+            restart=_number("TORCHELASTIC_RESTART_COUNT") or _number("SLURM_RESTART_COUNT") or 0,
+            started=self.started,
+            rank=rank,
+            world=world,
+            in_group=self.group_rank is not None,
+            child=child,
+            layout=self.settings.layout,
+            id_field=self.settings.id_field,
+            roles=self.settings.roles,
+            fields=self.settings.fields,
+            missing_hooks=list(guard.missing_hooks),
+            versions={name: str(getattr(sys.modules[name], "__version__", "")) for name in sorted(loaded)},
+        )
 
     def _note_stall(self, idle_seconds: float) -> Output | None:
         if idle_seconds < STALL_SECONDS:
@@ -176,7 +203,9 @@ class Recording:
             return None
         self._next_stall *= 4
         frame = sys._current_frames().get(threading.main_thread().ident or 0)
-        return event_row("stall", {"seconds": round(idle_seconds), "frames": describe_stack(frame)})
+        stack = traceback.walk_stack(frame) if frame else ()
+        frames = [describe_frame(*entry) for entry in stack if not is_recorder(entry[0].f_code.co_filename)]
+        return event_row(Stall(round(idle_seconds), frames[:MOST_FRAMES][::-1]))
 
 
 def _number(variable: str) -> int | None:

@@ -17,7 +17,10 @@ def is_recorder(path: str) -> bool:
 @functools.cache
 def is_library(path: str) -> bool:
     installed = "site-packages" in path or "dist-packages" in path
-    return installed or path.startswith((RECORDER_FOLDER, _STANDARD_LIBRARY, "<frozen"))
+    # A console script only calls into a library.
+    folder, name = os.path.split(path)
+    is_launcher = (os.path.basename(folder) == "bin" and not name.endswith(".py")) or folder.endswith(".exe")
+    return installed or is_launcher or path.startswith((RECORDER_FOLDER, _STANDARD_LIBRARY, "<frozen"))
 
 
 def caller(skip: tuple[str, ...] = ()) -> FrameType | None:
@@ -33,9 +36,9 @@ def module_of(frame: FrameType | None) -> str:
 
 
 def user_site(nearest: FrameType | None = None) -> str:
-    """`file.py:line` of the nearest frame that is not in an installed library, or else of the nearest frame."""
-    frame = nearest = nearest or caller()
+    """`file.py:line` of the nearest frame that is not in an installed library, or else of the nearest outside torch."""
+    frame = nearest or caller()
     while frame and is_library(frame.f_code.co_filename):
         frame = frame.f_back
-    frame = frame or nearest
+    frame = frame or caller(("torch.",)) or nearest
     return f"{_file_name(frame.f_code.co_filename)}:{frame.f_lineno}" if frame else ""

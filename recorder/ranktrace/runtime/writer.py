@@ -13,7 +13,9 @@ from typing import Any, Protocol
 import pyarrow as pa
 
 from ranktrace.format.arrow import Encoder, build_from_rows
-from ranktrace.runtime import state
+from ranktrace.format.events import KINDS, End, Event, Flush, Gap
+from ranktrace.format.keys import to_json
+from ranktrace.runtime import guard
 
 FLUSH_SECONDS = 0.8
 WAKE_BYTES = 4 * 2**20
@@ -50,8 +52,12 @@ if hasattr(os, "register_at_fork"):
     )
 
 
-def event_row(kind: str, data: dict[str, Any]) -> Output:
-    return "events", (time.time(), kind, json.dumps(data, default=int))
+def event_row(event: Event) -> Output:
+    return "events", (time.time(), KINDS[type(event)], to_json(event))
+
+
+def _flush_row(sizes: dict[str, int]) -> tuple[Any, ...]:
+    return time.time(), KINDS[Flush], json.dumps(sizes)
 
 
 def _open_existing(path: str, flags: int) -> int:
@@ -87,8 +93,8 @@ class Writer:
                 self._drained, PATIENCE_SECONDS
             ):
                 self.stopped = True
-                self._queue.append(event_row("gap", {"where": "writer", "cause": "stalled"}))
-                state.warn_once(f"writing to {self._folder} has stalled, so recording stops")
+                self._queue.append(event_row(Gap("writer", "stalled")))
+                guard.warn_once(f"writing to {self._folder} has stalled, so recording stops")
 
     def write_now(self, seconds: float) -> None:
         """Wait at most this long for what is queued to reach the disk. Values still on a device are not waited for."""
@@ -104,7 +110,7 @@ class Writer:
         self._closing = True
         self._wake.set()
         if not self._wait(self._finished, PATIENCE_SECONDS if self.stopped else CLOSE_SECONDS):
-            state.warn_once(f"writing to {self._folder} has stalled")
+            guard.warn_once(f"writing to {self._folder} has stalled")
 
     def _wait(self, event: threading.Event, seconds: float) -> bool:
         """Give the disk this long. A busy machine may take longer to encode a backlog, and that is no stall."""
@@ -135,7 +141,7 @@ class Writer:
         except Exception as error:
             self.stopped = True
             self._queue.clear()
-            state.warn_once(f"cannot write to {self._folder} ({error}), so recording stops")
+            guard.warn_once(f"cannot write to {self._folder} ({error}), so recording stops")
             with contextlib.suppress(Exception):
                 self._mark_gap(getattr(error, "strerror", None) or type(error).__name__)
         finally:
@@ -148,7 +154,7 @@ class Writer:
                 if os.path.getsize(self._path(table)) > (size := self._sizes.get(table, 0)):
                     os.truncate(self._path(table), size)
         sizes = {table: size for table, size in self._sizes.items() if table != "events"}
-        rows = [event_row("gap", {"where": "writer", "cause": cause})[1], event_row("flush", sizes)[1]]
+        rows = [event_row(Gap("writer", cause))[1], _flush_row(sizes)]
         with encoding:
             self._encoders["events"].add(build_from_rows("events", rows))
         self._append("events", self._encoders["events"].take())
@@ -160,9 +166,9 @@ class Writer:
             time.sleep(0.01)
             self._flush()
         if self._waiting:
-            self._queue.append(event_row("gap", {"where": "device", "cause": "unfinished"}))
+            self._queue.append(event_row(Gap("device", "unfinished")))
         if not self.stopped:
-            self._queue.append(event_row("end", {}))
+            self._queue.append(event_row(End()))
         self._flush()
         for table, encoder in self._encoders.items():
             with encoding:
@@ -186,7 +192,7 @@ class Writer:
         # The job never waits for a device, so what a stuck one holds is given up instead.
         if sum(job.size + ITEM_BYTES for job in self._waiting) > DEVICE_BYTES:
             self._waiting = []
-            self._queue.append(event_row("gap", {"where": "device", "cause": "behind"}))
+            self._queue.append(event_row(Gap("device", "behind")))
         self._flushed_bytes = taken
         self._drained.set()
 
@@ -208,7 +214,7 @@ class Writer:
             try:
                 outputs.extend(encoder(group))
             except Exception as error:
-                state.report_fault(encoder.__name__, error)
+                guard.report_fault(encoder.__name__, error)
         if not outputs:
             return {}
         rows = defaultdict(list)
@@ -221,7 +227,7 @@ class Writer:
         for table, own in rows.items():
             self._encoder(table).add(build_from_rows(table, own))
         encoded = {table: encoder.take() for table, encoder in self._encoders.items() if table != "events"}
-        events.append(event_row("flush", {table: self._encoders[table].size for table in encoded})[1])
+        events.append(_flush_row({table: self._encoders[table].size for table in encoded}))
         self._encoder("events").add(build_from_rows("events", events))
         return encoded | {"events": self._encoders["events"].take()}
 

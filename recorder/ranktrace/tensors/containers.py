@@ -20,11 +20,8 @@ def mapping_of(value: Any) -> dict[Any, Any] | None:
 
 
 def attributes_of(value: Any) -> dict[str, Any]:
-    if (
-        isinstance(value, (type, ModuleType))
-        or callable(value)
-        and not hasattr(type(value), "__len__")
-        and not dataclasses.is_dataclass(value)
+    if isinstance(value, (type, ModuleType)) or (
+        callable(value) and not hasattr(type(value), "__len__") and not dataclasses.is_dataclass(value)
     ):
         return {}
     try:
@@ -58,7 +55,7 @@ def entries_of(value: Any, samples: int | None = None) -> tuple[str, Any] | None
         if type(value) not in (list, tuple):  # a subclass may have methods of its own
             value = list.copy(value) if isinstance(value, list) else tuple.__getitem__(value, slice(None))
         is_data = len(value) > _LONGEST_TUPLE or all(
-            isinstance(item, _SCALARS) or type(item) is list and not _has_arrays(item) for item in value
+            isinstance(item, _SCALARS) or (type(item) is list and not _has_arrays(item)) for item in value
         )
         if is_data or _holds_samples(value, samples):
             return None
@@ -70,7 +67,7 @@ def entries_of(value: Any, samples: int | None = None) -> tuple[str, Any] | None
         stores = [item for item in attributes.values() if type(item) is dict and item]
         if len(stores) == 1:
             return "dict", stores[0].items()
-    if any(map(is_array, attributes.values())) or attributes and dataclasses.is_dataclass(value):
+    if any(map(is_array, attributes.values())) or (attributes and dataclasses.is_dataclass(value)):
         return "object", attributes.items()
     return None
 

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 from torch.utils.data import DataLoader
 
-from ranktrace_analyzer.derived.tokens.roles import ROLE_NAMES
 from ranktrace_analyzer.derived.tokens.turns import Turns
+from ranktrace_analyzer.findings.roles import ROLE_NAMES
 from tests.jobs.tokens import builders as b
 from tests.jobs.tokens import templates
 from tests.jobs.tokens.builders import say

@@ -7,7 +7,8 @@ import pytest
 import trl
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from ranktrace.capture.markers import learn
+from ranktrace.format.made_up import render_all
+from ranktrace_analyzer.interpreting.templates import learn
 
 ADDED = re.compile(r"<\|[\w.:]+\|>|<｜[^｜]+｜>|</?(?:think|tool_call|tool_response|start_of_turn|end_of_turn)>")
 
@@ -18,7 +19,7 @@ def learnt(name):
     def render(turns):
         return render_jinja_template([turns], chat_template=source, bos_token="<s>", eos_token="</s>")[0][0]
 
-    return learn(render, [*ADDED.findall(source), "<s>", "</s>"], "<s>")
+    return learn(render_all(render), [*ADDED.findall(source), "<s>", "</s>"], "<s>")
 
 
 @pytest.mark.parametrize(
@@ -48,7 +49,7 @@ def test_a_role_that_is_copied_into_a_longer_word_is_foreign():
     def render(turns):
         return "".join(f"<|{turn['role']}_says|>{turn['content']}<|done|>" for turn in turns)
 
-    template = learn(render, ["<|user_says|>", "<|assistant_says|>", "<|done|>"], None)
+    template = learn(render_all(render), ["<|user_says|>", "<|assistant_says|>", "<|done|>"], None)
     assert dict(template.foreign)["human"] == "<|human_says|>"
 
 

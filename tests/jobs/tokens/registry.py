@@ -14,11 +14,11 @@ class Scenario:
 
     name: str
     job: Callable[[], None]
-    finds: frozenset[str]  # exactly the rules that give an error or a warning; empty for a healthy job
-    rule: str | None  # the first of them
+    finds: list[str]  # exactly the rules that give an error or a warning; empty for a healthy job
     allows: frozenset[str]  # also true, so they may be reported
-    samples: list[int] | None  # the dataset indices that `rule` names, where they are certain
+    samples: list[int] | None  # the dataset indices that the first of `finds` names, where they are certain
     passes: frozenset[str]  # rules that must have run and passed
+    skips: frozenset[str]  # rules that must have been skipped
     raises: type[BaseException] | None
 
     def __call__(self) -> None:
@@ -36,16 +36,17 @@ def scenario(
     allows: str = "",
     samples: Iterable[int] | None = None,
     passes: str = "",
+    skips: str = "",
     raises: type[BaseException] | None = None,
     each: Iterable[str] = (),
 ):
     """Register a job under its name. Rule names are split by spaces; `each` makes one scenario for each argument."""
     truth = {
-        "finds": frozenset(finds.split()),
-        "rule": next(iter(finds.split()), None),
+        "finds": finds.split(),
         "allows": frozenset(allows.split()),
         "samples": None if samples is None else sorted(samples),
         "passes": frozenset(passes.split()),
+        "skips": frozenset(skips.split()),
         "raises": raises,
     }
 

@@ -1,13 +1,14 @@
 """Tells the keys of a batch that name its fields from those that are data, as in a dict of scans by patient.
 
-A field's name comes again in batch after batch, or is made of words that every library uses.
+A field's name comes again in batch after batch, is spelt out in the job's code, or is made of words that
+every library uses.
 """
 
 import re
 from collections import Counter, defaultdict
 from typing import NamedTuple
 
-from ranktrace_analyzer.reading.processes import Event
+from ranktrace.format.events import Structure
 from ranktrace_analyzer.reading.run import Run, derived
 
 _USUAL_WORD = re.compile(
@@ -40,9 +41,9 @@ def is_usual_name(name: str) -> bool:
     return name.isidentifier() and all(map(is_usual_word, _WORD.findall(name)))
 
 
-def steps_to(structure: Event, path: str) -> list[Step]:
+def steps_to(structure: Structure, path: str) -> list[Step]:
     """A key may hold dots of its own, so only the containers tell where each ends."""
-    containers, steps, container = structure["containers"], [], ""
+    containers, steps, container = structure.containers, [], ""
     ends = [at for at, letter in enumerate(path) if letter == "." and at and path[:at] in containers]
     for end in [*ends, len(path)] if path else ():
         key = path[len(container) + bool(container) : end]
@@ -51,11 +52,11 @@ def steps_to(structure: Event, path: str) -> list[Step]:
     return steps
 
 
-def paths_of(structure: Event) -> list[str]:
-    return [*(path for path, _, _ in structure["fields"]), *structure["containers"]]
+def paths_of(structure: Structure) -> list[str]:
+    return [*(path for path, _, _ in structure.fields), *structure.containers]
 
 
-def _unusual_keys(structure: Event) -> set[str]:
+def _unusual_keys(structure: Structure) -> set[str]:
     steps = (step for path in paths_of(structure) for step in steps_to(structure, path))
     return {step.key for step in steps if not step.is_code and not is_usual_name(step.key)}
 
@@ -63,7 +64,7 @@ def _unusual_keys(structure: Event) -> set[str]:
 @derived
 def recurring_keys(run: Run) -> set[str]:
     """The unusual keys that are in most batches of some pass, and in more than one."""
-    unusual = {(event["rank"], event["id"]): _unusual_keys(event) for event in run.events("structure")}
+    unusual = {(event.rank, event.id): _unusual_keys(event) for event in run.all(Structure)}
     if not any(unusual.values()):
         return set()
     totals: Counter[tuple[int, int]] = Counter()
@@ -80,10 +81,17 @@ def recurring_keys(run: Run) -> set[str]:
     }
 
 
+@derived
+def keys_in_code(run: Run) -> set[str]:
+    return {key for structure in run.all(Structure) for key in structure.in_code}
+
+
 def is_data(run: Run, step: Step) -> bool:
-    return not (step.is_code or is_usual_name(step.key) or step.key in recurring_keys(run))
+    if step.is_code or is_usual_name(step.key):
+        return False
+    return step.key not in recurring_keys(run) and step.key not in keys_in_code(run)
 
 
-def data_paths(run: Run, structure: Event) -> set[str]:
+def data_paths(run: Run, structure: Structure) -> set[str]:
     """Those that lead through a key that is data."""
     return {path for path in paths_of(structure) if any(is_data(run, step) for step in steps_to(structure, path))}

@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
+from ranktrace.format.events import Raised
 from ranktrace_analyzer.derived.loaders.passes import Pass, Phase, passes
 from ranktrace_analyzer.reading.run import Run, derived
 
@@ -23,6 +24,10 @@ class Loader:
     @property
     def first(self) -> Pass:
         return self.epochs[0].first
+
+    @property
+    def batches(self) -> int:
+        return sum(each.batches for epoch in self.epochs for each in epoch.passes.values())
 
 
 @dataclass(eq=False)
@@ -46,7 +51,7 @@ class Epoch:
     @property
     def length(self) -> int | None:
         """The length of the loader's dataset; None for a stream."""
-        return self.first.info["length"]
+        return self.first.info.length
 
     @property
     def label(self) -> str:
@@ -59,15 +64,15 @@ class Epoch:
 
 def _signature(each: Pass) -> Hashable:
     info = each.info
-    samplers = () if info["source"] == "dispatch" else tuple(layer["kind"] for layer in info["chain"])
-    return info["site"], info["source"], tuple(root["kind"] for root in info["roots"]), samplers
+    samplers = () if info.source == "dispatch" else tuple(layer.kind for layer in info.chain)
+    return info.site, info.source, tuple(root.kind for root in info.roots), samplers
 
 
 def _judged_passes(run: Run) -> list[Pass]:
     """Leaves out passes that only feed a dispatcher, and model calls made before a training loader existed."""
-    found = [each for each in passes(run).values() if not each.info.get("feeds")]
-    if any(each.info["source"] != "model" and each.phase == "train" for each in found):
-        return [each for each in found if each.info["source"] != "model"]
+    found = [each for each in passes(run).values() if not each.info.feeds]
+    if any(each.info.source != "model" and each.phase == "train" for each in found):
+        return [each for each in found if each.info.source != "model"]
     return found
 
 
@@ -81,7 +86,9 @@ def _align(by_rank: dict[int, list[Pass]]) -> list[dict[int, Pass]]:
         for each in own:
             # A rank may have died, or got nothing, before its first model call.
             never_began = each.phase == "unused" and trains and (each is own[-1] and each.batches <= 1)
-            phase = None if even else "train" if never_began else each.phase
+            phase = None if even else each.phase
+            if never_began and not even:
+                phase = "train"
             counts[phase] += 1
             joined[phase, counts[phase]][rank] = each
     return list(joined.values())
@@ -91,7 +98,7 @@ def _is_finished(run: Run, members: dict[int, Pass]) -> bool:
     if run.missing_ranks or not all(each.finished for each in members.values()):
         return False
     # A rank that died or was cut off may have been about to join.
-    failed = {event["rank"] for event in run.events("failure") if event["how"] != "fetch"}
+    failed = {event.rank for event in run.all(Raised) if event.how != "fetch"}
     return all(process.ended and rank not in failed for rank, process in run.processes.items() if rank not in members)
 
 
@@ -106,14 +113,14 @@ def epochs(run: Run) -> list[Epoch]:
         for by_rank in alike.values()
         for members in _align(by_rank)
     ]
-    found.sort(key=lambda epoch: (epoch.first.info["time"], epoch.first.id))
+    found.sort(key=lambda epoch: (epoch.first.info.time, epoch.first.id))
     named: dict[Hashable, Loader] = {}
     counts: Counter[str] = Counter()
     for epoch in found:
         first = epoch.first
         # A training set may be built afresh for each epoch, but two evaluation sets often share a line and a size.
-        dataset = first.info["length"] if epoch.phase == "train" else (first.roots, first.info["view"])
-        key = (first.info["site"], epoch.phase, dataset)
+        dataset = first.info.length if epoch.phase == "train" else (first.roots, first.info.view)
+        key = (first.info.site, epoch.phase, dataset)
         if key not in named:
             name = _NAMES[epoch.phase]
             counts[name] += 1
@@ -138,3 +145,7 @@ def used_loaders(run: Run) -> list[Loader]:
 def epoch_of_pass(run: Run) -> dict[tuple[int, int], Epoch]:
     """By rank and pass id. A pass that feeds a dispatcher is in no epoch."""
     return {(rank, each.id): epoch for epoch in epochs(run) for rank, each in epoch.passes.items()}
+
+
+def training_loaders(run: Run) -> list[Loader]:
+    return [loader for loader in loaders(run) if loader.phase == "train"]

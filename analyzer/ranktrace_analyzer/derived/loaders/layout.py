@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ranktrace.format.events import Mesh, Model
 from ranktrace_analyzer.derived.loaders.epochs import Epoch
 from ranktrace_analyzer.errors import RanktraceError
 from ranktrace_analyzer.reading.run import Run, derived
@@ -46,13 +47,13 @@ def _from_dimensions(run: Run, names: list[str], shape: list[int], ranks: list[i
 
 
 def _from_models(run: Run) -> Layout | None:
-    models = run.events("model")
-    peers = {event["rank"]: min(event["peers"]) for event in models if event["peers"]}
+    models = run.all(Model)
+    peers = {event.rank: min(event.peers) for event in models if event.peers}
     if len(peers) == len(run.ranks):
-        size = max(len(event["peers"] or ()) for event in models)
+        size = max(len(event.peers or ()) for event in models)
         numbers = {first: number for number, first in enumerate(sorted(set(peers.values())))}
         return Layout({rank: numbers[first] for rank, first in peers.items()}, run.world // size, "the model's mesh")
-    groups = {event["rank"]: event["replicas"] for event in models if event["rank"] in (event["replicas"] or ())}
+    groups = {event.rank: event.replicas for event in models if event.replicas and event.rank in event.replicas}
     if groups:
         size = max(map(len, groups.values()))
         if size == run.world or len(groups) == len(run.ranks):
@@ -69,11 +70,11 @@ def known_layout(run: Run) -> Layout | None:
             raise RanktraceError(f"the layout has {math.prod(stated.values())} ranks, and the run has {run.world}")
         if run.world > 1:
             return _from_dimensions(run, list(stated), list(stated.values()), list(range(run.world)), "--layout")
-    meshes = {(*event["names"], *event["shape"]): event for event in run.events("mesh")}.values()
+    meshes = {(*event.names, *event.shape): event for event in run.all(Mesh)}.values()
     for mesh in meshes:
-        if math.prod(mesh["shape"]) != run.world or sorted(mesh["ranks"]) != list(range(run.world)):
+        if math.prod(mesh.shape) != run.world or sorted(mesh.ranks) != list(range(run.world)):
             raise RanktraceError("the trace is damaged: its device mesh does not hold its ranks")
-    layouts = [_from_dimensions(run, mesh["names"], mesh["shape"], mesh["ranks"], "the device mesh") for mesh in meshes]
+    layouts = [_from_dimensions(run, mesh.names, mesh.shape, mesh.ranks, "the device mesh") for mesh in meshes]
     return min(layouts, key=lambda layout: layout.replicas) if layouts else _from_models(run)
 
 
@@ -83,7 +84,7 @@ def layout_of(run: Run, epoch: Epoch) -> Layout:
         return known
     claimed = {each.setting(*CLAIMED_WORLD) for each in epoch.passes.values()}
     places = {rank: each.setting(*CLAIMED_RANK) for rank, each in epoch.passes.items()}
-    synced = any(event["synced"] for event in run.events("model"))
+    synced = any(event.synced for event in run.all(Model))
     replicas = claimed.pop() if len(claimed) == 1 and None not in places.values() else None
     if replicas and 0 < replicas < run.world and run.world % replicas == 0:
         return Layout({rank: places.get(rank, 0) for rank in run.ranks}, replicas, "the sampler", assumed=True)

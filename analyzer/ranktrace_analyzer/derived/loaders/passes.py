@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 import polars as pl
 
-from ranktrace_analyzer.reading.processes import Event
+from ranktrace.format.events import Model, PassBegan, PassEnded, Raised, SamplerLayer
 from ranktrace_analyzer.reading.run import Run, derived
 
 Phase = Literal["train", "evaluate", "unused"]
@@ -16,8 +16,9 @@ Phase = Literal["train", "evaluate", "unused"]
 class Pass:
     rank: int
     id: int
-    info: Event
+    info: PassBegan
     batches: int = 0
+    samples: int = 0
     largest_batch: int = 0  # in samples
     failed_batches: int = 0  # fetches that raised
     finished: bool = False  # it ran to its end, and the trace holds all of it
@@ -33,26 +34,26 @@ class Pass:
 
     def setting(self, *names: str) -> Any:
         """The first of these settings that a sampler claims, outermost first."""
-        layers = (layer["settings"] for layer in self.info["chain"])
+        layers = (layer.settings for layer in self.info.chain)
         return next((settings[name] for settings in layers for name in names if name in settings), None)
 
-    def layer(self, *kinds: str) -> Event | None:
+    def layer(self, *kinds: str) -> SamplerLayer | None:
         """The outermost sampler that is of one of these classes."""
-        return next((layer for layer in self.info["chain"] if {layer["kind"], *layer["bases"]} & {*kinds}), None)
+        return next((layer for layer in self.info.chain if {layer.kind, *layer.bases} & {*kinds}), None)
 
     @functools.cached_property
     def roots(self) -> tuple[tuple[str, int | None, int], ...]:
         """The datasets whose indices name its samples. Ranks that build the same datasets agree on these."""
-        return tuple((root["kind"], root["length"], root["ordinal"]) for root in self.info["roots"])
+        return tuple((root.kind, root.length, root.ordinal) for root in self.info.roots)
 
     @property
     def shuffles(self) -> bool:
         """Whether shuffling was asked for."""
         if (claimed := self.setting("shuffle")) is not None and (claimed or self.layer("DistributedSampler")):
             return bool(claimed)
-        names = (name for layer in self.info["chain"] for name in (layer["kind"], *layer["bases"]))
+        names = (name for layer in self.info.chain for name in (layer.kind, *layer.bases))
         # A stream that is called random may only make up its data.
-        return any("Shuffl" in name or "Random" in name and not self.info["stream"] for name in names)
+        return any("Shuffl" in name or ("Random" in name and not self.info.stream) for name in names)
 
 
 def _call_summaries(run: Run) -> pl.DataFrame:
@@ -69,7 +70,7 @@ def _call_summaries(run: Run) -> pl.DataFrame:
 
 
 def _phase(each: Pass) -> Phase:
-    if each.info["phase"] == "evaluate":
+    if each.info.phase == "evaluate":
         return "evaluate"
     if each.called:
         # By majority: a call on a copy of a batch is credited to the latest batch, which may be another loader's.
@@ -80,16 +81,21 @@ def _phase(each: Pass) -> Phase:
 @derived
 def passes(run: Run) -> dict[tuple[int, int], Pass]:
     """By rank and pass id, in the order in which each rank began them."""
-    found = {(event["rank"], event["id"]): Pass(event["rank"], event["id"], event) for event in run.events("pass")}
+    found = {(event.rank, event.id): Pass(event.rank, event.id, event) for event in run.all(PassBegan)}
     found = dict(sorted(found.items()))
     counts = run.table("batches", "pass_id", "step", "samples").group_by("rank", "pass_id")
-    for rank, pass_id, batches, first, last, largest in counts.agg(
-        pl.len(), first=pl.col("step").min(), last=pl.col("step").max(), largest=pl.col("samples").max()
+    for rank, pass_id, batches, first, last, largest, samples in counts.agg(
+        pl.len(),
+        first=pl.col("step").min(),
+        last=pl.col("step").max(),
+        largest=pl.col("samples").max(),
+        samples=pl.col("samples").cast(pl.Int64).sum(),
     ).iter_rows():
         if each := found.get((rank, pass_id)):
-            each.batches, each.first_step, each.last_step, each.largest_batch = batches, first, last, largest
-    inner = {(event["rank"], event["id"]): event["inner"] for event in run.events("model")}
-    synced = {(event["rank"], event["id"]) for event in run.events("model") if event["synced"]}
+            each.batches, each.first_step, each.last_step = batches, first, last
+            each.largest_batch, each.samples = largest, samples
+    inner = {(event.rank, event.id): event.id if event.inner is None else event.inner for event in run.all(Model)}
+    synced = {(event.rank, event.id) for event in run.all(Model) if event.synced}
     for rank, pass_id, calls, called, with_grad, learning, joined, models in _call_summaries(run).iter_rows():
         if each := found.get((rank, pass_id)):
             # A model may be fine-tuned in eval mode, to keep dropout off.
@@ -97,12 +103,12 @@ def passes(run: Run) -> dict[tuple[int, int], Pass]:
             each.calls, each.called, each.joined = calls, called, joined
             each.models = frozenset(inner.get((rank, model), model) for model in models)
             each.synced = any((rank, model) in synced for model in models)
-    for event in run.events("failure"):
-        if event["how"] == "fetch" and (each := found.get((event["rank"], event["place"][0]))):
+    for event in run.all(Raised):
+        if event.how == "fetch" and (each := found.get((event.rank, event.place[0]))):
             each.failed_batches += 1
-    for event in run.events("pass-end"):
-        if each := found.get((event["rank"], event["id"])):
-            each.finished = event["batches"] == each.batches + each.failed_batches and not run.gaps
+    for end in run.all(PassEnded):
+        if each := found.get((end.rank, end.id)):
+            each.finished = end.batches == each.batches + each.failed_batches and not run.gaps
     for each in found.values():
         each.phase = _phase(each)
     if not any(each.phase != "unused" for each in found.values()):
@@ -112,8 +118,8 @@ def passes(run: Run) -> dict[tuple[int, int], Pass]:
 
 def _guess_phases(delivering: list[Pass]) -> None:
     """With no model in the run, as in a test of a data pipeline, the shuffled loaders or else the first would train."""
-    loaders = {(each.rank, each.info["loader"]) for each in delivering if each.shuffles}
+    loaders = {(each.rank, each.info.loader) for each in delivering if each.shuffles}
     if not loaders:
-        loaders = set({each.rank: each.info["loader"] for each in reversed(delivering)}.items())
+        loaders = set({each.rank: each.info.loader for each in reversed(delivering)}.items())
     for each in delivering:
-        each.phase = "train" if (each.rank, each.info["loader"]) in loaders else "evaluate"
+        each.phase = "train" if (each.rank, each.info.loader) in loaders else "evaluate"

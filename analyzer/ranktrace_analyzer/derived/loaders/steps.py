@@ -1,12 +1,17 @@
 """A loader's batches, each with the optimizer step that used it."""
 
+from collections import Counter
+
 import polars as pl
 
-from ranktrace_analyzer.derived.loaders.epochs import Loader
+from ranktrace_analyzer.derived.loaders.epochs import Loader, epoch_of_pass
 from ranktrace_analyzer.reading.run import Run, derived
 
 PASS = ("rank", "pass_id")
 BATCH = (*PASS, "batch")
+
+MOST_STEPS_A_BATCH = 8  # a GAN's critic or a policy takes a few steps on one batch
+MOST_WARM_UP_STEPS = 8  # a job may compile or size its model on made-up batches first
 
 
 @derived
@@ -28,3 +33,47 @@ def batches_of(run: Run, loader: Loader) -> pl.DataFrame:
 def step_of(run: Run, rank: int, pass_id: int, batch: int) -> int | None:
     found = _with_steps(run).filter(rank=rank, pass_id=pass_id, batch=batch)
     return found["step"][0] if len(found) else None
+
+
+@derived
+def _learning_steps(run: Run) -> pl.DataFrame:
+    """For each rank and step with gradients: the pass of its last call, and whether any call took a delivered batch."""
+    calls = run.table("calls", "pass_id", "step", "grad", "matched").filter("grad")
+    return calls.group_by("rank", "step").agg(pl.col("pass_id").last(), pl.col("matched").any())
+
+
+def steps_taken(run: Run) -> int:
+    """0 where no optimizer was seen to step between two calls."""
+    steps = _learning_steps(run)["step"].n_unique()
+    return steps if steps > 1 else 0
+
+
+@derived
+def unseen_steps(run: Run) -> int:
+    """At least how many steps trained on something other than the batches of a training loader."""
+    if not steps_taken(run):
+        return 0
+    training = {key: epoch.passes[key[0]] for key, epoch in epoch_of_pass(run).items() if epoch.phase == "train"}
+    supply: Counter[int] = Counter()
+    for each in training.values():
+        supply[each.rank] += each.batches
+    steps: Counter[int] = Counter()
+    copies: Counter[int] = Counter()  # steps on tensors that no loader delivered, which may be copies on a device
+    strays: Counter[int] = Counter()  # those among them whose last batch was not for training
+    loaderless: Counter[int] = Counter()  # steps that were taken before the training loader existed
+    counts = _learning_steps(run).group_by("rank", "pass_id").agg(pl.len(), copies=(~pl.col("matched")).sum())
+    for rank, pass_id, count, copied in counts.iter_rows():
+        steps[rank] += count
+        copies[rank] += copied
+        if (rank, pass_id) not in epoch_of_pass(run):
+            loaderless[rank] += count
+        elif (rank, pass_id) not in training:
+            strays[rank] += copied
+    found = [0]
+    for rank, count in steps.items():
+        found.append(min(strays[rank], count - supply[rank]))
+        if copies[rank] > MOST_STEPS_A_BATCH * supply[rank]:
+            found.append(copies[rank] - supply[rank])
+        if loaderless[rank] > MOST_WARM_UP_STEPS:
+            found.append(loaderless[rank])
+    return max(found)

@@ -4,10 +4,11 @@ from dataclasses import dataclass, field
 
 import polars as pl
 
+from ranktrace.format.events import Structure
 from ranktrace_analyzer.derived.loaders.epochs import Epoch, Loader, epoch_of_pass
 from ranktrace_analyzer.derived.loaders.layout import known_layout
 from ranktrace_analyzer.findings.wording import count_of, join_words
-from ranktrace_analyzer.reading.processes import Event, parse_json
+from ranktrace_analyzer.reading.processes import parse_json
 from ranktrace_analyzer.reading.run import Run, derived
 
 Shapes = dict[str, list[int]]
@@ -18,7 +19,7 @@ _SHOWN_ENTRIES = 8
 class Use:
     """One structure, the first batch that had it, and how many did."""
 
-    structure: Event
+    structure: Structure
     shapes: Shapes
     epoch: Epoch
     rank: int
@@ -28,16 +29,16 @@ class Use:
 
 
 @derived
-def _events(run: Run) -> dict[tuple[int, int], Event]:
-    return {(event["rank"], event["id"]): event for event in run.events("structure")}
+def _events(run: Run) -> dict[tuple[int, int], Structure]:
+    return {(event.rank, event.id): event for event in run.all(Structure)}
 
 
-def _shapes(structure: Event, text: str) -> Shapes:
+def _shapes(structure: Structure, text: str) -> Shapes:
     shapes = parse_json(f'{{"shapes": {text}}}', "the batches table")["shapes"]
-    return dict(zip((path for path, _, _ in structure["fields"]), shapes))
+    return dict(zip((path for path, _, _ in structure.fields), shapes))
 
 
-def structure_at(run: Run, rank: int, pass_id: int, batch: int) -> tuple[Event, Shapes] | None:
+def structure_at(run: Run, rank: int, pass_id: int, batch: int) -> tuple[Structure, Shapes] | None:
     rows = run.table("batches", "pass_id", "batch", "structure", "shapes").filter(
         rank=rank, pass_id=pass_id, batch=batch
     )
@@ -60,11 +61,12 @@ def _uses(run: Run) -> dict[Loader, list[Use]]:
     for rank, pass_id, number, batch, shapes, count in groups.iter_rows():
         epoch, structure = epoch_of_pass(run).get((rank, pass_id)), _events(run).get((rank, number))
         if epoch and structure and (stages is None or rank in stages):
-            own, key = found.setdefault(epoch.loader, {}), repr([structure["fields"], len(structure["streams"])])
+            own, key = found.setdefault(epoch.loader, {}), repr([structure.fields, len(structure.streams)])
             if key not in own:
                 own[key] = Use(structure, _shapes(structure, shapes), epoch, rank, batch)
             own[key].count += count
-            own[key].ranks += [rank] * (rank not in own[key].ranks[-1:])
+            if rank not in own[key].ranks[-1:]:
+                own[key].ranks.append(rank)
     return {loader: sorted(own.values(), key=lambda use: -use.count) for loader, own in found.items()}
 
 
@@ -75,19 +77,19 @@ def structures_of(run: Run, loader: Loader) -> list[Use]:
 
 def _describe_field(dtype: str, shape: list[int]) -> str:
     if len(shape) == 1:
-        noun = "integer" if "int" in dtype else "float" if "float" in dtype else "string" if dtype == "str" else "value"
-        return count_of(shape[0], noun)
+        nouns = (noun for word, noun in (("int", "integer"), ("float", "float"), ("str", "string")) if word in dtype)
+        return count_of(shape[0], next(nouns, "value"))
     return f"{dtype} {shape}" if shape else dtype
 
 
-def describe(structure: Event, shapes: Shapes, with_types: bool = False, path: str = "") -> str:
+def describe(structure: Structure, shapes: Shapes, with_types: bool = False, path: str = "") -> str:
     """`a list: a dict (input_ids, attention_mask) and 4 integers`."""
-    types = {name: dtype for name, dtype, _ in structure["fields"]}
-    kind = structure["containers"].get(path)
+    types = {name: dtype for name, dtype, _ in structure.fields}
+    kind = structure.containers.get(path)
     if kind is None:
         return _describe_field(types.get(path, "nothing"), shapes.get(path, []))
     prefix = f"{path}." if path else ""
-    inside = (name.removeprefix(prefix) for name in (*types, *structure["containers"]) if name.startswith(prefix))
+    inside = (name.removeprefix(prefix) for name in (*types, *structure.containers) if name.startswith(prefix))
     names = list(dict.fromkeys(name.partition(".")[0] for name in inside if name))[:_SHOWN_ENTRIES]
     if kind in ("list", "tuple"):
         entries = [describe(structure, shapes, with_types, prefix + name) for name in names]

@@ -5,6 +5,8 @@ from typing import Any
 
 import polars as pl
 
+from ranktrace.format.events import Group
+from ranktrace_analyzer.derived.ranks.failures import failures_of
 from ranktrace_analyzer.reading.run import Run, derived
 
 # These carry no samples, and libraries make them through paths that the recorder does not see.
@@ -26,9 +28,9 @@ def groups(run: Run) -> Groups:
     """Groups of the same ranks count as one, because each rank numbers them in the order of its own first use."""
     teams: dict[tuple[int, ...], int] = {}
     rows = [
-        (rank, event["id"], teams.setdefault(tuple(members), len(teams)), members.index(rank), len(members))
-        for event in run.events("group")
-        if (rank := event["rank"]) in (members := event["ranks"])
+        (rank, event.id, teams.setdefault(tuple(members), len(teams)), members.index(rank), len(members))
+        for event in run.all(Group)
+        if (rank := event.rank) in (members := event.ranks)
     ]
     schema = dict.fromkeys(("rank", "group", "team", "place", "members"), pl.Int32)
     return Groups(list(teams), pl.DataFrame(rows, schema, orient="row"))
@@ -67,7 +69,7 @@ def turn_counts(run: Run) -> list[dict[int, int]]:
 @derived
 def unmatched_teams(run: Run) -> list[int]:
     """Teams whose ranks all ended well after unequal counts. Some calls went unseen, so turns cannot be paired."""
-    troubled = {event["rank"] for event in run.events("failure") if event["how"] != "fetch"}
+    troubled = {rank for rank in run.ranks if failures_of(run, rank)}
     troubled |= {rank for rank, process in run.processes.items() if process.cut or not process.ended}
     troubled |= set(entries(run).filter(pl.col("left").ne_missing("exit"))["rank"].unique())
     return [team for team, own in enumerate(turn_counts(run)) if len({*own.values()}) > 1 and not troubled & {*own}]

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import polars as pl
 
+from ranktrace.format.events import ResultMade
 from ranktrace_analyzer.derived.results.values import values
 from ranktrace_analyzer.reading.run import Run, derived
 
@@ -50,7 +51,7 @@ def _column(name: str, blocks: dict[str, list[np.ndarray]]) -> Column:
 @derived
 def results(run: Run) -> list[Result]:
     """In each rank's order. A result that several ranks hold alike is given once."""
-    if not run.events("result"):
+    if not run.all(ResultMade):
         return []
     table = values(run)
     views: dict[tuple[int, int], dict[str, dict[str, list[np.ndarray]]]] = defaultdict(lambda: defaultdict(dict))
@@ -59,16 +60,16 @@ def results(run: Run) -> list[Result]:
         views[rank, owner][name].setdefault(kind, []).append(table.digests[start : start + size])
     found: list[Result] = []
     earlier: dict[tuple[object, ...], Result] = {}
-    for event in run.events("result"):
-        named = views.get((event["rank"], event["id"]), {})
+    for event in run.all(ResultMade):
+        named = views.get((event.rank, event.id), {})
         columns = [_column(name, kinds) for name, kinds in named.items() if "result" in kinds]
         heads = (column.views["result"][:16].tobytes() for column in columns)
-        twin = earlier.get(key := (event["id"], event["site"], event["how"], *heads))
+        twin = earlier.get(key := (event.id, event.site, event.how, *heads))
         if twin and all(np.array_equal(a.views["result"], b.views["result"]) for a, b in zip(twin.columns, columns)):
-            twin.ranks.append(event["rank"])
+            twin.ranks.append(event.rank)
         else:
-            pass_id, batch = event["place"]
-            facts = event.get("name") or "", event["how"], event["site"], event["time"], (pass_id, batch)
-            earlier[key] = Result(event["id"], *facts, [event["rank"]], columns)
+            pass_id, batch = event.place
+            facts = event.name or "", event.how, event.site, event.time, (pass_id, batch)
+            earlier[key] = Result(event.id, *facts, [event.rank], columns)
             found.append(earlier[key])
     return found

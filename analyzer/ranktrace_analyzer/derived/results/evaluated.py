@@ -5,8 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ranktrace.format.tables import REMOVED
 from ranktrace_analyzer.derived.loaders.epochs import Epoch
-from ranktrace_analyzer.derived.samples.deliveries import PART_SHIFT, REMOVED, deliveries
+from ranktrace_analyzer.derived.samples.deliveries import PART_SHIFT, deliveries
+from ranktrace_analyzer.derived.samples.identity import BY_INDEX, across_ranks
 from ranktrace_analyzer.reading.run import Run, derived
 
 
@@ -138,6 +140,6 @@ def evaluated(run: Run, epoch: Epoch) -> Evaluated | None:
             root = (column("part").astype(np.int64) << PART_SHIFT) + sample
             key = _dense(root)
             has_order = bool(((np.diff(root) > 0) == (np.diff(position) > 0))[np.diff(rank) == 0].all())
-        elif 4 * (~_agree(key, column("content"))).sum() > len(key) - key.max():
+        elif across_ranks(run, epoch) is not BY_INDEX:
             return by_content()
     return Evaluated(epoch, rank, batch, position, sample, key, has_order, reorders)

@@ -2,25 +2,31 @@
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterator
+from typing import Literal
 
 import numpy as np
 
+from ranktrace.format.events import Structure
 from ranktrace_analyzer.derived.results.columns import Column
 from ranktrace_analyzer.derived.results.matching import Match, match_beside, tells_apart
 from ranktrace_analyzer.derived.results.origins import Origin, gives_ids, origins
 from ranktrace_analyzer.reading.run import Run, derived
 
+Ids = Literal["traced", "named"]  # `named`: only a column's name and its variety suggest that it holds ids
+
 
 @derived
 def _id_fields(run: Run) -> set[str]:
     """Batch fields that hold one integer or one text a sample."""
-    fields = (field for event in run.events("structure") for field in event["fields"])
+    fields = (field for event in run.all(Structure) for field in event.fields)
     return {path for path, dtype, dimensions in fields if dimensions == 1 and "float" not in dtype}
 
 
-def _may_be_ids(column: Column) -> bool:
+def _kind_of_ids(column: Column) -> Ids | None:
+    if "result-index" in column.views:
+        return "traced"
     head = column.views["result"][:256]
-    return "result-index" in column.views or column.named_like_ids and 2 * len(np.unique(head)) >= len(head)
+    return "named" if column.named_like_ids and 2 * len(np.unique(head)) >= len(head) else None
 
 
 def holds_ids(run: Run, origin: Origin, match: Match) -> bool:
@@ -29,9 +35,9 @@ def holds_ids(run: Run, origin: Origin, match: Match) -> bool:
         return True
     if channel is None or origin.result.how in ("returned", "scored") or not tells_apart(match.rows, channel):
         return False
-    if channel.kind == "sent-rows":
-        return _may_be_ids(match.column)
-    return channel.kind == "index" or channel.kind == "field" and channel.name in _id_fields(run)
+    if channel.kind == "sent-rows":  # one value of its own for each row, gathered in step with the others
+        return _kind_of_ids(match.column) is not None
+    return channel.kind == "index" or (channel.kind == "field" and channel.name in _id_fields(run))
 
 
 @derived
@@ -53,21 +59,25 @@ def _in_step_with(run: Run, origin: Origin, match: Match) -> Iterator[tuple[Orig
     """The columns, in this result or saved with it, whose rows are in the same order. It is one of them."""
     for other in _companions(run, origin):
         for each in filter(None, (other.match, *other.beside)):
-            if each is match or each.rows is match.rows and match_beside(run, match, each.column):
+            if each is match or (each.rows is match.rows and match_beside(run, match, each.column)):
                 yield other, each
 
 
-def carries_ids(run: Run, origin: Origin, match: Match) -> bool:
+def ids_beside(run: Run, origin: Origin, match: Match) -> Ids | None:
     if any(holds_ids(run, other, each) for other, each in _in_step_with(run, origin, match)):
-        return True
+        return "traced"
     # Ids that never were in a batch, such as file names, cannot be traced.
+    found: list[Ids | None] = []
     for other in _companions(run, origin):
         traced = [each.column for each in (other.match, *other.beside) if each]
         for column in other.result.columns:
-            is_spare = column not in traced and len(column) == len(match.column)
-            if is_spare and (gives_ids(other.result, column) or other.result.how != "returned" and _may_be_ids(column)):
-                return True
-    return False
+            if column in traced or len(column) != len(match.column):
+                continue
+            if gives_ids(other.result, column):
+                found.append("traced")
+            elif other.result.how != "returned":
+                found.append(_kind_of_ids(column))
+    return "traced" if "traced" in found else next(filter(None, found), None)
 
 
 def is_labelled(run: Run, origin: Origin, match: Match) -> bool:

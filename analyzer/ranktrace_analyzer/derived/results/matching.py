@@ -19,6 +19,7 @@ from ranktrace_analyzer.reading.run import Run, derived
 # are tried and one right one, so a wrong one needs more.
 BITS_FOR_RIGHT_ORDER, BITS_FOR_WRONG_ORDER = 10, 16
 FEWEST_ALIKE_ROWS = 8  # that show, whatever their order, that a column came from a channel
+DISTINCT_SHARE = 0.9  # of the samples need a value of their own; a dataset may hold a few natural duplicates
 _HEAD = 64
 
 # The channels that each view of a column may equal.
@@ -54,7 +55,9 @@ class Match:
     def is_right(self) -> bool:
         """Every sample once, and in order if there is one."""
         whole = self.decided and len(self.entries) == self.rows.distinct
-        return whole and (self.pattern == "dataset" or not self.rows.has_order and np.bincount(self.keys).max() == 1)
+        if not whole or self.pattern == "dataset":
+            return whole
+        return not self.rows.has_order and np.bincount(self.keys).max() == 1
 
     @property
     def merit(self) -> tuple[bool, ...]:
@@ -118,9 +121,9 @@ def _arranged(run: Run, rows: Evaluated, column: Column, rank: int, given_ids: b
 
 
 def tells_apart(rows: Evaluated, channel: Channel) -> bool:
-    """Whether nearly every sample has a value of its own. A dataset may hold a few natural duplicates."""
+    """Whether nearly every sample has a value of its own."""
     some = rows.original[:: max(1, rows.distinct // 4096)]
-    return 10 * len(np.unique(channel.at(some))) >= 9 * len(some)
+    return len(np.unique(channel.at(some))) >= DISTINCT_SHARE * len(some)
 
 
 def _decoded(rows: Evaluated, column: Column, digests: np.ndarray, channel: Channel, given_ids: bool) -> Match | None:
@@ -169,3 +172,12 @@ def match_beside(run: Run, lead: Match, column: Column) -> Match | None:
         if _equals(digests, channel, lead.entries):
             return Match(column, lead.rows, channel, lead.pattern, lead.entries, lead.decided)
     return None
+
+
+def first_misplaced(match: Match) -> int | None:
+    """Repeats and gaps, which have their own rules, are passed over."""
+    if match.pattern == "dataset" or (np.diff(match.keys) > 0).all():
+        return None
+    firsts = np.flatnonzero(~match.is_repeat)
+    wrong = match.keys[firsts] != np.sort(match.keys[firsts])
+    return int(firsts[wrong.argmax()]) if wrong.any() else None

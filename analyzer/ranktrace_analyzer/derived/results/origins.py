@@ -64,7 +64,7 @@ def _evaluations(run: Run) -> dict[int, tuple[list[float], list[Epoch]]]:
     for epoch in epochs(run):
         for rank, each in epoch.passes.items():
             if epoch.phase == "evaluate":
-                own[rank].append((each.info["time"], each.id, epoch))
+                own[rank].append((each.info.time, each.id, epoch))
     ordered = {rank: sorted(found, key=lambda entry: entry[:2]) for rank, found in own.items()}
     return {rank: ([entry[0] for entry in found], [entry[2] for entry in found]) for rank, found in ordered.items()}
 
@@ -88,7 +88,7 @@ def _is_too_short(rows: Evaluated, result: Result, column: Column) -> bool:
 def _best_match(run: Run, result: Result, column: Column, recent: list[Epoch]) -> Match | None:
     best = None
     for epoch in recent:
-        if best and (best.is_right or best.decided and best.rows.epoch.loader is epoch.loader):
+        if best and (best.is_right or (best.decided and best.rows.epoch.loader is epoch.loader)):
             continue
         if (rows := evaluated(run, epoch)) and not _is_too_short(rows, result, column):
             found = match_column(run, rows, column, result.rank, gives_ids(result, column))

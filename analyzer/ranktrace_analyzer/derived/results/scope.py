@@ -1,31 +1,25 @@
 """Sorts results into those that stand for a whole evaluation, one rank's shares, and those that cannot be judged."""
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
+from typing import Literal
 
 import numpy as np
 
-from ranktrace_analyzer.derived.loaders.epochs import used_loaders
 from ranktrace_analyzer.derived.results.matching import Match
 from ranktrace_analyzer.derived.results.origins import Origin, origins
-from ranktrace_analyzer.findings.outcomes import NEEDS_VALUES, Skipped
 from ranktrace_analyzer.reading.run import Run, derived
 
-NAME_THEM = "pass the final rows to `ranktrace.results(name, values, ids=indices)`"
-MOST_REASONS = 3
-
 Traced = tuple[Origin, Match]
+Left = Literal["unfinished", "no values", "untraced", "in pieces", "excerpt"]
 
 
 @dataclass
 class Scope:
     whole: list[Traced] = field(default_factory=list)
     shares: list[Traced] = field(default_factory=list)
-    reasons: dict[str, None] = field(default_factory=dict)  # why the others were left
-
-    def skips(self) -> Iterator[Skipped]:
-        return map(Skipped, list(self.reasons)[:MOST_REASONS])
+    left: list[tuple[Origin, Left]] = field(default_factory=list)  # the others, and why they cannot be judged
 
 
 def held(match: Match) -> np.ndarray:
@@ -85,25 +79,21 @@ def _is_bare_index(origin: Origin, match: Match) -> bool:
 def scope(run: Run) -> Scope:
     found = Scope()
     for origin in origins(run):
-        match, what = origin.match, f"the result at {origin.result.site}"
+        match = origin.match
         if origin.unfinished:
-            found.reasons[f"{what} follows an evaluation that the trace does not show to its end on every rank"] = None
-        elif match is None and not run.has_values:
-            found.reasons[NEEDS_VALUES] = None
-        elif match is None or match.pattern == "dataset" and not match.decided or _is_bare_index(origin, match):
-            found.reasons[f"the rows of {what} could not be tied to samples; if they are predictions, {NAME_THEM}"] = (
-                None
-            )
+            found.left.append((origin, "unfinished"))
+        elif match is None:
+            found.left.append((origin, "untraced" if run.has_values else "no values"))
+        elif (match.pattern == "dataset" and not match.decided) or _is_bare_index(origin, match):
+            found.left.append((origin, "untraced"))
         elif _is_chunk(run, origin, match):
-            found.reasons[f"results at {origin.result.site} are saved in pieces; {NAME_THEM}"] = None
+            found.left.append((origin, "in pieces"))
         elif _is_share(origin, match):
             found.shares.append((origin, match))
         elif _is_excerpt(match):
-            found.reasons[f"{what} holds only some of the samples, and was taken for an excerpt"] = None
+            found.left.append((origin, "excerpt"))
         else:
             found.whole.append((origin, match))
-    if not origins(run) and any(loader.phase == "evaluate" for loader in used_loaders(run)):
-        found.reasons[f"no final result was seen; if predictions are written as CSV, JSON or text, {NAME_THEM}"] = None
     return found
 
 

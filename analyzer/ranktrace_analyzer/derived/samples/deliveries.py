@@ -9,8 +9,6 @@ from ranktrace_analyzer.derived.loaders.steps import step_of
 from ranktrace_analyzer.derived.samples.indices import keyed_passes
 from ranktrace_analyzer.reading.run import Run, derived
 
-UNKNOWN_ROW, REMOVED = -1, -2
-
 # A sample as one number: its root dataset's place, above its index there.
 PART_SHIFT = 44
 ROOT_INDEX = pl.col("part").cast(pl.Int64) * 2**PART_SHIFT + pl.col("sample")
@@ -57,7 +55,7 @@ def as_recorded(run: Run, chosen: list[Pass], *columns: str) -> pl.DataFrame:
 
 @derived
 def _feeders(run: Run) -> dict[tuple[int, int], Pass]:
-    return {(each.rank, outer): each for each in passes(run).values() for outer in each.info.get("feeds", ())}
+    return {(each.rank, outer): each for each in passes(run).values() for outer in each.info.feeds}
 
 
 def _dispatched(run: Run, epoch: Epoch, feeder: Pass, columns: list[str]) -> pl.DataFrame:
@@ -83,7 +81,7 @@ def deliveries(run: Run, epoch: Epoch, *columns: str) -> pl.DataFrame:
     """`rank` and some columns of the samples table, sorted by rank, batch and slot."""
     wanted = list(columns or _USUAL)
     # A bundle has too little content for that join, so it holds the result.
-    if epoch.first.info["source"] == "dispatch" and run.has_values:
+    if epoch.first.info.source == "dispatch" and run.has_values:
         feeders = (_feeders(run).get((rank, each.id)) for rank, each in epoch.passes.items())
         if feeder := next(filter(None, feeders), None):
             return _dispatched(run, epoch, feeder, wanted)
@@ -92,7 +90,7 @@ def deliveries(run: Run, epoch: Epoch, *columns: str) -> pl.DataFrame:
 
 def has_indices(run: Run, epoch: Epoch) -> bool:
     """Whether its samples were drawn by index: not from a stream, and not by key."""
-    return not epoch.first.info["stream"] and not (deliveries(run, epoch, "position")["position"] == -1).all()
+    return not epoch.first.info.stream and not (deliveries(run, epoch, "position")["position"] == -1).all()
 
 
 def place_of(run: Run, epoch: Epoch, rank: int, batch: int) -> str:

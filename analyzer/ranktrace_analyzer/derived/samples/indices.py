@@ -2,8 +2,8 @@
 
 import polars as pl
 
+from ranktrace.format.events import Raised
 from ranktrace_analyzer.derived.loaders.passes import Pass, passes
-from ranktrace_analyzer.reading.processes import Event
 from ranktrace_analyzer.reading.run import Run, derived
 
 _UNKNOWN = -1
@@ -17,13 +17,13 @@ def _bound(each: Pass, length: int | None) -> int:
 
 
 def _root_bound(each: Pass, part: int) -> int:
-    roots = each.info["roots"]
-    return _bound(each, roots[part]["length"]) if 0 <= part < len(roots) else 0
+    roots = each.info.roots
+    return _bound(each, roots[part].length) if 0 <= part < len(roots) else 0
 
 
 def _family(each: Pass) -> tuple[object, ...]:
     """What the passes of one loader share, on every rank."""
-    return each.info["site"], *(kind for kind, _, _ in each.roots)
+    return each.info.site, *(kind for kind, _, _ in each.roots)
 
 
 @derived
@@ -40,7 +40,7 @@ def keyed_passes(run: Run) -> set[tuple[int, int]]:
         each = passes(run).get((rank, pass_id))
         if each is None:
             continue
-        if lowest < _UNKNOWN or position >= _bound(each, each.info["length"]) or sample >= _root_bound(each, part):
+        if lowest < _UNKNOWN or position >= _bound(each, each.info.length) or sample >= _root_bound(each, part):
             keyed.add(each)
     if not keyed:
         return set()
@@ -48,9 +48,9 @@ def keyed_passes(run: Run) -> set[tuple[int, int]]:
     return {key for key, each in passes(run).items() if _family(each) in families or each.roots in datasets}
 
 
-def fetched_indices(run: Run, rank: int, failure: Event) -> list[int]:
+def fetched_indices(run: Run, rank: int, failure: Raised) -> list[int]:
     """The root indices that a failed fetch asked for; none if it asked by key."""
-    each, asked = passes(run).get((rank, failure["place"][0])), failure.get("samples", [])
+    each, asked = passes(run).get((rank, failure.place[0])), failure.samples
     if each is None or not asked or (rank, each.id) in keyed_passes(run):
         return []
     bound = max((_bound(each, length) for _, length, _ in each.roots), default=0)

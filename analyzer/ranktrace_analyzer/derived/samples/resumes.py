@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import polars as pl
 
+from ranktrace.format.events import StateLoaded, StateSaved
 from ranktrace_analyzer.derived.loaders.epochs import Epoch, epoch_of_pass, epochs
 from ranktrace_analyzer.derived.loaders.passes import Pass
-from ranktrace_analyzer.reading.processes import Event
 from ranktrace_analyzer.reading.run import Run, derived
 
 
@@ -31,20 +31,18 @@ def checkpoints(run: Run) -> list[Checkpoint]:
     training = {
         (rank, each.id) for epoch in epochs(run) if epoch.phase == "train" for rank, each in epoch.passes.items()
     }
-    grouped: dict[tuple[Epoch, int], list[Event]] = {}
-    for event in run.events("checkpoint"):
-        rank, (pass_id, batch) = event["rank"], event["place"]
+    grouped: dict[tuple[Epoch, int], list[StateSaved]] = {}
+    for event in run.all(StateSaved):
+        rank, (pass_id, batch) = event.rank, event.place
         if (rank, pass_id) not in training:
             own = [number for holder, number in training if holder == rank]
-            calls = run.table("calls", "pass_id", "batch", "time").filter(pl.col("time") <= event["time"], rank=rank)
+            calls = run.table("calls", "pass_id", "batch", "time").filter(pl.col("time") <= event.time, rank=rank)
             if not len(calls := calls.filter(pl.col("pass_id").is_in(own))):
                 continue
             pass_id, batch = calls["pass_id"][-1], calls["batch"][-1]
         grouped.setdefault((epoch_of_pass(run)[rank, pass_id], batch + 1), []).append(event)
     found = [
-        Checkpoint(
-            run, epoch, batches, events[0]["step"], events[0]["time"], frozenset(each["file"] for each in events)
-        )
+        Checkpoint(run, epoch, batches, events[0].step, events[0].time, frozenset(each.file for each in events))
         for (epoch, batches), events in grouped.items()
     ]
     return sorted(found, key=lambda checkpoint: checkpoint.time)
@@ -59,18 +57,18 @@ def thrown_away(run: Run, each: Pass) -> int:
     return calls["batch"][0] if calls["matched"][0] else max(0, min(calls["batch"][0], each.batches - len(calls)))
 
 
-def _candidates(run: Run, epoch: Epoch, restores: list[Event], is_first: bool) -> list[Checkpoint]:
-    began = epoch.first.info["time"]
-    own = [each for each in checkpoints(run) if each.time < min((event["time"] for event in restores), default=began)]
+def _candidates(run: Run, epoch: Epoch, restores: list[StateLoaded], is_first: bool) -> list[Checkpoint]:
+    began = epoch.first.info.time
+    own = [each for each in checkpoints(run) if each.time < min((event.time for event in restores), default=began)]
     known = [*(each for earlier in run.earlier for each in checkpoints(earlier)), *own]
     known = [each for each in known if each.epoch.length == epoch.length]
-    files = {event["file"] for event in restores} - {0}
+    files = {event.file for event in restores} - {0}
     if by_file := [each for each in known if each.files & files]:
         return by_file[-1:]
     step = epoch.first.first_step
     if step > 1 and (by_step := [each for each in known if each.run is not run and each.step == step]):
         return by_step[-1:]
-    if any(event["loader"] for event in restores) and own:
+    if any(event.loader for event in restores) and own:
         return own
     is_restart = run.earlier and run.earlier[-1].statuses.keys() & run.statuses.keys()
     return (
@@ -81,24 +79,22 @@ def _candidates(run: Run, epoch: Epoch, restores: list[Event], is_first: bool) -
 
 
 def _takes_over(epoch: Epoch, previous: Epoch) -> bool:
-    is_new_object = previous.first.info["loader"] != epoch.first.info["loader"]
+    is_new_object = previous.first.info.loader != epoch.first.info.loader
     return is_new_object and previous.loader is epoch.loader and not previous.first.finished
 
 
 def find_resumes(run: Run) -> Iterator[tuple[Epoch, list[Checkpoint]]]:
     """Each training epoch that follows a restore. With several checkpoints, any of them may be the one."""
     training = [epoch for epoch in epochs(run) if epoch.phase == "train"]
-    saved_loaders = {(each["rank"], each["place"][0]) for each in run.events("checkpoint") if each["loader"]}
+    saved_loaders = {(each.rank, each.place[0]) for each in run.all(StateSaved) if each.loader}
     for previous, epoch in zip([None, *training], training):
         first = epoch.first
-        since = previous.first.info["time"] if previous else float("-inf")
-        restores = [
-            each for each in run.processes[first.rank].events("restore") if since < each["time"] <= first.info["time"]
-        ]
-        if restores or previous is None and run.named_earlier:
+        since = previous.first.info.time if previous else float("-inf")
+        restores = [each for each in run.processes[first.rank].all(StateLoaded) if since < each.time <= first.info.time]
+        if restores or (previous is None and run.named_earlier):
             found = _candidates(run, epoch, restores, previous is None)
             # Weights alone, from a training that went on to its end, are a best model or a warm start.
-            is_warm_start = all(each.get("only_weights") for each in restores) and not run.named_earlier
+            is_warm_start = all(each.only_weights for each in restores) and not run.named_earlier
             if not (is_warm_start and found and all(each.epoch.finished for each in found)):
                 yield epoch, found
         elif previous and (previous.first.rank, previous.first.id) in saved_loaders and _takes_over(epoch, previous):

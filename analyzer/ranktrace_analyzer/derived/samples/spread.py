@@ -11,8 +11,12 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 
-_FEWEST_CONTENTS = 4
-_SUSPICIOUS_SHARE, _PLAIN_SHARE = 0.15, 0.2
+FEWEST_CONTENTS = 4  # any dataset may have fewer duplicates than this, placed anyhow
+SUSPICIOUS_SHARE = 0.15  # of the deliveries: repeats worth a warning, where they are too few to rule out chance
+PLAIN_SHARE = 0.2  # of the deliveries: too many repeats to be a dataset's neighbouring duplicates
+NOT_CHANCE = 1e-4  # a run is checked for few such things, so this rarely alarms
+DEVIATIONS = 4  # the same bound, for a count
+FIRST_ROUND, EARLY_REPEATS = 0.9, 0.1  # a loop has shown most of its contents before it repeats more than a few
 _MIRROR_SAMPLES = 256
 
 
@@ -39,7 +43,7 @@ def mirrored_readers(frame: pl.DataFrame, column: str) -> list[list[int]]:
     for reader, values in starts.iter_rows():
         # The median: a rank that died early should not shorten what the others are compared on.
         start = tuple(values[: lengths[(len(lengths) - 1) // 2]])
-        if len(set(start)) >= _FEWEST_CONTENTS:
+        if len(set(start)) >= FEWEST_CONTENTS:
             groups[start].append(reader)
     return sorted(sorted(group) for group in groups.values() if len(group) > 1)
 
@@ -56,9 +60,9 @@ def _timed(frame: pl.DataFrame) -> pl.DataFrame:
 def _starts_over(frame: pl.DataFrame, column: str) -> bool:
     """Whether repeats begin only once nearly everything has come: a stream that loops, and deals its shards anew."""
     firsts = frame.group_by(column).agg(pl.col("at").min())["at"]
-    end = firsts.quantile(0.9, "lower")
+    end = firsts.quantile(FIRST_ROUND, "lower")
     early = int((frame["at"] <= end).sum()) - int((firsts <= end).sum())
-    return early <= 0.1 * min(len(frame) - len(firsts), len(firsts))
+    return early <= EARLY_REPEATS * min(len(frame) - len(firsts), len(firsts))
 
 
 def find_spread(frame: pl.DataFrame, column: str, readers: int, seeds_differ: bool = False) -> Spread | None:
@@ -72,13 +76,13 @@ def find_spread(frame: pl.DataFrame, column: str, readers: int, seeds_differ: bo
     # Duplicates that are neighbours in the data always fall on different readers, at about the same moment.
     own = timed.join(found.copies.select(column).unique(), column, "semi")
     gaps = own.group_by(column).agg(pl.col("at").max() - pl.col("at").min())["at"]
-    is_plain = seeds_differ or found.certain and found.extra >= _PLAIN_SHARE * len(frame) and not found.everything
+    is_plain = seeds_differ or (found.certain and found.extra >= PLAIN_SHARE * len(frame) and not found.everything)
     return found if is_plain or 2 * (gaps <= 1).sum() <= len(gaps) else None
 
 
 def _find_spread(frame: pl.DataFrame, column: str, readers: int) -> Spread | None:
     again = repeated_values(frame[column])
-    if readers < 2 or len(again) < _FEWEST_CONTENTS:
+    if readers < 2 or len(again) < FEWEST_CONTENTS:
         return None
     copies = frame.filter(pl.col(column).is_in(again.implode()))
     groups = copies.group_by(column).agg(copies=pl.len(), readers=pl.col("reader").n_unique())
@@ -92,13 +96,13 @@ def _find_spread(frame: pl.DataFrame, column: str, readers: int) -> Spread | Non
         return spread(groups.filter(pl.col("readers") > 1), certain=True, mirrored=True)
     possible = groups.filter(pl.col("copies") <= readers)
     apart = possible.filter(pl.col("copies") == pl.col("readers"))
-    if len(apart) < _FEWEST_CONTENTS:
+    if len(apart) < FEWEST_CONTENTS:
         return None
     chance = _chance_apart(possible["copies"].to_numpy().astype(np.int64), readers)
     clashes, expected = len(possible) - len(apart), float((1 - chance).sum())
     if len(apart) == len(groups):
-        certain = np.log(np.maximum(chance, 1e-300)).sum() < math.log(1e-4)
+        certain = np.log(np.maximum(chance, 1e-300)).sum() < math.log(NOT_CHANCE)
         found = spread(apart, bool(certain))
-        return found if certain or found.extra >= _SUSPICIOUS_SHARE * len(frame) else None
+        return found if certain or found.extra >= SUSPICIOUS_SHARE * len(frame) else None
     deviation = math.sqrt(float((chance * (1 - chance)).sum()) + 1)
-    return spread(apart, True) if 2 * clashes <= expected and expected - clashes > 4 * deviation else None
+    return spread(apart, True) if 2 * clashes <= expected and expected - clashes > DEVIATIONS * deviation else None

@@ -10,13 +10,16 @@ import polars as pl
 from ranktrace_analyzer.derived.loaders.epochs import Epoch
 from ranktrace_analyzer.derived.loaders.layout import layout_of, one_rank_a_replica
 from ranktrace_analyzer.derived.loaders.passes import Pass
-from ranktrace_analyzer.derived.loaders.samplers import claims_of, draws_random_numbers
+from ranktrace_analyzer.derived.loaders.samplers import draws_random_numbers, sampling_of
 from ranktrace_analyzer.derived.samples.deliveries import ROOT_INDEX, deliveries
+from ranktrace_analyzer.derived.samples.spread import NOT_CHANCE
 from ranktrace_analyzer.findings.evidence import Coverage
 from ranktrace_analyzer.findings.outcomes import MOST_SAMPLES
 from ranktrace_analyzer.reading.run import Run, derived
 
 BINS = 96
+AGREEING_TAGS = 0.95  # of the shared indices; a few labels may be redrawn, as by label noise
+MOST_PADDING = 0.25  # of the deliveries; more repeats than this need the contents to say whose data they are
 
 # Whether an index names one sample on every rank (`shared`), or each rank has its `own` dataset.
 Relation = Literal["shared", "own", "unknown"]
@@ -42,10 +45,10 @@ class Tally:
 
 
 def _root_indices(run: Run, each: Pass, positions: np.ndarray) -> np.ndarray:
-    if each.info["view"] is None:
+    if each.info.view is None:
         return positions
     chunks = run.processes[each.rank].chunks("views", ["view", "sample"])
-    parts = [pl.DataFrame(chunk).filter(view=each.info["view"])["sample"].to_numpy() for chunk in chunks]
+    parts = [pl.DataFrame(chunk).filter(view=each.info.view)["sample"].to_numpy() for chunk in chunks]
     view = np.concatenate([_nothing(), *parts])
     return view[positions[positions < len(view)]]  # a very large view is not stored
 
@@ -69,11 +72,11 @@ def _relation(run: Run, epoch: Epoch, shared: pl.DataFrame) -> Relation:
     tagged = shared.filter(pl.col("tag") != 0)
     if not len(tagged):
         return "unknown"
-    if tagged["one_tag"].sum() < 0.95 * len(tagged):
+    if tagged["one_tag"].sum() < AGREEING_TAGS * len(tagged):
         return "own"
     # Labels that agree prove something only if they vary.
     by_chance = (tagged["tag"].unique_counts() / len(tagged)).pow(2).sum()
-    return "shared" if len(tagged) * math.log(by_chance) < math.log(1e-4) else "unknown"
+    return "shared" if len(tagged) * math.log(by_chance) < math.log(NOT_CHANCE) else "unknown"
 
 
 def _count_repeats(run: Run, epoch: Epoch, tally: Tally, ranks: list[int], key: pl.Expr, again: np.ndarray) -> None:
@@ -95,9 +98,9 @@ def _count_repeats(run: Run, epoch: Epoch, tally: Tally, ranks: list[int], key: 
     tally.across = int(shared["ranks"].sum()) - len(shared)
     tally.repeated = shared["sample"].to_numpy()
     tally.same_content = 2 * shared["one_content"].sum() >= len(shared)
-    claims = claims_of(run, epoch)
-    is_padding = tally.across <= claims.padding_budget and 4 * tally.across < tally.delivered
-    if len(shared) and not claims.splits and not is_padding:
+    sampling = sampling_of(run, epoch)
+    is_padding = tally.across <= sampling.padding_budget and tally.across < MOST_PADDING * tally.delivered
+    if len(shared) and not sampling.splits and not is_padding:
         tally.relation = _relation(run, epoch, shared)
 
 
@@ -110,7 +113,7 @@ def _picture(epoch: Epoch, length: int, seen: np.ndarray, again: np.ndarray) -> 
 
 
 def _count_missing(run: Run, tally: Tally, each: Pass, seen: np.ndarray) -> None:
-    length = each.info["length"] or 0
+    length = each.info.length or 0
     seen = seen[(seen >= 0) & (seen < length)]
     tally.length += length
     tally.missing += length - len(seen)
@@ -124,13 +127,13 @@ def _count_missing(run: Run, tally: Tally, each: Pass, seen: np.ndarray) -> None
 @derived
 def tally_of(run: Run, epoch: Epoch) -> Tally | None:
     """None for a stream, and for a dataset whose keys are not indices."""
-    if epoch.first.info["stream"]:
+    if epoch.first.info.stream:
         return None
     frame = deliveries(run, epoch, "position", "part", "sample")
     if (frame["position"] == -1).any():
         return None
     members, ranks = epoch.passes.values(), one_rank_a_replica(run, epoch)
-    same_view = len({(each.info["length"], each.info["view"]) for each in members}) == 1
+    same_view = len({(each.info.length, each.info.view) for each in members}) == 1
     same_roots = len({tuple(root[:2] for root in each.roots) for each in members}) == 1
     judged = frame if len(ranks) == len(members) else frame.filter(pl.col("rank").is_in(ranks))
     tally = Tally("shared" if same_view or same_roots else "own", len(judged), same_view)
@@ -148,6 +151,7 @@ def tally_of(run: Run, epoch: Epoch) -> Tally | None:
     for group in layout_of(run, epoch).groups(epoch.ranks):
         positions = by_rank.get((group[0],), frame.clear())["position"].to_numpy()
         own = _distinct(positions)[0]
-        tally.within += (len(positions) - len(own)) * (not same_view and not same_roots)
+        if not same_view and not same_roots:
+            tally.within += len(positions) - len(own)
         _count_missing(run, tally, epoch.passes[group[0]], own)
     return tally

@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 import polars as pl
 
@@ -14,7 +14,9 @@ from ranktrace_analyzer.reading.run import Run, derived
 
 Convention = Literal["aligned", "pre-shifted", "seq2seq", "masked LM", "classification", "no labels", "unknown"]
 
-_MOST = 0.95  # of the labels must fit a convention; the last of each packed sample may not
+FITTING_LABELS = 0.95  # of the labels must fit a convention; the last of each packed sample may not
+TOKENS_A_CLASS = 4  # a head with so many times fewer outputs than the embedding has rows predicts no tokens
+MOST_MASKED = 0.5  # of the tokens have a label in masked LM; BERT masks 15%, and 40% is high
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,7 @@ class Labelling:
     only_mask: bool  # a loss mask stands in for labels
     shift_labels: bool
     pairs: bool
+    masks_nothing: bool = False  # every real token has a label
 
     @property
     def causal(self) -> bool:
@@ -37,30 +40,56 @@ class Labelling:
 UNKNOWN_LABELLING = Labelling("unknown", None, False, False, False)
 
 
-def _convention(loader: Loader, consumer: Consumer, sums: Counter[str]) -> Convention:
-    if loader.first.info.get("convention") in get_args(Convention):  # a bundle's counts do not show it
-        return loader.first.info["convention"]
-    kinds = " ".join(str(model["kind"]) for model in consumer.models)
-    if sums["decoder"]:
+@dataclass
+class LabelCounts:
+    length: int = 0
+    labels: int = 0
+    same: int = 0  # labels that equal their own token
+    next: int = 0
+    # The same of the rows that were delivered after the loss had shown its ignore value. Earlier ones count that too.
+    fresh_labels: int = 0
+    fresh_same: int = 0
+    fresh_next: int = 0
+    # Rows of each kind.
+    labelled: int = 0
+    only_mask: int = 0
+    shift_labels: int = 0
+    decoder: int = 0
+    pairs: int = 0
+
+
+def convention_of(counts: LabelCounts, consumer: Consumer, trains: bool) -> Convention:
+    if counts.decoder:
         return "seq2seq" if consumer.encoder_decoder else "unknown"
-    if not sums["labelled"] or not sums["labels"] and loader.phase != "train":  # prediction may fill in dummies
+    if not counts.labelled or (not counts.labels and not trains):  # prediction may fill in dummies
         return "no labels"
+    labels, same, following = counts.labels, counts.same, counts.next
+    if counts.fresh_labels:
+        labels, same, following = counts.fresh_labels, counts.fresh_same, counts.fresh_next
+    causal: Convention = "aligned" if same >= following else "pre-shifted"
+    if labels and max(same, following) >= FITTING_LABELS * labels:
+        return causal
+    # Only where the labels do not tell does the model's name.
+    kinds = " ".join(model.kind for model in consumer.models)
     if "MaskedLM" in kinds:
         return "masked LM"
     if "Classification" in kinds:
         return "classification"
-    # Labels that were recorded before the loss showed its ignore value still count it, so later ones decide.
-    labels, same, following = (
-        sums[f"fresh {name}" if sums["fresh labels"] else name] for name in ("labels", "same", "next")
-    )
-    if max(same, following) >= _MOST * labels or not sums["fresh labels"] and same != following:
-        return "aligned" if same >= following else "pre-shifted"
-    classes = max((loss["classes"] for loss in consumer.losses), default=0)
-    if classes and consumer.embeddings and 4 * classes < consumer.embeddings:
+    if not labels or (not counts.fresh_labels and same != following):
+        return causal
+    classes = max((loss.classes for loss in consumer.losses), default=0)
+    if classes and consumer.embeddings and TOKENS_A_CLASS * classes < consumer.embeddings:
         return "classification"
-    return (
-        "masked LM" if 0 < sums["same"] < sums["labels"] / 2 < sums["length"] / 4 and not consumer.causal else "unknown"
-    )
+    # Most of its labels stand where a mask token does.
+    is_masked = 0 < 2 * counts.same < counts.labels < MOST_MASKED * counts.length
+    return "masked LM" if is_masked and not consumer.causal else "unknown"
+
+
+def _labelling(loader: Loader, counts: LabelCounts, consumer: Consumer) -> Labelling:
+    stated: Any = loader.first.info.convention  # a bundle's counts do not show it
+    convention = stated if stated in get_args(Convention) else convention_of(counts, consumer, loader.phase == "train")
+    kinds = counts.only_mask > 0, counts.shift_labels > 0, counts.pairs > 0
+    return Labelling(convention, ignore_value(consumer), *kinds, masks_nothing=counts.labels == counts.length)
 
 
 def ignore_value(consumer: Consumer) -> int | None:
@@ -80,7 +109,7 @@ def labellings(run: Run) -> dict[Loader, Labelling]:
             sums = rows.select(
                 pl.col("length").cast(pl.Int64).sum(),
                 counts.sum(),
-                (counts if ignore is None else counts.filter(pl.col("ignore") == ignore)).sum().name.prefix("fresh "),
+                (counts if ignore is None else counts.filter(pl.col("ignore") == ignore)).sum().name.prefix("fresh_"),
                 labelled=(kind > 0).sum(),
                 only_mask=(kind == LOSS_MASK).sum(),
                 shift_labels=(kind == SHIFT_LABELS).sum(),
@@ -88,11 +117,4 @@ def labellings(run: Run) -> dict[Loader, Labelling]:
                 pairs=(side == CHOSEN).sum(),
             )
             totals[loader].update(sums.row(0, named=True))
-    return {
-        loader: Labelling(
-            _convention(loader, consumer_of(run, loader), sums),
-            ignore_value(consumer_of(run, loader)),
-            *(sums[name] > 0 for name in ("only_mask", "shift_labels", "pairs")),
-        )
-        for loader, sums in totals.items()
-    }
+    return {loader: _labelling(loader, LabelCounts(**own), consumer_of(run, loader)) for loader, own in totals.items()}

@@ -4,10 +4,10 @@ from collections.abc import Callable
 
 import polars as pl
 
-from ranktrace_analyzer.derived.tokens.roles import ASSISTANT, TOOL, USER, roles_from
 from ranktrace_analyzer.derived.tokens.row_samples import with_samples
 from ranktrace_analyzer.derived.tokens.scanned import Scan
 from ranktrace_analyzer.findings.evidence import Table
+from ranktrace_analyzer.findings.roles import ASSISTANT, TOOL, USER, roles_from
 from ranktrace_analyzer.reading.run import Run, derived
 
 

@@ -7,8 +7,8 @@ import numpy as np
 
 from ranktrace.format.arrow import Lists
 from ranktrace.format.tables import BLANK
-from ranktrace_analyzer.derived.tokens.roles import UNKNOWN
 from ranktrace_analyzer.derived.tokens.vocabulary import ANCHOR, ENDS_TURN, SPACE, SPECIAL, Vocabulary
+from ranktrace_analyzer.findings.roles import UNKNOWN
 
 LONGEST_NAME = 4  # tokens in the name of an unknown role
 _LONGEST_LEAD = 8  # template tokens between a header and the turn's first word

@@ -14,7 +14,7 @@ from ranktrace_analyzer.derived.tokens.landmarks import Landmarks
 from ranktrace_analyzer.derived.tokens.vocabulary import SPECIAL, STOP, Vocabulary
 
 MARKS = ("position_starts", "segment_starts", "cu_starts")
-_LONG_TAIL = 8
+LONG_TAIL = 8  # repeats of an ordinary token that are taken for padding, where they are not trained
 
 
 def distinct(positions: np.ndarray) -> np.ndarray:
@@ -106,7 +106,7 @@ class Rows:
             # Where pad is EOS, the first of them may be the sample's own.
             tail += self.landmarks.are(tail, STOP) | self.is_trained(tail)
             # A word may repeat too. Padding is a special token, or a segment of its own, or else long.
-            is_padding = self.column("constant_tail")[own] >= _LONG_TAIL
+            is_padding = self.column("constant_tail")[own] >= LONG_TAIL
             if placed := [self._placed(name)[0] for name in self._mark_names]:
                 is_padding = count_between(np.sort(np.concatenate(placed)), tail, end[own]) > 0
             is_padding |= self.landmarks.are(end[own] - 1, SPECIAL)
@@ -117,8 +117,15 @@ class Rows:
     @cached_property
     def marks(self) -> dict[str, np.ndarray]:
         """Where each kind of pack boundary in the batch starts a segment, repeats included."""
-        placed = {name: self._placed(name) for name in self._mark_names}
-        return {name: places[places < self.end[row]] for name, (places, row) in placed.items()}
+        found = {}
+        for name in self._mark_names:
+            places, row = self._placed(name)
+            found[name] = places[places < self.end[row]]
+            # A batch whose rows each hold one sample may have no such marks.
+            if self.frame[name].null_count():
+                unmarked = self.frame[name].is_null().to_numpy() & (self.end > self.start)
+                found[name] = np.sort(np.concatenate([found[name], self.start[unmarked]]))
+        return found
 
     @cached_property
     def segment_start(self) -> np.ndarray:

@@ -1,6 +1,5 @@
 """What the scan knows of one loader, and what follows from all its rows together."""
 
-from collections import Counter
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -8,117 +7,168 @@ import polars as pl
 
 from ranktrace.format.tables import DECODER
 from ranktrace_analyzer.derived.loaders.epochs import Loader
+from ranktrace_analyzer.derived.tokens import shapes
 from ranktrace_analyzer.derived.tokens.consumers import Consumer
 from ranktrace_analyzer.derived.tokens.conventions import Labelling
-from ranktrace_analyzer.derived.tokens.signs import Sign
+from ranktrace_analyzer.derived.tokens.counts import Counts
+from ranktrace_analyzer.derived.tokens.signs import Sign, shows
 from ranktrace_analyzer.derived.tokens.vocabulary import Vocabulary
 
 KEY = ("rank", "pass_id", "batch", "row", "slot", "side")
 
+FULL_CHUNKS = 0.6  # of the rows have the full size; each piece of a stream may leave a short last chunk
+CUT_STARTS = 0.25  # of the chunks of chats begin inside a turn; in whole samples only left truncation does that
+WHOLLY_TRAINED_PADDING = 0.9  # of the padding has labels, if they were merely padded with the wrong value
 
-def shows(*signs: Sign) -> pl.Expr:
-    """Whether a row of `Scan.rows` shows any of these signs."""
-    return (pl.col("signs") & sum(1 << sign for sign in signs)) != 0
+
+@dataclass
+class Summary:
+    """Of one block of rows, and so of some ranks and steps. A scan is its loader's summaries, merged."""
+
+    counts: Counts
+    rows: pl.DataFrame
+    conversations: dict[int, bytes]
+    vocabulary: Vocabulary
 
 
 @dataclass(eq=False)
 class Scan:
-    """What one loader delivered."""
-
     loader: Loader
     labelling: Labelling
     consumer: Consumer
     vocabulary: Vocabulary = field(default_factory=Vocabulary)
-    sums: Counter[str] = field(default_factory=Counter)
-    largest: Counter[str] = field(default_factory=Counter)
+    counts: Counts = field(default_factory=Counts)
+    conversations: dict[int, bytes] = field(default_factory=dict)  # the roles that each value of `roles` stands for
     sliced: bool = False  # context-parallel peers each get a part of a row
-    seen: int = 0  # every sign that some row shows, as bits
     parts: list[pl.DataFrame] = field(default_factory=list)
+
+    def merge(self, summary: Summary) -> None:
+        if summary.counts.turns or not self.parts:
+            self.vocabulary = summary.vocabulary
+        self.counts.merge(summary.counts)
+        self.conversations |= summary.conversations
+        self.parts.append(summary.rows)
 
     @cached_property
     def rows(self) -> pl.DataFrame:
-        """The `KEY` of each row, its `length`, `targets`, `digest`, `signs`, `roles`, and `reach`.
+        """The `KEY` of each row, its `length`, `targets`, `digest`, `roles`, `reach`, and its signs.
 
         `reach` is the length of its longest segment that stops short of the end of a reply.
         """
         return pl.concat(self.parts, rechunk=False)
 
+    def has(self, *signs: Sign) -> bool:
+        return any(self.counts.signs[sign] for sign in signs)
+
     def showing(self, *signs: Sign) -> pl.DataFrame:
         """The rows that show any of these signs, without the widest columns unless their slots are unknown."""
-        rows = self.rows.drop("roles", *["digest"] * (not self.sums["unplaced"]))
-        return rows.filter(shows(*signs)) if any(self.seen >> sign & 1 for sign in signs) else rows.clear()
+        rows = self.rows.drop("roles") if self.counts.unplaced_rows else self.rows.drop("roles", "digest")
+        return rows.filter(shows(*signs)) if self.has(*signs) else rows.clear()
 
     @cached_property
-    def _lengths(self) -> pl.DataFrame:
-        """The rows whose length a cap would limit."""
+    def _lengths(self) -> pl.Series:
+        """Of the rows that a length limit would cut."""
         lengths = self.rows.select("length", "side")
-        return lengths.filter(side=DECODER) if self.labelling.convention == "seq2seq" else lengths
+        return (lengths.filter(side=DECODER) if self.labelling.convention == "seq2seq" else lengths)["length"]
 
     @cached_property
-    def cap(self) -> int:
-        return int(self._lengths["length"].max() or 0)  # type: ignore[arg-type]
+    def longest(self) -> int:
+        return int(self._lengths.max() or 0)  # type: ignore[arg-type]
 
     @cached_property
-    def rows_at_cap(self) -> int:
-        return int((self._lengths["length"] == self.cap).sum())
+    def longest_rows(self) -> int:
+        return int((self._lengths == self.longest).sum())
 
     @property
-    def capped(self) -> pl.Expr:
-        """Whether a row, or a segment that stops short in it, was probably cut at a length limit."""
-        is_open = shows(Sign.OPEN_REPLY, Sign.OPEN_TEXT, Sign.ENDS_INSIDE_TURN)
-        by_row = (pl.col("length") == self.cap) & (is_open | (self.rows_at_cap > 1))
-        return pl.lit(self.sliced) | by_row | (pl.col("reach") == self.largest["segment"]) & shows(Sign.PACKED)
+    def has_one_length(self) -> bool:
+        return self.longest_rows == len(self._lengths)
+
+    @cached_property
+    def piles_up(self) -> bool:
+        """Whether lengths vary, and yet the greatest is the commonest: the mark of a length limit."""
+        if self.longest_rows < 2 or self.has_one_length:
+            return False
+        return self.longest_rows >= self._lengths.unique_counts().to_numpy().max()
+
+    @property
+    def at_limit(self) -> pl.Expr:
+        """Whether a length limit may have cut a row, or a segment that stops short in it."""
+        if self.sliced:
+            return pl.lit(True)
+        is_open = shows(shapes.OPEN_REPLY, shapes.OPEN_TEXT, shapes.ENDS_INSIDE_TURN)
+        by_row = (pl.col("length") == self.longest) & (is_open | (self.longest_rows > 1))
+        return by_row | ((pl.col("reach") == self.counts.longest_segment) & shows(shapes.PACKED))
+
+    @property
+    def shows_cuts(self) -> bool:
+        """Whether a row with no stop token says anything. Rows of one length that all lack one may be whole."""
+        if self.counts.turns:
+            return True
+        return self.stops_known and (self.counts.closed > 0 or not self.has_one_length)
 
     @property
     def truncated(self) -> pl.Expr:
-        """Whether a row is capped and shows it."""
-        return self.capped & shows(Sign.OPEN_REPLY, Sign.OPEN_TEXT, Sign.ENDS_INSIDE_TURN, Sign.NO_REPLY)
+        """Whether a row is at the limit, and shows that it was cut there."""
+        is_open = shows(shapes.OPEN_REPLY, shapes.OPEN_TEXT, shapes.ENDS_INSIDE_TURN, shapes.NO_REPLY)
+        return self.at_limit & is_open & self.shows_cuts
 
     @cached_property
     def chunked(self) -> bool:
         """Whether the rows are pieces of one size, cut from samples that were joined end to end."""
-        if self.sliced or self.rows_at_cap < max(2, 0.6 * len(self._lengths)):
-            return self.sliced
-        if self.labelling.convention == "seq2seq":
+        counts = self.counts
+        if self.sliced:
+            return True
+        if self.labelling.convention == "seq2seq" or self.longest_rows < max(2, FULL_CHUNKS * len(self._lengths)):
             return False
-        if self.sums["turns"]:
-            return 4 * len(self.showing(Sign.STARTS_INSIDE_TURN)) > len(self.rows)
+        if counts.turns:
+            return counts.signs[shapes.STARTS_INSIDE_TURN] > CUT_STARTS * counts.rows
         # Samples that are whole, or cut only at their ends, hold one stop token at most, and hold it last.
-        joined = (
-            self.sums["stops"]
-            - self.sums["closed"]
-            - self.sums["opened"] * (self.vocabulary.bos == self.vocabulary.eos)
-        )
-        return 2 * joined >= len(self.rows) or 2 * self.sums["packs"] > len(self.rows)
+        inner_stops = counts.stops - counts.closed
+        if self.vocabulary.bos == self.vocabulary.eos:
+            inner_stops -= counts.opened
+        return 2 * inner_stops >= counts.rows or self.is_packed
+
+    @property
+    def is_packed(self) -> bool:
+        return 2 * self.counts.packs > self.counts.rows
 
     @property
     def fits_tokenizer(self) -> bool:
         """Whether the tokenizer seems to have made the ids, so that a token's absence means something."""
-        return not self.sums["foreign"] and self.vocabulary.fits(self.consumer.embeddings)
+        return not self.counts.foreign_blocks and self.vocabulary.fits(self.consumer.embeddings)
 
     @property
     def stops_known(self) -> bool:
         """With no tokenizer, a model's stop ids are believed only if most samples end in one."""
         if not self.vocabulary.stops:
             return False
-        return self.sums["turns"] > 0 or self.fits_tokenizer or 2 * self.sums["closed"] >= self.sums["labelled rows"]
+        return self.counts.turns > 0 or self.fits_tokenizer or 2 * self.counts.closed >= self.counts.labelled_rows
+
+    @property
+    def has_prompts(self) -> bool:
+        """Whether most samples begin with text that is not trained."""
+        return (
+            self.labelling.causal
+            and 2 * self.counts.prompted > self.counts.labelled_rows - self.counts.signs[shapes.NO_TARGET]
+        )
 
     @property
     def slips_into_padding(self) -> bool:
-        """Whether only some padding is trained. Labels that were merely padded wrongly would train it all."""
-        return self.largest["padding labels"] > 1 and 10 * self.sums["padding labels"] < 9 * self.sums["padding"]
+        """Whether only some padding is trained, as when labels are padded on the other side."""
+        counts = self.counts
+        return counts.most_padding_labels > 1 and counts.padding_labels < WHOLLY_TRAINED_PADDING * counts.padding
 
     @property
     def prompts_only(self) -> bool:
         """Whether it evaluates prompts whose replies are yet to be generated."""
-        return self.loader.phase != "train" and self.sums[Sign.NO_REPLY.name] >= self.sums["conversations"] > 0
+        return self.loader.phase != "train" and self.counts.signs[shapes.NO_REPLY] >= self.counts.conversations > 0
 
     @property
     def cut_length(self) -> int:
         """The length at which samples were cut, before or after any packing."""
-        return self.largest["segment"] if self.sums["packs"] and not self.chunked else self.cap
+        return self.counts.longest_segment if self.counts.packs and not self.chunked else self.longest
 
     @property
     def noun(self) -> str:
         """What to call a row."""
-        return "pack" if self.chunked or 2 * self.sums["packs"] > len(self.rows) else "sample"
+        return "pack" if self.chunked or self.is_packed else "sample"

@@ -1,61 +1,118 @@
-"""The signs of a fault that one row can show, each as ranges of tokens. The rules judge what they mean."""
+"""A sign is something that a row of tokens may show, at some range of it. A detector finds signs; a rule judges them.
 
-from collections.abc import Iterator
-from enum import IntEnum
+A rule declares its signs and its `@detector` in its own file. The scan runs every detector on every block.
+"""
+
+from collections.abc import Callable, Iterator
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
+import polars as pl
 
+from ranktrace_analyzer.derived.tokens.consumers import Consumer
 from ranktrace_analyzer.derived.tokens.rows import Rows
+from ranktrace_analyzer.derived.tokens.turns import Turns
+
+SIGNS_A_WORD = 32
 
 
-class Sign(IntEnum):
-    """The number of a bit."""
+class Sign:
+    """It is a bit in one of the columns `signs0`, `signs1` and so on, of which there are as many as needed."""
 
-    NO_TARGET = 0  # in a row that is one segment, or in a segment between two others
-    NO_TARGET_AT_EDGE = 1  # in the first or last segment of a pack, which packing may have cut
-    NO_TARGET_IN_DOCUMENT = 2  # between two EOS of a row with no pack boundaries
-    REPLY_MISSED = 3  # a segment with no target has a reply
-    NO_REPLY = 4
-    OPEN_REPLY = 5  # a segment ends inside a trained reply
-    OPEN_TEXT = 6  # a segment with no turns ends in a trained token that is no stop token
-    OPEN_COMPLETION = 7  # and it began with a masked prompt
-    STOP_MASKED = 8
-    PADDING_TRAINED = 9
-    TWO_STARTS = 10
-    TWO_STOPS = 11
-    PROMPT_TRAINED = 12  # while another prompt, or a reply, is masked
-    PROMPT_AFTER_MASK = 13  # trained, while only the template before it is masked
-    LATE_START = 14
-    USER_REPEATS = 15
-    REPLY_REPEATS = 16
-    UNKNOWN_ROLE = 17
-    PAST_EMBEDDING = 18
-    PAST_OUTPUTS = 19
-    NEGATIVE_LABEL = 20
-    POSITIONS_SEGMENTS = 21  # these two kinds of pack boundary disagree
-    POSITIONS_CU = 22
-    SEGMENTS_CU = 23
-    OVERFLOW = 24
-    EMPTY_SEGMENT = 25
-    STARTS_INSIDE_TURN = 26
-    ENDS_INSIDE_TURN = 27
-    PACKED = 28
-    PAD_PAST_EMBEDDING = 29
-    NEGATIVE_ID = 30
+    count = 0
+
+    def __init__(self) -> None:
+        word, place = divmod(Sign.count, SIGNS_A_WORD)
+        self.column, self.bit = f"signs{word}", 1 << place
+        Sign.count += 1
 
 
-Found = Iterator[tuple[Sign, np.ndarray, np.ndarray]]
+class Marks(NamedTuple):
+    """The ranges that show a sign, in ascending order."""
 
-DISAGREEMENTS = {
-    Sign.POSITIONS_SEGMENTS: ("position_starts", "segment_starts"),
-    Sign.POSITIONS_CU: ("position_starts", "cu_starts"),
-    Sign.SEGMENTS_CU: ("segment_starts", "cu_starts"),
-}
-
-
-def at_segments(rows: Rows, sign: Sign, chosen: np.ndarray) -> tuple[Sign, np.ndarray, np.ndarray]:
-    return sign, rows.segment_start[chosen], rows.segment_end[chosen]
+    sign: Sign
+    starts: np.ndarray
+    ends: np.ndarray
+    rows: np.ndarray | None = None  # the row of each, where it may be an empty one
 
 
-def at_tokens(sign: Sign, positions: np.ndarray) -> tuple[Sign, np.ndarray, np.ndarray]:
-    return sign, positions, positions + 1
+Found = Iterator[Marks]
+
+
+class Block:
+    """What a detector is given: some rows of one loader."""
+
+    def __init__(self, rows: Rows, consumer: Consumer) -> None:
+        self.rows, self.turns, self.consumer = rows, Turns(rows), consumer
+
+    @property
+    def has_replies(self) -> bool:
+        """Whether its turns are trained by next-token prediction."""
+        return self.rows.labelling.causal and len(self.turns) > 0
+
+    @cached_property
+    def trained_replies(self) -> np.ndarray:
+        """Which turns they are."""
+        replies = self.turns.replies
+        return replies[(self.turns.trained[replies] > 0) & self.rows.labelled[self.turns.row[replies]]]
+
+    @cached_property
+    def trained_texts(self) -> np.ndarray:
+        """Which segments have targets and no turns: plain documents, completions and a decoder's labels."""
+        rows = self.rows
+        if not rows.has_tokens or not rows.labelling.generative:
+            return np.zeros(0, np.intp)
+        return np.flatnonzero(
+            ~self.turns.roles_present[0] & rows.labelled[rows.segment_row] & (rows.segment_targets > 0)
+        )
+
+    @cached_property
+    def untrained_segments(self) -> np.ndarray:
+        """For each segment, whether it has labels and no target. Nothing could predict a segment of one token."""
+        rows = self.rows
+        return (
+            (rows.segment_targets == 0) & rows.labelled[rows.segment_row] & (rows.segment_end - rows.segment_start > 1)
+        )
+
+
+Detector = Callable[[Block], Found]
+DETECTORS: list[Detector] = []
+
+
+def detector(find: Detector) -> Detector:
+    DETECTORS.append(find)
+    return find
+
+
+def find_signs(block: Block) -> Found:
+    """A sign may come more than once."""
+    return (marks for find in DETECTORS for marks in find(block) if len(marks.starts))
+
+
+def sign_columns() -> list[str]:
+    return [f"signs{word}" for word in range((Sign.count - 1) // SIGNS_A_WORD + 1)]
+
+
+def shows(*signs: Sign) -> pl.Expr:
+    """Whether a row of `Scan.rows` shows any of these signs."""
+    bits: dict[str, int] = {}
+    for sign in signs:
+        bits[sign.column] = bits.get(sign.column, 0) | sign.bit
+    if not bits:
+        return pl.lit(False)
+    return pl.any_horizontal((pl.col(column) & pl.lit(own, pl.UInt32)) != 0 for column, own in bits.items())
+
+
+def at_segments(sign: Sign, rows: Rows, chosen: np.ndarray) -> Marks:
+    return Marks(sign, rows.segment_start[chosen], rows.segment_end[chosen])
+
+
+def at_tokens(sign: Sign, positions: np.ndarray) -> Marks:
+    return Marks(sign, positions, positions + 1)
+
+
+def at_rows(sign: Sign, rows: Rows, flags: np.ndarray) -> Marks:
+    """For a sign that lies in a row's counts, and at no place. It marks the row's end."""
+    chosen = np.flatnonzero(flags)
+    return Marks(sign, np.maximum(rows.end[chosen] - 1, rows.start[chosen]), rows.end[chosen], chosen)

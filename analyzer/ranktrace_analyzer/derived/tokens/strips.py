@@ -8,14 +8,15 @@ import numpy as np
 import polars as pl
 
 from ranktrace.format.arrow import BARE
+from ranktrace.format.events import TokenizerFile
 from ranktrace.format.tables import BLANK
 from ranktrace_analyzer.derived.loaders.epochs import epoch_of_pass
 from ranktrace_analyzer.derived.tokens.conventions import UNKNOWN_LABELLING, labellings
-from ranktrace_analyzer.derived.tokens.roles import ROLE_NAMES
 from ranktrace_analyzer.derived.tokens.rows import Rows
 from ranktrace_analyzer.derived.tokens.turns import Turns
-from ranktrace_analyzer.derived.tokens.vocabulary import Vocabulary, vocabularies
+from ranktrace_analyzer.derived.tokens.vocabulary import Vocabulary, load_tokenizer, runnable, vocabularies
 from ranktrace_analyzer.findings.evidence import HIDDEN, Strip, Token
+from ranktrace_analyzer.findings.roles import ROLE_NAMES
 from ranktrace_analyzer.reading.run import Run, derived
 
 _SIDES = ("", "chosen", "rejected", "decoder labels")
@@ -28,19 +29,10 @@ _MOST_PARTS = 8  # an excerpt outlines a row with no more turns, or edges of tra
 def _tokenizer(run: Run, vocabulary: Vocabulary) -> Any:
     """The job's tokenizer, if the trace holds it and it loads."""
     numbers = {(key[0], each.number) for key, each in vocabularies(run).items() if each == vocabulary}
-    files = run.events("tokenizer-file") if vocabulary.size is not None else []
-    text = next((event["json"] for event in files if (event["rank"], event["id"]) in numbers), None)
-    if text is None:
-        return None
-    from tokenizers import Tokenizer
-
-    try:
-        loaded = Tokenizer.from_str(text)
-        return loaded.compile() if hasattr(loaded, "compile") else loaded  # from 1.0 on, only that decodes
-    except BaseException as error:  # the library raises bare exceptions, and panics
-        if isinstance(error, (KeyboardInterrupt, SystemExit)):
-            raise
-        return None
+    files = run.all(TokenizerFile) if vocabulary.size is not None else []
+    text = next((event.json for event in files if (event.rank, event.id) in numbers), None)
+    loaded = None if text is None else load_tokenizer(text)
+    return None if loaded is None else runnable(loaded)
 
 
 def decoder(run: Run, vocabulary: Vocabulary) -> Callable[[list[int]], list[str]]:

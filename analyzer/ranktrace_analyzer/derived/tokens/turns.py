@@ -3,10 +3,12 @@
 from functools import cached_property
 
 import numpy as np
+import polars as pl
 
-from ranktrace_analyzer.derived.tokens.roles import ASSISTANT, ROLE_BITS, SIGNED_TURNS, TOOL
+from ranktrace.format.digest import mix
 from ranktrace_analyzer.derived.tokens.rows import Rows
 from ranktrace_analyzer.derived.tokens.vocabulary import ENDS_TURN, SPACE, SPECIAL
+from ranktrace_analyzer.findings.roles import ASSISTANT, TOOL
 
 
 class Turns:
@@ -82,12 +84,16 @@ class Turns:
         whole[late] = specials
         return self.segments_with(firsts[whole])
 
-    def signatures(self) -> np.ndarray:
-        """Each row's first roles as one integer; 0 for a pack."""
+    def conversations(self) -> tuple[np.ndarray, dict[int, bytes]]:
+        """A number for each row's roles, or 0 for a pack or a row with none; and the roles that each stands for."""
         bounds = self.header.searchsorted(self.rows.offsets)
+        if not len(self):
+            return np.zeros(len(bounds) - 1, np.int64), {}
         place = np.arange(len(self)) - bounds[self.row]
-        parts = np.where(
-            place < SIGNED_TURNS, self.role.astype(np.int64) << ROLE_BITS * place.clip(0, SIGNED_TURNS - 1), 0
-        )
-        signatures = np.diff(np.append(0, np.cumsum(parts))[bounds])  # sums may wrap around; differences do not mind
-        return signatures * (np.bincount(self.rows.segment_row, minlength=len(signatures)) == 1)
+        weights = mix(np.arange(place.max() + 1, dtype=np.uint64)).view(np.int64)
+        # Sums may wrap around; differences do not mind.
+        numbers = np.diff(np.append(0, np.cumsum(weights[place] * self.role))[bounds])
+        numbers *= np.bincount(self.rows.segment_row, minlength=len(numbers)) == 1
+        firsts = pl.Series(numbers).arg_unique().to_list()
+        roles = self.role.astype(np.uint8)
+        return numbers, {int(numbers[at]): roles[bounds[at] : bounds[at + 1]].tobytes() for at in firsts if numbers[at]}

@@ -6,16 +6,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ranktrace.format.events import Model, Tokenizer
 from ranktrace_analyzer.derived.loaders.passes import passes
-from ranktrace_analyzer.derived.tokens.roles import TOOL, UNKNOWN, role_named
-from ranktrace_analyzer.reading.processes import Event
+from ranktrace_analyzer.findings.roles import TOOL, UNKNOWN, role_named
 from ranktrace_analyzer.reading.run import Run, derived
 
 # What a token may be, as bits.
 SPECIAL, SPACE, STOP, ENDS_TURN, ANCHOR = 1, 2, 4, 8, 16
 
 _LARGEST_ID = 2**22  # a lookup table is as long as the largest id that a trace names
-_MOST_MARKERS, _LONGEST_MARKER = 256, 16
+_MOST_MARKERS = 256
+LONGEST_MARKER = 16  # tokens
+# An embedding is often padded to a round size, and a tokenizer may have some tokens that were added after it.
+SIZE_SLACK, MOST_SPARE_ROWS = 0.1, 1024
 
 
 class Marker(NamedTuple):
@@ -61,7 +64,9 @@ class Vocabulary:
         """Whether it is a tokenizer's, and of the size of a model's embedding."""
         if self.size is None:
             return False
-        return embeddings is None or 0.9 * self.size <= embeddings <= 1.1 * self.size + 1024
+        if embeddings is None:
+            return True
+        return (1 - SIZE_SLACK) * self.size <= embeddings <= (1 + SIZE_SLACK) * self.size + MOST_SPARE_ROWS
 
     def kinds(self, tokens: np.ndarray) -> np.ndarray:
         """The bits of each token."""
@@ -75,47 +80,67 @@ def _ids(*values: Any) -> frozenset[int]:
     return frozenset(value for value in values if type(value) is int and 0 <= value < _LARGEST_ID)
 
 
-def _markers(event: Event, special: frozenset[int]) -> tuple[Marker, ...]:
+def _markers(event: Tokenizer, special: frozenset[int]) -> tuple[Marker, ...]:
     found: dict[tuple[int, ...], Marker] = {}
-    for marker in event["markers"][:_MOST_MARKERS]:
-        ids = tuple(marker["ids"])
-        if 0 < len(ids) <= _LONGEST_MARKER and _ids(*ids) == set(ids):
+    for marker in event.markers[:_MOST_MARKERS]:
+        ids = tuple(marker.ids)
+        if 0 < len(ids) <= LONGEST_MARKER and _ids(*ids) == set(ids):
             # In most vocabularies a larger id is a rarer token.
             anchor = next((at for at, token in enumerate(ids) if token in special), ids.index(max(ids)))
-            role = UNKNOWN if marker.get("unknown") else role_named(marker["role"]) or TOOL
-            found.setdefault(ids, Marker(str(marker["role"]), role, ids, anchor))
+            role = UNKNOWN if marker.unknown else role_named(marker.role) or TOOL
+            found.setdefault(ids, Marker(str(marker.role), role, ids, anchor))
     return tuple(sorted(found.values(), key=lambda marker: -len(marker.ids)))
 
 
-def _from_tokenizer(event: Event, model_stops: frozenset[int]) -> Vocabulary:
-    special = _ids(*event["special"])
+def _from_tokenizer(event: Tokenizer, model_stops: frozenset[int]) -> Vocabulary:
+    special = _ids(*event.special)
     markers = _markers(event, special)
-    endings = special | _ids(*event.get("endings", ()))
+    endings = special | _ids(*event.endings)
     # A model's configuration often keeps the default ids of another tokenizer.
-    stops = _ids(event["eos"], event["terminator"]) | (model_stops & endings) - _ids(event["bos"])
+    stops = _ids(event.eos, event.terminator) | (model_stops & endings) - _ids(event.bos)
     stops -= {marker.ids[0] for marker in markers}
     return Vocabulary(
-        **{name: event[name] for name in ("size", "bos", "eos", "pad", "mask", "terminator", "call", "texts")},
-        frame=tuple(event["frame"] or ()),
+        **{name: getattr(event, name) for name in ("size", "bos", "eos", "pad", "mask", "terminator", "call", "texts")},
+        frame=tuple(event.frame or ()),
         stops=stops,
-        turn_ends=stops | _ids(*event.get("turn_ends", ())),
+        turn_ends=stops | _ids(*event.turn_ends),
         special=special | stops,
-        spaces=_ids(*event["blank"]) - special,
+        spaces=_ids(*event.blank) - special,
         markers=markers,
-        number=event["id"],
+        number=event.id,
     )
 
 
 @derived
 def vocabularies(run: Run) -> dict[tuple[int, int], Vocabulary]:
     """By rank and pass id. Equal vocabularies are one object."""
-    models = run.events("model")
-    stops = _ids(*{token for model in models for token in model["stop"]})
-    starts = _ids(*{token for model in models for token in model.get("start", ())})
+    models = run.all(Model)
+    stops = _ids(*{token for model in models for token in model.stop})
+    starts = _ids(*{token for model in models for token in model.start})
     bare = Vocabulary(bos=min(starts, default=None), eos=min(stops, default=None), stops=stops, special=stops | starts)
     distinct: dict[Vocabulary, Vocabulary] = {}
-    described = {}
-    for event in run.events("tokenizer"):
+    described: dict[tuple[int, int | None], Vocabulary] = {}
+    for event in run.all(Tokenizer):
         vocabulary = _from_tokenizer(event, stops)
-        described[event["rank"], event["id"]] = distinct.setdefault(vocabulary, vocabulary)
-    return {key: described.get((each.rank, each.info["tokenizer"]), bare) for key, each in passes(run).items()}
+        described[event.rank, event.id] = distinct.setdefault(vocabulary, vocabulary)
+    return {key: described.get((each.rank, each.info.tokenizer), bare) for key, each in passes(run).items()}
+
+
+@functools.lru_cache(4)
+def load_tokenizer(text: str) -> Any:
+    """A `tokenizers.Tokenizer` that neither pads nor truncates; None if it does not load."""
+    from tokenizers import Tokenizer as Loadable
+
+    try:
+        loaded = Loadable.from_str(text)
+        loaded.no_padding()
+        loaded.no_truncation()
+        return loaded
+    except (KeyboardInterrupt, SystemExit):
+        raise
+    except BaseException:  # the library raises bare exceptions, and panics
+        return None
+
+
+def runnable(tokenizer: Any) -> Any:
+    return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer  # from 1.0 on, only that decodes

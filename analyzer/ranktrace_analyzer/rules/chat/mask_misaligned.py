@@ -1,59 +1,122 @@
 from collections.abc import Iterator
 
-from ranktrace_analyzer.derived.tokens.scanned import Scan, shows
-from ranktrace_analyzer.derived.tokens.signs import Sign
-from ranktrace_analyzer.findings.outcomes import Finding, Outcome, Verified
+import numpy as np
+
+from ranktrace_analyzer.derived.tokens.rows import Rows
+from ranktrace_analyzer.derived.tokens.scanned import Scan
+from ranktrace_analyzer.derived.tokens.signs import Block, Found, Marks, Sign, detector, shows
+from ranktrace_analyzer.derived.tokens.vocabulary import SPACE, SPECIAL
+from ranktrace_analyzer.findings.outcomes import Finding, Outcome
+from ranktrace_analyzer.findings.roles import ASSISTANT, ROLE_NAMES, TOOL, USER
 from ranktrace_analyzer.findings.wording import count_of, join_words, percent
 from ranktrace_analyzer.reading.run import Run
-from ranktrace_analyzer.rules import rule
-from ranktrace_analyzer.rules.tokens.faulty_rows import (
-    NO_ROLES,
-    Offenders,
-    of_loader,
+from ranktrace_analyzer.rules.rule import rule
+from ranktrace_analyzer.rules.tokens.faulty_rows import FaultyRows
+from ranktrace_analyzer.rules.tokens.judging import (
+    judge_scans,
     once_for_all_loaders,
-    readable,
     skipped,
-    unread,
+    verified,
+    without_labels,
+    without_turns,
 )
+
+PROMPT_TRAINED = Sign()  # while another prompt, or a reply, is masked
+PROMPT_AFTER_MASK = Sign()  # trained, while only the template before it is masked
+LATE_START = Sign()
+
+
+def _next_edge(rows: Rows, positions: np.ndarray) -> np.ndarray:
+    return rows.spans.take(rows.spans.searchsorted(positions, "right"), mode="clip")
+
+
+@detector
+def _late_starts(block: Block) -> Found:
+    rows, turns, marks = block.rows, block.turns, block.rows.landmarks
+    if not block.has_replies:
+        return
+    late = block.trained_replies[~rows.is_trained(turns.body[block.trained_replies])]
+    words, ends = turns.words(late), turns.end[late]
+    words = words[(words < ends) & ~rows.is_trained(words) & (rows.trained_between(words, ends) > 0)]
+    begins = _next_edge(rows, words)
+    # A masked reasoning block ends with a special token, and perhaps a space.
+    after_block = marks.are(begins, SPECIAL) | marks.are(begins - 1, SPECIAL)
+    after_block |= marks.are(begins - 2, SPECIAL) & marks.are(begins - 1, SPACE)
+    after_block |= marks.are(begins - 3, SPECIAL) & marks.are(begins - 2, SPACE)
+    yield Marks(LATE_START, words[~after_block], begins[~after_block])
+
+
+@detector
+def _trained_prompts(block: Block) -> Found:
+    rows, turns, role = block.rows, block.turns, block.turns.role
+    if not block.has_replies:
+        return
+    taught = np.flatnonzero(((role == USER) | (role == TOOL)) & (turns.trained > 0))
+    taught = taught[rows.labelled[turns.row[taught]]]
+    if not len(taught):
+        return
+    # A masked header tells a masked turn from an image's placeholders at the start of a trained one.
+    masked = np.flatnonzero(((role == USER) | (role == ASSISTANT)) & (turns.trained < turns.end - turns.body))
+    from_header = ~rows.is_trained(turns.name_end[masked] - 1) & ~rows.is_trained(turns.body[masked])
+    whole_reply = (role[masked] == ASSISTANT) & (turns.trained[masked] == 0) & turns.closed[masked]
+    masked = masked[from_header | whole_reply]
+    masked = masked[(turns.words(masked) < turns.end[masked]) & ~rows.is_trained(turns.words(masked))]
+    partly = turns.segments_with(masked)[turns.segment[taught]]
+    opening = ~rows.is_trained(rows.segment_start[turns.segment[taught]] + 1)
+    for sign, chosen in ((PROMPT_TRAINED, taught[partly]), (PROMPT_AFTER_MASK, taught[~partly & opening])):
+        first = np.where(rows.is_trained(turns.body[chosen]), turns.body[chosen], _next_edge(rows, turns.body[chosen]))
+        yield Marks(sign, first, np.minimum(_next_edge(rows, first), turns.end[chosen]))
 
 
 def _prompts(run: Run, scan: Scan) -> Iterator[Finding]:
-    if not len(certain := scan.showing(Sign.PROMPT_TRAINED)):
+    if not len(certain := scan.showing(PROMPT_TRAINED)):
         return
     # A mask that is off may stop short of the question in some rows. Alone, those would look deliberate.
-    offenders = Offenders(run, scan, scan.showing(Sign.PROMPT_TRAINED, Sign.PROMPT_AFTER_MASK))
-    roles = [role for role in ("user", "tool") if scan.sums[f"{role} trained"]]
-    counts = [
-        f"{scan.sums[f'{role} trained']:,} of {count_of(scan.sums[f'{role} tokens'], f'{role} token')}"
-        for role in roles
-    ]
-    yield offenders.finding(
-        f"in {offenders.subject()}, {join_words(roles)} text is trained, though other turns are masked",
-        Offenders(run, scan, certain).excerpt("trained, though it is not a reply", Sign.PROMPT_TRAINED),
+    faulty = FaultyRows(run, scan, scan.showing(PROMPT_TRAINED, PROMPT_AFTER_MASK))
+    tokens, targets = scan.counts.role_tokens, scan.counts.role_targets
+    roles = {ROLE_NAMES[role]: role for role in (USER, TOOL) if targets[role]}
+    shares = [f"{targets[role]:,} of {count_of(tokens[role], f'{name} token')}" for name, role in roles.items()]
+    yield faulty.finding(
+        f"in {faulty.subject()}, {join_words(list(roles))} text is trained, though other turns are masked",
+        FaultyRows(run, scan, certain).excerpt("trained, though it is not a reply", PROMPT_TRAINED),
         severity="warning",
-        notes=[f"{join_words(counts)} are trained"],
+        notes=[f"{join_words(shares)} are trained"],
         help="mask every turn but the replies, by their places in the final tokens, after any padding is added",
         follows=("label-shift", "role-unknown"),
+        kind="prompt",
     )
 
 
 def _late(run: Run, scan: Scan) -> Iterator[Finding]:
-    if offenders := Offenders(run, scan, scan.showing(Sign.LATE_START).filter(~shows(Sign.PROMPT_TRAINED))):
-        start, end = offenders.marked(Sign.LATE_START) or (0, 0)
-        yield offenders.finding(
-            f"in {offenders.subject()}, training starts after a reply has begun",
-            offenders.excerpt(
-                f"{count_of(end - start, 'token')} of the reply masked",
-                Sign.LATE_START,
-            ),
+    if faulty := FaultyRows(run, scan, scan.showing(LATE_START).filter(~shows(PROMPT_TRAINED))):
+        start, end = faulty.marked(LATE_START) or (0, 0)
+        yield faulty.finding(
+            f"in {faulty.subject()}, training starts after a reply has begun",
+            faulty.excerpt(f"{count_of(end - start, 'token')} of the reply masked", LATE_START),
             severity="warning",
             help="measure the prompt as the row has it: with the same special tokens, and no trailing space",
             follows=("mask-misaligned",),
+            kind="late",
         )
 
 
+def _judge(run: Run, scan: Scan) -> Iterator[Outcome]:
+    counts = scan.counts
+    if not counts.turns:
+        yield without_turns(scan)
+    elif not scan.labelling.causal:
+        yield without_labels(scan)
+    elif findings := [*_prompts(run, scan), *_late(run, scan)]:
+        yield from findings
+    elif counts.trained_replies:
+        replies = count_of(counts.trained_replies, "trained reply", "trained replies")
+        prompts = percent(counts.role_targets[USER], counts.role_tokens[USER])
+        yield verified(scan, f"the batches' labels follow the turns: {replies}, and {prompts} of user tokens")
+    else:
+        yield skipped(scan, "has no trained reply")
+
+
 @rule
-@once_for_all_loaders
 def mask_misaligned(run: Run) -> Iterator[Outcome]:
     """The loss mask does not line up with the turns.
 
@@ -77,17 +140,4 @@ def mask_misaligned(run: Run) -> Iterator[Outcome]:
 
     Loss on everything; loss on the last reply only; a trained header; a masked reasoning block; left padding.
     """
-    yield from unread(run)
-    for scan in readable(run):
-        if not scan.sums["turns"]:
-            yield skipped(scan, NO_ROLES)
-        elif not scan.labelling.causal:
-            yield skipped(scan, "has no labels or loss mask for next-token prediction")
-        elif findings := [*_prompts(run, scan), *_late(run, scan)]:
-            yield from findings
-        elif scan.sums["trained replies"]:
-            replies = count_of(scan.sums["trained replies"], "trained reply", "trained replies")
-            prompts = percent(scan.sums["user trained"], scan.sums["user tokens"])
-            yield Verified(f"masks follow the turns: {replies}, {prompts} of user tokens trained{of_loader(run, scan)}")
-        else:
-            yield skipped(scan, "has no trained reply")
+    return once_for_all_loaders(judge_scans(run, _judge, reads_ids=True, reads_labels=True))

@@ -1,10 +1,11 @@
-"""Finds repeated turns where there are no tokens to show them: in failures, records and fetched samples."""
+"""For `role-order`: repeated turns that no tokens show, in failures, records and fetched samples."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 import polars as pl
 
+from ranktrace.format.events import Raised
 from ranktrace_analyzer.derived.loaders.epochs import Loader, epoch_of_pass
 from ranktrace_analyzer.derived.samples.deliveries import deliveries, place_of
 from ranktrace_analyzer.derived.samples.indices import fetched_indices
@@ -12,51 +13,56 @@ from ranktrace_analyzer.derived.tokens.conversations import first_repeat, has_so
 from ranktrace_analyzer.findings.evidence import Table
 from ranktrace_analyzer.findings.outcomes import Finding, Outcome, Verified
 from ranktrace_analyzer.findings.wording import agree, count_of, name_ranks
-from ranktrace_analyzer.reading.processes import Event
 from ranktrace_analyzer.reading.run import Run
 
 ADVICE = "merge the repeated turns or drop the conversation, and check every record once before training"
 
 
+def _listed(shown: list[str], total: int) -> str:
+    return ", ".join([*shown, "..."] if total > len(shown) else shown)
+
+
 def describe_repeat(names: str) -> tuple[str, Table]:
     at, spoken = first_repeat(names) or 0, names.split(",")
-    roles = ", ".join(spoken[:12]) + ", ..." * (len(spoken) > 12)
+    roles = _listed(spoken[:12], len(spoken))
     return f"{roles}: turn {at} repeats {spoken[at]}", roles_table({"role": spoken}, at, f"{spoken[at]} again")
 
 
-def _failing_conversation(failure: Event) -> tuple[str, str | None] | None:
+def _failing_conversation(failure: Raised) -> tuple[str, str | None] | None:
     """The roles and id of a faulty conversation among the locals of the innermost frame that has one."""
-    for frame in reversed(failure.get("frames", ())):
-        for local in frame.get("locals", {}).values():
-            if isinstance(names := local.get("roles"), str) and first_repeat(names):
-                return names, local.get("id")
+    for frame in reversed(failure.frames):
+        for local in frame.locals.values():
+            if isinstance(names := local.roles, str) and first_repeat(names):
+                return names, local.id
     return None
 
 
 def in_failed_fetches(run: Run) -> Iterator[Finding]:
     found = defaultdict(list)
-    for event in run.events("failure"):
-        if event["how"] == "fetch" and (held := _failing_conversation(event)):
-            epoch = epoch_of_pass(run).get((event["rank"], event["place"][0]))
+    for event in run.all(Raised):
+        if event.how == "fetch" and (held := _failing_conversation(event)):
+            epoch = epoch_of_pass(run).get((event.rank, event.place[0]))
             # The innermost dataset's index is a root index if the batch asked for it.
-            asked = fetched_indices(run, event["rank"], event)
-            sample = event["index"] if event.get("index") in asked else asked[0] if len(asked) == 1 else -1
+            asked = fetched_indices(run, event.rank, event)
+            sample = event.index if event.index in asked else asked[0] if len(asked) == 1 else -1
             found[epoch and epoch.loader].append((event, epoch, sample, *held))
     for loader, failures in found.items():
         event, epoch, sample, names, _ = failures[0]
         text, table = describe_repeat(names)
         samples = {each[2] for each in failures}
-        fetching = f"sample {sample}" if sample >= 0 else f"batch {event['place'][1]}"
+        fetching = f"sample {sample}" if sample >= 0 else f"batch {event.place[1]}"
         notes = ["the repeat is in this rank's own copy of the record, which other ranks cannot write to"]
+        if len(samples) > 1:
+            notes.append(f"{len(samples):,} samples failed with a repeated turn")
         yield Finding(
-            f"rank {event['rank']} failed while fetching {fetching}, whose roles are {text}",
-            ranks=[each[0]["rank"] for each in failures],
+            f"rank {event.rank} failed while fetching {fetching}, whose roles are {text}",
+            ranks=[each[0].rank for each in failures],
             dataset=loader.name if loader and loader.phase != "unused" else None,
             samples=list(samples),
             count=len(samples),
-            where=place_of(run, epoch, event["rank"], event["place"][1]) if epoch else "",
+            where=place_of(run, epoch, event.rank, event.place[1]) if epoch else "",
             evidence=[table],
-            notes=notes + [f"{len(samples):,} samples failed with a repeated turn"] * (len(samples) > 1),
+            notes=notes,
             help=ADVICE,
             follows=("role-overwritten",),
         )
@@ -72,10 +78,11 @@ def in_records(run: Run) -> Iterator[Outcome]:
         totals.update({(rank, name): count for name, count in counts.iter_rows()})
         parts.append(matching(records, first_repeat, "roles"))
     for name in dict.fromkeys(name for _, name in totals):
-        total = count_of(max(count for (_, each), count in totals.items() if each == name), "conversation")
+        size = max(count for (_, each), count in totals.items() if each == name)
+        total = count_of(size, "conversation")
         bad = pl.concat(parts).filter(name=name)
         if not len(bad):
-            yield Verified(f"no turn repeats in the {total} of `{name}`")
+            yield Verified(f"no turn repeats in the {total} of `{name}`", checked=size, of=size)
             continue
         own = bad.filter(rank=bad["rank"][0]).unique("index", maintain_order=True)
         text, table = describe_repeat(own["roles"][0])
@@ -88,13 +95,13 @@ def in_records(run: Run) -> Iterator[Outcome]:
             samples=own["index"] if bad["index"].n_unique() == len(own) else [],
             count=len(own),
             evidence=[table],
-            notes=[f"at fault: {', '.join(named)}{', ...' * (len(own) > len(named))}"] * (len(own) > 1),
+            notes=[f"at fault: {_listed(named, len(own))}"] if len(own) > 1 else [],
             help=ADVICE,
         )
 
 
 def in_failing_frames(run: Run) -> Iterator[Finding]:
-    held = {event["rank"]: found for event in run.events("failure") if (found := _failing_conversation(event))}
+    held = {event.rank: found for event in run.all(Raised) if (found := _failing_conversation(event))}
     if held:
         text, table = describe_repeat(next(iter(held.values()))[0])
         message = f"{name_ranks(held)} failed on a conversation whose roles are {text}"
@@ -127,4 +134,5 @@ def in_samples(run: Run, loader: Loader) -> Iterator[Outcome]:
             follows=("role-overwritten",),
         )
     elif read:
-        yield Verified(f"no turn repeats in {count_of(read, 'fetched conversation')} of the {loader.name} loader")
+        total = sum(each.samples for epoch in loader.epochs for each in epoch.passes.values())
+        yield Verified(f"no turn repeats in {count_of(read, 'fetched conversation')}", loader.name, read, total)

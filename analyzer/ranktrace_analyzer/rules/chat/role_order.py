@@ -1,64 +1,102 @@
 from collections.abc import Iterator
 
-from ranktrace_analyzer.derived.loaders.epochs import used_loaders
-from ranktrace_analyzer.derived.tokens.roles import ROLE_NAMES
-from ranktrace_analyzer.derived.tokens.scan import scans
-from ranktrace_analyzer.derived.tokens.scanned import Scan, shows
-from ranktrace_analyzer.derived.tokens.signs import Sign
+import numpy as np
+import polars as pl
+
+from ranktrace_analyzer.derived.loaders.epochs import Loader, used_loaders
+from ranktrace_analyzer.derived.tokens import shapes
+from ranktrace_analyzer.derived.tokens.rows import count_between
+from ranktrace_analyzer.derived.tokens.scan import scan_of
+from ranktrace_analyzer.derived.tokens.scanned import Scan
+from ranktrace_analyzer.derived.tokens.signs import Block, Found, Marks, Sign, detector, shows
 from ranktrace_analyzer.derived.tokens.turns import Turns
-from ranktrace_analyzer.findings.outcomes import Finding, Outcome, Skipped, Verified
+from ranktrace_analyzer.findings.outcomes import Finding, Outcome, Verified
+from ranktrace_analyzer.findings.roles import ASSISTANT, ROLE_NAMES, TOOL, USER
 from ranktrace_analyzer.findings.wording import count_of
 from ranktrace_analyzer.reading.run import Run
-from ranktrace_analyzer.rules import rule
-from ranktrace_analyzer.rules.chat import repeated_turns as repeats
-from ranktrace_analyzer.rules.tokens.faulty_rows import (
-    NO_ROLES,
-    Offenders,
-    how_many,
-    of_loader,
-    readable,
-    skipped,
-    unread,
-)
+from ranktrace_analyzer.rules.chat import repeated_turns
+from ranktrace_analyzer.rules.rule import rule
+from ranktrace_analyzer.rules.tokens.faulty_rows import FaultyRows, how_many
+from ranktrace_analyzer.rules.tokens.judging import judge_loader, skipped, verified, without_turns
+
+USER_REPEATS, REPLY_REPEATS = Sign(), Sign()
+
+
+@detector
+def _repeats(block: Block) -> Found:
+    turns, marks, vocabulary, role = block.turns, block.rows.landmarks, block.rows.vocabulary, block.turns.role
+    again = np.flatnonzero((role[1:] == role[:-1]) & (turns.segment[1:] == turns.segment[:-1])) + 1
+    if not len(again):
+        return
+    # In a plain concatenation, BOS or an EOS that closes no turn lies between two conversations.
+    between = (turns.body[again - 1], turns.header[again])
+    is_one = count_between(marks.where_id(vocabulary.bos), *between) == 0
+    if vocabulary.eos != vocabulary.terminator and vocabulary.has_special_headers:
+        is_one &= count_between(marks.where_id(vocabulary.eos), *between) == 0
+    calls = count_between(marks.where_id(vocabulary.call), turns.body[again - 1], turns.limit[again]) > 0
+    calls |= np.append(role, 0)[again + 1] == TOOL
+    for sign, chosen in ((USER_REPEATS, role[again] == USER), (REPLY_REPEATS, (role[again] == ASSISTANT) & ~calls)):
+        yield Marks(sign, turns.header[again[is_one & chosen]], turns.name_end[again[is_one & chosen]])
+
+
+def _repeating(scan: Scan, faulty: FaultyRows, signs: list[Sign]) -> Finding:
+    roles = [role for role, sign in zip(("user", "assistant"), signs) if scan.has(sign)]
+    start, _ = faulty.marked(*signs) or (0, 0)
+    turns = Turns(faulty.witness_rows)
+    at = int(turns.header.searchsorted(start))
+    return faulty.finding(
+        f"{faulty.subject('has', 'have')} two {' or '.join(roles)} turns in a row",
+        faulty.excerpt(f"turn {at} repeats {ROLE_NAMES[turns.role[at]]}", *signs),
+        severity="error" if scan.vocabulary.has_special_headers else "warning",  # plain ones may be quoted
+        help=repeated_turns.ADVICE,
+        follows=("role-overwritten",),
+    )
+
+
+def _unanswered(faulty: FaultyRows) -> Finding:
+    follows: tuple[str, ...] = ("role-overwritten", "role-unknown", "pack-boundary")
+    if faulty.all_show(shapes.NO_TARGET, shapes.NO_TARGET_AT_EDGE):  # these report the same samples, and say why
+        follows += ("masked-labels", "identical-pair")
+    return faulty.finding(
+        f"{faulty.subject('has', 'have')} a conversation with no reply",
+        faulty.excerpt("it ends here", shapes.NO_REPLY),
+        severity="warning",
+        help="drop conversations with no assistant turn, or add the reply",
+        follows=follows,
+    )
 
 
 def _in_tokens(run: Run, scan: Scan) -> Iterator[Outcome]:
+    if not scan.counts.turns:
+        yield without_turns(scan)
+        return
     # Where chunks have no boundaries, a greeting may follow the last reply of another conversation.
-    signs = [Sign.USER_REPEATS] + [Sign.REPLY_REPEATS] * (not scan.chunked or scan.sums["packs"] > 0)
-    repeating = Offenders(run, scan, scan.showing(*signs))
-    if repeating:
-        roles = [role for role, each in zip(("user", "assistant"), signs) if len(scan.showing(each))]
-        start, _ = repeating.marked(*signs) or (0, 0)
-        turns = Turns(repeating.witness_rows)
-        at = int(turns.header.searchsorted(start))
-        yield repeating.finding(
-            f"{repeating.subject('has', 'have')} two {' or '.join(roles)} turns in a row",
-            repeating.excerpt(f"turn {at} repeats {ROLE_NAMES[turns.role[at]]}", *signs),
-            severity="error" if scan.vocabulary.has_special_headers else "warning",  # plain ones may be quoted
-            help=repeats.ADVICE,
-            follows=("role-overwritten",),
-        )
-    silent = Offenders(run, scan, scan.showing(Sign.NO_REPLY).filter(~scan.capped, ~shows(*signs, Sign.OVERFLOW)))
+    signs = [USER_REPEATS] if scan.chunked and not scan.counts.packs else [USER_REPEATS, REPLY_REPEATS]
+    if repeating := FaultyRows(run, scan, scan.showing(*signs)):
+        yield _repeating(scan, repeating, signs)
+    silent = FaultyRows(
+        run, scan, scan.showing(shapes.NO_REPLY).filter(~scan.at_limit, ~shows(*signs, shapes.OVERFLOW))
+    )
     if silent and scan.labelling.causal and not scan.prompts_only:
-        # With no target either, masked-labels reports the same samples and says why.
-        is_masked = silent.all_show(Sign.NO_TARGET, Sign.NO_TARGET_AT_EDGE)
-        yield silent.finding(
-            f"{silent.subject('has', 'have')} a conversation with no reply",
-            silent.excerpt("it ends here", Sign.NO_REPLY),
-            severity="warning",
-            help="drop conversations with no assistant turn, or add the reply",
-            follows=(
-                "role-overwritten",
-                "role-unknown",
-                "pack-boundary",
-                *["masked-labels", "identical-pair"] * is_masked,
-            ),
-        )
-    elif not repeating and len(scan.showing(Sign.UNKNOWN_ROLE)) < len(scan.rows):
-        turns_read = count_of(scan.sums["turns"], "turn")
-        yield Verified(f"user and assistant take turns in {how_many(run, scan)} ({turns_read}){of_loader(run, scan)}")
-    elif not repeating:
-        yield skipped(scan, "has roles that the template does not know in every sample")
+        yield _unanswered(silent)
+    elif repeating:
+        return
+    elif scan.has(REPLY_REPEATS):
+        yield skipped(scan, "has two replies in a row, in chunks that do not show where a conversation begins")
+    elif scan.has(shapes.UNKNOWN_ROLE):
+        yield skipped(scan, "has roles that the template does not know")
+    else:
+        read = scan.rows.select(((pl.col("roles") != 0) | shows(shapes.PACKED)).sum()).item()
+        turns = count_of(scan.counts.turns, "turn")
+        yield verified(scan, f"no user or assistant turn repeats among {turns} of {how_many(run, scan)}", read)
+
+
+def _in_loader(run: Run, loader: Loader) -> list[Outcome]:
+    scan = scan_of(run, loader)
+    # Tokens have the last word, because a template may merge turns.
+    if (scan is None or not scan.counts.turns) and (fetched := list(repeated_turns.in_samples(run, loader))):
+        return fetched
+    return list(judge_loader(run, loader, _in_tokens, reads_ids=True, reads_labels=False))
 
 
 @rule
@@ -87,22 +125,16 @@ def role_order(run: Run) -> Iterator[Outcome]:
     Tool calls and their results; several system turns; an opening greeting; rows that truncation or packing cut; the
     next sample in a pack; roles that `role-unknown` reports.
     """
-    outcomes: list[Outcome] = [*repeats.in_failed_fetches(run), *(unread(run) if scans(run) else ())]
-    by_loader = {scan.loader: scan for scan in readable(run)}
+    outcomes: list[Outcome] = list(repeated_turns.in_failed_fetches(run))
     for loader in used_loaders(run):
-        scan = by_loader.get(loader)
-        # Tokens have the last word, because a template may merge turns.
-        own = list(_in_tokens(run, scan) if scan and scan.sums["turns"] else repeats.in_samples(run, loader))
-        outcomes += [skipped(scan, NO_ROLES)] if scan and not own else own
+        outcomes += _in_loader(run, loader)
     findings = [outcome for outcome in outcomes if isinstance(outcome, Finding)]
-    for outcome in repeats.in_records(run):
+    for outcome in repeated_turns.in_records(run):
         if findings and isinstance(outcome, Finding):  # the same records, and perhaps more
             findings[0].notes += [outcome.message, *outcome.notes]
         else:
             outcomes.append(outcome)
     if not any(isinstance(outcome, Finding) for outcome in outcomes):
-        outcomes += repeats.in_failing_frames(run)
-    failed = any(isinstance(outcome, Finding) for outcome in outcomes)
-    yield from (outcome for outcome in outcomes if not (failed and isinstance(outcome, Verified)))
-    if not outcomes:
-        yield Skipped("no conversation was seen in a batch, a sample or `ranktrace.records`")
+        outcomes += repeated_turns.in_failing_frames(run)
+    has_fault = any(isinstance(outcome, Finding) for outcome in outcomes)
+    yield from (outcome for outcome in outcomes if not (has_fault and isinstance(outcome, Verified)))

@@ -1,155 +1,188 @@
-from collections import Counter
+import functools
 from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import polars as pl
 
+from ranktrace_analyzer.derived.tokens import shapes
 from ranktrace_analyzer.derived.tokens.conversations import matching, roles_table, with_source
 from ranktrace_analyzer.derived.tokens.revisits import pair_up, visits
-from ranktrace_analyzer.derived.tokens.roles import (
-    ASSISTANT,
-    ROLE_NAMES,
-    SIGNED_TURNS,
-    SYSTEM,
-    USER,
-    roles_from,
-    sign,
-    unsign,
-)
-from ranktrace_analyzer.derived.tokens.scanned import Scan, shows
-from ranktrace_analyzer.derived.tokens.signs import Sign
+from ranktrace_analyzer.derived.tokens.scanned import Scan
+from ranktrace_analyzer.derived.tokens.signs import shows
 from ranktrace_analyzer.findings.evidence import Table
-from ranktrace_analyzer.findings.outcomes import Finding, Outcome, Verified
-from ranktrace_analyzer.findings.wording import count_of
+from ranktrace_analyzer.findings.outcomes import Finding, Outcome
+from ranktrace_analyzer.findings.roles import ROLE_NAMES, SYSTEM, TOOL, UNKNOWN, USER, role_named, roles_from
+from ranktrace_analyzer.findings.wording import count_of, join_words
 from ranktrace_analyzer.reading.run import Run
-from ranktrace_analyzer.rules import rule
-from ranktrace_analyzer.rules.tokens.faulty_rows import NO_ROLES, Offenders, of_loader, readable, skipped, unread
+from ranktrace_analyzer.rules.rule import rule
+from ranktrace_analyzer.rules.tokens.faulty_rows import FaultyRows
+from ranktrace_analyzer.rules.tokens.judging import judge_scans, skipped, verified, without_turns
 
 _ADVICE = "copy a record before editing its turns, and do not share one conversation object between samples"
-_MOST_SEARCHED = 1_000_000  # rows; one shared conversation is enough
-_SPOKEN = (USER, ASSISTANT)
+_ANY = 0  # a turn whose role cannot be compared
+_CALLS = ("tool_call", "function_call")  # templates render these as replies, or inside them
 
 
-def _change(before: list[int], after: list[int]) -> tuple[list[int], list[int], int] | None:
-    """The two lined up, and the first turn whose role differs. None if cutting or adding turns explains it."""
-    one, other = ([role for role in roles if role in _SPOKEN] for roles in (before, after))
-    if one[: len(other)] == other[: len(one)]:
+class _Change(NamedTuple):
+    """Two conversations lined up, and the first turn whose role differs."""
+
+    before: bytes
+    after: bytes
+    at: int
+
+
+def _differences(before: bytes, after: bytes) -> list[int]:
+    return [at for at, pair in enumerate(zip(before, after)) if _ANY not in pair and pair[0] != pair[1]]
+
+
+def _is_within(shorter: bytes, longer: bytes) -> bool:
+    rest = iter(longer)
+    return all(any(role == other or _ANY in (role, other) for other in rest) for role in shorter)
+
+
+def _lined_up(before: bytes, after: bytes) -> tuple[bytes, bytes]:
+    """A template or a job may put in a system turn of its own."""
+    bare = [roles[1:] if roles[0] == SYSTEM else roles for roles in (before, after)]
+    for one, other in ((before, after), (bare[0], after), (before, bare[1])):
+        if len(one) == len(other) and len(_differences(one, other)) <= 1:
+            return one, other
+    return bare[0], bare[1]
+
+
+def find_change(before: bytes, after: bytes) -> _Change | None:
+    """None if the two agree, or if cutting, adding or merging turns explains how they differ."""
+    if not _differences(before, after):
         return None
-    # A template may put in a system turn of its own.
-    if len(after) == len(before) + 1 and after[0] == SYSTEM:
-        after = after[1:]
-    elif len(before) == len(after) + 1 and before[0] == SYSTEM:
-        before = before[1:]
-    for at, pair in enumerate(zip(before, after) if len(before) == len(after) else ()):
-        # Some templates render system and tool turns as the user's.
-        if set(pair) in ({USER, ASSISTANT}, {SYSTEM, ASSISTANT}):
-            return before, after, at
-    return None
+    before, after = _lined_up(before, after)
+    differences = _differences(before, after)
+    if not differences or _is_within(*sorted((before, after), key=len)):
+        return None
+    return _Change(before, after, differences[0])
 
 
-def _between_visits(before: int, after: int) -> tuple[list[int], list[int], int] | None:
-    return _change(unsign(before), unsign(after))
+def _as_rendered(scan: Scan, source: str) -> bytes:
+    """A fetched conversation's roles. One for which the template has no header may come out as any."""
+    headers = {marker.role for marker in scan.vocabulary.markers}
+    roles = (_ANY if name in _CALLS else role_named(name) for name in source.split(","))
+    return bytes(role if role in headers else _ANY for role in roles)
 
 
-def _in_rendering(source: str, rendered: int) -> tuple[list[int], list[int], int] | None:
-    roles = roles_from(source)
-    return _change(roles, unsign(rendered)) if len(roles) < SIGNED_TURNS else None
+def _in_rendering(scan: Scan, source: str, roles: int) -> _Change | None:
+    rendered = scan.conversations[roles].replace(bytes([UNKNOWN]), bytes([_ANY]))  # `role-unknown` reports those
+    return find_change(_as_rendered(scan, source), rendered)
 
 
-def _table(labels: tuple[str, str], change: tuple[list[int], list[int], int] | None) -> Table:
-    before, after, at = change or ([], [], 0)
-    rows = {label: [ROLE_NAMES[role] for role in roles] for label, roles in zip(labels, (before, after))}
+def _table(labels: tuple[str, str], change: _Change | None) -> Table:
+    assert change is not None
+    before, after, at = change
+    rows = {label: [ROLE_NAMES[role] or "?" for role in roles] for label, roles in zip(labels, (before, after))}
     return roles_table(rows, at, f"{ROLE_NAMES[before[at]]} became {ROLE_NAMES[after[at]]}")
 
 
-def _changed(run: Run, scan: Scan, rows: pl.DataFrame, whole: pl.Expr) -> tuple[Counter[str], dict[str, pl.DataFrame]]:
-    """Pairs of visits on one `rank`, and on `any`: how many were compared, and those whose roles differ."""
-    counts: Counter[str] = Counter()
-    found: dict[str, list[pl.DataFrame]] = {"rank": [], "any": []}
-    for piece in visits(run, scan, rows, whole):
-        for scope, within in (("rank", ("rank", "side")), ("any", ("side",))):
-            pairs = pair_up(piece, *within)
-            pairs = pairs.filter(pl.col("rank") != pl.col("rank_before")) if scope == "any" else pairs
-            alike = pl.col("roles") == pl.col("roles_before")
-            counts[scope] += len(pairs)
-            counts[f"{scope} alike"] += pairs.select(alike.sum()).item()
-            counts[f"{scope} equal"] += pairs.select((pl.col("digest") == pl.col("digest_before")).sum()).item()
-            found[scope].append(matching(pairs.filter(~alike), _between_visits, "roles_before", "roles"))
-    # Where equal roles mostly come with other tokens, one index names different records.
-    trusted = [scope for scope in found if 2 * counts[f"{scope} equal"] >= counts[f"{scope} alike"]]
-    counts["compared"] = sum(counts[scope] for scope in trusted)
-    counts["doubted"] = sum(counts[scope] for scope in found if scope not in trusted)
-    return counts, {scope: pl.concat(found[scope]) for scope in trusted if any(map(len, found[scope]))}
+@dataclass
+class _Visits:
+    """Pairs of visits to one sample."""
+
+    pairs: int = 0
+    same_roles: int = 0
+    same_tokens: int = 0
+    changed: list[pl.DataFrame] = field(default_factory=list)
+
+    @property
+    def is_trusted(self) -> bool:
+        """Where equal roles mostly come with other tokens, one index names different records."""
+        return 2 * self.same_tokens >= self.same_roles
+
+    def add(self, pairs: pl.DataFrame, conversations: dict[int, bytes]) -> None:
+        is_alike = pl.col("roles") == pl.col("roles_before")
+        self.pairs += len(pairs)
+        self.same_roles += pairs.select(is_alike.sum()).item()
+        self.same_tokens += pairs.select((pl.col("digest") == pl.col("digest_before")).sum()).item()
+
+        def differ(before: int, after: int) -> bool:
+            return find_change(conversations[before], conversations[after]) is not None
+
+        if len(changed := matching(pairs.filter(~is_alike), differ, "roles_before", "roles")):
+            self.changed.append(changed)
 
 
-def _visit_finding(run: Run, scan: Scan, scope: str, rows: pl.DataFrame) -> Finding:
-    offenders = Offenders(run, scan, rows)
-    witness = offenders.witness.row(0, named=True)
-    labels = tuple(f"rank {witness[f'rank{end}']}, epoch {witness[f'epoch{end}']}" for end in ("_before", ""))
-    table = _table(
-        (labels[0], labels[1] + ", later" * (labels[0] == labels[1])),
-        _between_visits(witness["roles_before"], witness["roles"]),
-    )
+def _visit_finding(faulty: FaultyRows, conversations: dict[int, bytes], on_one_rank: bool) -> Finding:
+    witness = faulty.witness.row(0, named=True)
+    before, after = (f"rank {witness[f'rank{end}']}, epoch {witness[f'epoch{end}']}" for end in ("_before", ""))
+    change = find_change(conversations[witness["roles_before"]], conversations[witness["roles"]])
+    table = _table((before, f"{after}, later" if before == after else after), change)
     table.caption += f" in sample {witness['sample']}"
-    if scope == "rank":
-        message = f"the roles of {offenders.subject()} have changed when the same rank reads them again"
+    if on_one_rank:
+        message = f"the roles of {faulty.subject()} have changed when the same rank reads them again"
         note = "the change is inside one process, between two reads; it does not come from another rank"
     else:
-        message = f"{offenders.subject('has', 'have')} different roles on different ranks"
+        message = f"{faulty.subject('has', 'have')} different roles on different ranks"
         note = "the other samples that these ranks share are equal, so the indices name the same records"
-    return offenders.finding(message, table, notes=[note], help=_ADVICE)
+    return faulty.finding(message, table, notes=[note], help=_ADVICE)
 
 
-def _shared_contents(rows: pl.DataFrame) -> int:
-    """Conversations that several ranks were given, under whatever index."""
-    pairs = rows.head(_MOST_SEARCHED).select("digest", "rank").unique()
-    return len(pairs) - pairs["digest"].n_unique()
+def _between_visits(run: Run, scan: Scan, rows: pl.DataFrame, conversations: dict[int, bytes]) -> Outcome | None:
+    on_one_rank, across_ranks = _Visits(), _Visits()
+    for piece in visits(run, scan, rows, (pl.col("roles") != 0) & ~shows(shapes.STARTS_INSIDE_TURN)):
+        on_one_rank.add(pair_up(piece, "rank", "side"), conversations)
+        across_ranks.add(pair_up(piece, "side").filter(pl.col("rank") != pl.col("rank_before")), conversations)
+    for own in (on_one_rank, across_ranks):  # a change inside one rank also shows between ranks
+        if own.changed and own.is_trusted:
+            return _visit_finding(FaultyRows(run, scan, pl.concat(own.changed)), conversations, own is on_one_rank)
+    if on_one_rank.changed or across_ranks.changed:
+        return skipped(scan, "gives other roles and other tokens under one index, which may be another record")
+    if not on_one_rank.pairs and not across_ranks.pairs:
+        return None
+    counts = {"by the same rank": on_one_rank.pairs, "by another rank": across_ranks.pairs}
+    compared = join_words([f"{count_of(count, 'visit')} {whose}" for whose, count in counts.items() if count])
+    return verified(scan, f"no role differs from the sample's last visit in {compared}", max(counts.values()))
 
 
-def _check(run: Run, scan: Scan) -> Iterator[Outcome]:
-    sources = with_source(run, scan)
-    if scan.sums["turns"]:
-        whole = (pl.col("roles") != 0) & ~scan.truncated & ~shows(Sign.STARTS_INSIDE_TURN)
-        rows, sources = scan.rows, sources.filter(whole)
-    else:
-        signatures = {names: sign(roles_from(names)) for names in sources["source"].unique()}
-        rows = (
-            sources.with_columns(roles=pl.col("source").replace_strict(signatures, return_dtype=pl.Int64))
-            if signatures
-            else sources
+def _in_templates(run: Run, scan: Scan, sources: pl.DataFrame) -> Outcome:
+    faulty = FaultyRows(run, scan, matching(sources, functools.partial(_in_rendering, scan), "source", "roles"))
+    if not faulty:
+        return verified(
+            scan, f"{count_of(len(sources), 'fetched conversation')} kept their roles as tokens", len(sources)
         )
-        whole, sources = pl.col("roles") != 0, sources.clear()
-    if not rows.select(whole.any()).item():
-        yield skipped(scan, "delivers no sample that is one whole conversation" if scan.sums["turns"] else NO_ROLES)
+    kinds = faulty.rows.select("source", "roles").unique().iter_rows()
+    changes = {(own.before[own.at], own.after[own.at]) for kind in kinds if (own := _in_rendering(scan, *kind))}
+    # A job may make every tool's result, or every system prompt, a user's turn on purpose.
+    is_mapped = all(after == USER and not scan.counts.role_tokens[before] for before, after in changes)
+    if is_mapped and changes == {(TOOL, USER)}:
+        return skipped(scan, "renders every tool's result as a user's turn, as many jobs mean to")
+    return faulty.finding(
+        f"in {faulty.subject()}, the tokens have other roles than the fetched conversation",
+        _table(("fetched", "tokens"), _in_rendering(scan, *faulty.witness.select("source", "roles").row(0))),
+        severity="warning" if is_mapped else "error",
+        notes=["the change is between the record and the template, in one process"],
+        help="map each role by its name, and raise on a name that the mapping lacks",
+        follows=("role-unknown",),
+    )
+
+
+def _judge(run: Run, scan: Scan) -> Iterator[Outcome]:
+    sources, rows, conversations = with_source(run, scan), scan.rows, scan.conversations
+    if not scan.counts.turns and not len(sources):
+        yield without_turns(scan)
         return
-    counts, changed = _changed(run, scan, rows, whole)
-    if changed:  # a change inside one rank also shows between ranks
-        yield _visit_finding(run, scan, *next(iter(changed.items())))
-    elif offenders := Offenders(run, scan, matching(sources, _in_rendering, "source", "roles")):
-        yield offenders.finding(
-            f"in {offenders.subject()}, the tokens have other roles than the fetched conversation",
-            _table(("fetched", "tokens"), _in_rendering(*offenders.witness.select("source", "roles").row(0))),
-            notes=["the change is between the record and the template, in one process"],
-            help="map each role by its name, and raise on a name that the mapping lacks",
-        )
-    else:
-        yield from _refutation(run, scan, rows, counts, len(sources))
-
-
-def _refutation(run: Run, scan: Scan, rows: pl.DataFrame, counts: Counter[str], sources: int) -> Iterator[Outcome]:
-    facts = [f"{count_of(sources, 'fetched conversation')} kept their roles as tokens"] * (sources > 0)
-    if counts["compared"]:
-        facts.append(f"no role changed in {count_of(counts['compared'], 'repeated visit')} to a sample")
-    across = counts["any"] > 0 and not counts["doubted"]
-    if across or len(run.ranks) > 1 and run.events("failure") and _shared_contents(rows):
-        facts.append("ranks agree on every sample that they share, so nothing shows one rank changing another's data")
-    if facts:
-        yield Verified("; ".join(facts) + of_loader(run, scan))
-    if counts["doubted"]:
-        yield skipped(scan, "gives other tokens under one index, as when ranks hold a dataset in different orders")
-    elif not facts:
-        yield skipped(
-            scan, "delivered no sample twice, so nothing shows one rank or one epoch changing a sample's roles"
-        )
+    if scan.counts.turns:
+        sources = sources.filter(pl.col("roles") != 0, ~shows(shapes.STARTS_INSIDE_TURN))
+    else:  # only the fetched conversations show roles
+        numbers = {names: number for number, names in enumerate(sources["source"].unique(), 1)}
+        conversations = {number: bytes(roles_from(names)) for names, number in numbers.items()}
+        rows = sources.with_columns(roles=pl.col("source").replace_strict(numbers, return_dtype=pl.Int64))
+        sources = sources.clear()
+    between = _between_visits(run, scan, rows, conversations)
+    if between is not None:
+        yield between
+    if len(sources) and not isinstance(between, Finding):
+        yield _in_templates(run, scan, sources)
+    elif between is None:
+        remedy = "keep `messages` in each sample"
+        if len(scan.loader.epochs) == 1:
+            remedy = f"record two epochs, or {remedy}"
+        yield skipped(scan, "shows no whole conversation twice, so nothing shows a role changing", remedy)
 
 
 @rule
@@ -158,8 +191,8 @@ def role_overwritten(run: Run) -> Iterator[Outcome]:
 
     ## What it checks
 
-    The first 21 roles of each sample against its last visit, and against the conversation that the dataset returned
-    beside the tokens. The finding says where the change happened.
+    Every role of each sample against its last visit, and against the conversation that the dataset returned beside
+    the tokens. A change from any role to any other counts, at any turn. The finding says where the change happened.
 
     ## Usual causes
 
@@ -174,9 +207,7 @@ def role_overwritten(run: Run) -> Iterator[Outcome]:
 
     ## What it leaves alone
 
-    An inserted system turn; truncation; templates that merge or rename roles; ranks that have their own datasets, or
-    hold one in different orders.
+    An inserted system turn; truncation; templates that merge roles or have no header for one; tool results that are
+    all rendered as user turns; ranks that have their own datasets, or hold one in different orders.
     """
-    yield from unread(run)
-    for scan in readable(run):
-        yield from _check(run, scan)
+    return judge_scans(run, _judge, reads_ids=True)

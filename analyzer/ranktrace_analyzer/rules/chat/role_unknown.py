@@ -2,37 +2,21 @@ from collections.abc import Iterator
 
 import polars as pl
 
+from ranktrace_analyzer.derived.tokens import shapes
 from ranktrace_analyzer.derived.tokens.conversations import matching, with_source
-from ranktrace_analyzer.derived.tokens.roles import (
-    ASSISTANT,
-    ROLE_NAMES,
-    SYSTEM,
-    TOOL,
-    UNKNOWN,
-    USER,
-    role_named,
-    roles_from,
-    unsign,
-)
 from ranktrace_analyzer.derived.tokens.rows import Rows
-from ranktrace_analyzer.derived.tokens.scanned import Scan, shows
-from ranktrace_analyzer.derived.tokens.signs import Sign
+from ranktrace_analyzer.derived.tokens.scanned import Scan
+from ranktrace_analyzer.derived.tokens.signs import shows
 from ranktrace_analyzer.derived.tokens.strips import decoder
 from ranktrace_analyzer.derived.tokens.turns import Turns
 from ranktrace_analyzer.findings.evidence import Table
-from ranktrace_analyzer.findings.outcomes import Finding, Outcome, Verified
+from ranktrace_analyzer.findings.outcomes import Outcome
+from ranktrace_analyzer.findings.roles import ASSISTANT, ROLE_NAMES, SYSTEM, TOOL, UNKNOWN, USER, role_named, roles_from
 from ranktrace_analyzer.findings.wording import agree, count_of, join_words
 from ranktrace_analyzer.reading.run import Run
-from ranktrace_analyzer.rules import rule
-from ranktrace_analyzer.rules.tokens.faulty_rows import (
-    NO_ROLES,
-    Offenders,
-    of_loader,
-    once_for_all_loaders,
-    readable,
-    skipped,
-    unread,
-)
+from ranktrace_analyzer.rules.rule import rule
+from ranktrace_analyzer.rules.tokens.faulty_rows import FaultyRows
+from ranktrace_analyzer.rules.tokens.judging import judge_scans, once_for_all_loaders, skipped, verified, without_turns
 
 _MOST_NAMES = 6
 _ADVICE = "rename the roles to system, user, assistant and tool before the template is applied"
@@ -49,40 +33,59 @@ def _names(run: Run, rows: Rows) -> list[str]:
     return [f"`{named.get(ids) or ''.join(decode(list(ids[1:-1]))).strip()}`" for ids in headers][:_MOST_NAMES]
 
 
-def _dropped_names(source: str, signature: int) -> list[str]:
+def _dropped_names(source: str, rendered: bytes) -> list[str]:
     """The names that are not the usual ones, if the tokens lack a turn that only they can account for."""
-    spoken, rendered = source.split(","), unsign(signature)
-    usual = ("user", "assistant", "...")
-    odd = [name for name, role in zip(spoken, roles_from(source)) if role not in (SYSTEM, TOOL) and name not in usual]
+    if UNKNOWN in rendered or TOOL in rendered:
+        return []
+    named = zip(source.split(","), roles_from(source))
+    odd = [name for name, role in named if role not in (SYSTEM, TOOL) and name not in ("user", "assistant", "...")]
     meant = {role_named(name) for name in odd} - {0} or {USER, ASSISTANT}
-    return (
-        list(dict.fromkeys(odd)) if meant - set(rendered) and UNKNOWN not in rendered and TOOL not in rendered else []
-    )
+    return list(dict.fromkeys(odd)) if meant - set(rendered) else []
 
 
-def _check(run: Run, scan: Scan) -> Iterator[Finding]:
-    if offenders := Offenders(run, scan, scan.showing(Sign.UNKNOWN_ROLE)):
-        names = _names(run, offenders.witness_rows)
-        yield offenders.finding(
-            f"{offenders.subject('is', 'are')} rendered with {agree(len(names), 'a role', 'roles')} that the chat "
+def _judge(run: Run, scan: Scan) -> Iterator[Outcome]:
+    if not scan.counts.turns:
+        yield without_turns(scan)
+        return
+    if written := FaultyRows(run, scan, scan.showing(shapes.UNKNOWN_ROLE)):
+        names = _names(run, written.witness_rows)
+        yield written.finding(
+            f"{written.subject('is', 'are')} rendered with {agree(len(names), 'a role', 'roles')} that the chat "
             f"template does not know: {join_words(names)}",
-            offenders.excerpt("written as it was given", Sign.UNKNOWN_ROLE),
+            written.excerpt("written as it was given", shapes.UNKNOWN_ROLE),
             notes=["at inference the model is prompted with the template's own roles, not with these"],
             help=_ADVICE,
+            kind="written",
         )
-    whole = with_source(run, scan).filter(~scan.capped, ~shows(Sign.PACKED), pl.col("roles") != 0)
-    if offenders := Offenders(run, scan, matching(whole, _dropped_names, "source", "roles")):
-        source, signature = offenders.witness.select("source", "roles").row(0)
-        names = [f"`{name}`" for name in _dropped_names(source, signature)[:_MOST_NAMES]]
-        yield offenders.finding(
-            f"{offenders.subject('loses', 'lose')} turns whose role the template does not know: {join_words(names)}",
-            Table({"sample": source.split(",")[:12], "tokens": [ROLE_NAMES[role] for role in unsign(signature)][:12]}),
+    whole = with_source(run, scan).filter(~scan.at_limit, ~shows(shapes.PACKED), pl.col("roles") != 0)
+    lacking = matching(
+        whole, lambda source, roles: _dropped_names(source, scan.conversations[roles]), "source", "roles"
+    )
+    if dropped := FaultyRows(run, scan, lacking):
+        source, roles = dropped.witness.select("source", "roles").row(0)
+        rendered = scan.conversations[roles]
+        names = [f"`{name}`" for name in _dropped_names(source, rendered)[:_MOST_NAMES]]
+        yield dropped.finding(
+            f"{dropped.subject('loses', 'lose')} turns whose role the template does not know: {join_words(names)}",
+            Table({"sample": source.split(",")[:12], "tokens": [ROLE_NAMES[role] for role in rendered[:12]]}),
             help=_ADVICE,
+            kind="dropped",
         )
+    if written or dropped:
+        return
+    # Any other role is invisible in the tokens, unless its header has the form of the known ones.
+    if scan.vocabulary.frame or any(marker.role == UNKNOWN for marker in scan.vocabulary.markers):
+        statement = f"all {count_of(scan.counts.turns, 'turn')} have roles that the template knows"
+        yield verified(scan, statement, scan.counts.rows - scan.counts.unread_rows)
+    elif len(whole):
+        yield verified(
+            scan, f"no turn of {count_of(len(whole), 'fetched conversation')} was lost for its role", len(whole)
+        )
+    else:
+        yield skipped(scan, "has markers under which an unknown role leaves no trace", "keep `messages` in each sample")
 
 
 @rule
-@once_for_all_loaders
 def role_unknown(run: Run) -> Iterator[Outcome]:
     """A turn has a role that the chat template does not know.
 
@@ -105,13 +108,4 @@ def role_unknown(run: Run) -> Iterator[Outcome]:
     Templates that rename a role, as to `model` or `ipython`, or that merge one into another; roles that the job maps
     before it renders them.
     """
-    yield from unread(run)
-    for scan in readable(run):
-        if not scan.sums["turns"]:
-            yield skipped(scan, NO_ROLES)
-        elif findings := list(_check(run, scan)):
-            yield from findings
-        else:
-            yield Verified(
-                f"all {count_of(scan.sums['turns'], 'turn')} have roles that the template knows{of_loader(run, scan)}"
-            )
+    return once_for_all_loaders(judge_scans(run, _judge, reads_ids=True))

@@ -4,7 +4,7 @@ from typing import Any
 
 import polars as pl
 
-from ranktrace_analyzer.derived.ranks.absences import failures_of, is_own_fault, last_samples, whereabouts
+from ranktrace.format.events import Stall
 from ranktrace_analyzer.derived.ranks.collectives import (
     data_collectives,
     disagreements,
@@ -14,11 +14,14 @@ from ranktrace_analyzer.derived.ranks.collectives import (
     turn_counts,
     unmatched_teams,
 )
+from ranktrace_analyzer.derived.ranks.endings import Doing, doing_instead
+from ranktrace_analyzer.derived.ranks.failures import failures_of, gave_up_waiting
 from ranktrace_analyzer.findings.evidence import Table
-from ranktrace_analyzer.findings.outcomes import Finding, Outcome, Skipped, Verified
+from ranktrace_analyzer.findings.outcomes import Finding, Inapplicable, Outcome, Skipped, Verified
 from ranktrace_analyzer.findings.wording import count_of, name_ranks
 from ranktrace_analyzer.reading.run import Run
-from ranktrace_analyzer.rules import rule
+from ranktrace_analyzer.rules.ranks.describing import describe_batch, describe_doing
+from ranktrace_analyzer.rules.rule import rule
 
 _WAYS = {
     "op": ("operations", "make every rank call the same collectives in the same order, outside any branch on the rank"),
@@ -54,6 +57,7 @@ def collective_mismatch(run: Run) -> Iterator[Outcome]:
     ZeRO, and a rank whose trace merely ends early.
     """
     if not len(data_collectives(run)):
+        yield Inapplicable("the job made no gather or broadcast")
         return
     if run.gaps:
         yield Skipped(f"collectives cannot be paired across ranks, because {run.gaps[0]}")
@@ -72,16 +76,17 @@ def collective_mismatch(run: Run) -> Iterator[Outcome]:
             outcome = Skipped(f"the trace lacks {name_ranks(lacking)}, so their collectives were not compared")
         elif min(counts.values()) < max(counts.values()):
             outcome = _never_entered(run, team, counts)
-        else:
+        elif len(counts) > 1:
             matched += max(counts.values())
         if isinstance(outcome, Finding):  # many groups run one line
-            found.setdefault(outcome.where.partition(",")[0], outcome)
+            found.setdefault(outcome.kind, outcome)
         elif outcome:
             yield outcome
     yield from found.values()
     if matched and not found:
         calls = count_of(matched, "gather or broadcast", "gathers and broadcasts")
-        yield Verified(f"ranks agree on the operation, shape and dtype of {calls}")
+        total = sum(max(counts.values()) for counts in turn_counts(run) if len(counts) > 1)
+        yield Verified(f"ranks agree on the operation, shape and dtype of {calls}", checked=matched, of=total)
 
 
 def _calls(run: Run, team: int, turn: int) -> list[dict[str, Any]]:
@@ -104,15 +109,19 @@ def _differing(run: Run, disagreement: dict[str, Any]) -> Finding:
     }
     what = "one collective" if way == "op" else usual[0]["op"]
     later = len(disagreements(run).filter(team=disagreement["team"])) - 1
-    silent = all(call["left"] == "exit" for call in calls)
+    notes = []
+    if all(call["left"] == "exit" for call in calls):
+        notes.append("the call raised nothing, so its output holds misread bytes")
+    if later:
+        notes.append(f"the ranks also disagree on {count_of(later, 'later collective')}")
     return Finding(
         f"ranks enter {what} with different {_WAYS[way][0]}: {odd[0][way]} on "
         f"{name_ranks(call['rank'] for call in odd)}, {usual[0][way]} on {name_ranks(call['rank'] for call in usual)}",
         ranks=[call["rank"] for side in sides[1:] for call in side],
         where=place_of_call(odd[0]),
         evidence=[Table(table, [len(shown) - 1])],
-        notes=["the call raised nothing, so its output holds misread bytes"] * silent
-        + [f"the ranks also disagree on {count_of(later, 'later collective')}"] * bool(later),
+        notes=notes,
+        kind=odd[0]["site"],
         help=_WAYS[way][1],
         follows=("uneven-steps",) if way == "op" or odd[0]["site"] != usual[0]["site"] else (),
     )
@@ -124,36 +133,51 @@ def _is_deadlock(run: Run, team: int) -> bool:
     return len(last) == len(groups(run).members[team]) and last["calls"].n_unique() == 1 and "exit" not in last["left"]
 
 
+def _did_instead(doing: Doing) -> str:
+    match doing.state:
+        case "failed":
+            return f"had failed with {doing.what} at {doing.site}"
+        case "stuck":
+            return f"had stood at {doing.site} for {doing.seconds} seconds or more"
+        case "exited":
+            return "ran to its end without it"
+    return f"was {describe_doing(doing)}"
+
+
 def _never_entered(run: Run, team: int, counts: dict[int, int]) -> Outcome:
     turn = min(counts.values())
     calls = _calls(run, team, turn)
     absent, waiting = [rank for rank, count in counts.items() if count == turn], [call["rank"] for call in calls]
-    timed_out = any("timeout" in each.get("signs", ()) for rank in waiting for each in failures_of(run, rank))
+    timed_out = any("timeout" in each.signs for rank in waiting for each in failures_of(run, rank))
     gave_up = timed_out or any(call["left"] == "error" for call in calls)
     latest = entries(run).filter(pl.col("rank").is_in(absent)).group_by("rank").last()
     last = {call["rank"]: call for call in latest.to_dicts()}
     since = min(call["time"] for call in calls)
     places = defaultdict(list)
     for rank in absent:
-        places[whereabouts(run, rank, last.get(rank), since, gave_up)].append(rank)
+        places[doing_instead(run, rank, last.get(rank), since, gave_up)].append(rank)
     # On a GPU the call returns at once, and the wait shows later.
-    stalled = any(each["time"] > since for rank in waiting for each in run.processes[rank].events("stall")[-1:])
+    stalled = any(each.time > since for rank in waiting for each in run.processes[rank].all(Stall)[-1:])
     hung = stalled and not any(run.processes[rank].ended for rank in waiting)
     if None in places or not (gave_up or hung):
         return Skipped(
             f"the trace of {name_ranks(places.get(None, absent))} ends before the collective at {calls[0]['site']}"
         )
-    crashed = any(is_own_fault(each) for rank in run.ranks for each in failures_of(run, rank))
+    crashed = any(not gave_up_waiting(each) for rank in run.ranks for each in failures_of(run, rank))
     if gave_up and not timed_out and not _is_deadlock(run, team):
         crashed |= not all(process.ended for process in run.processes.values())
-    (instead, ranks), *others = places.items()
+    (instead, ranks), *others = [(doing, own) for doing, own in places.items() if doing is not None]
     return Finding(
         f"{name_ranks(absent)} never entered the {calls[0]['op']} that {name_ranks(waiting)} waited in: "
-        f"{'it' if len(absent) == 1 else f'rank {ranks[0]}'} {instead}",
-        "warning" if str(instead).startswith("had stood") and not gave_up else "error",
+        f"{'it' if len(absent) == 1 else f'rank {ranks[0]}'} {_did_instead(instead)}",
+        "warning" if instead.state == "stuck" and not gave_up else "error",
         ranks=absent,
         where=place_of_call(calls[0]),
-        notes=[f"rank {own[0]} {place}" for place, own in others[:4]] + last_samples(run, ranks[0]),
+        notes=[
+            *(f"rank {own[0]} {_did_instead(doing)}" for doing, own in others[:4]),
+            f"rank {ranks[0]} had been given {describe_batch(run, ranks[0])} last",
+        ],
+        kind=calls[0]["site"],
         help=_WAYS["op"][1],
         follows=("uneven-steps", "crash") if crashed else ("uneven-steps",),
     )

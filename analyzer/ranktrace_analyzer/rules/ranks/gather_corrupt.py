@@ -1,4 +1,5 @@
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import polars as pl
@@ -11,12 +12,14 @@ from ranktrace_analyzer.derived.ranks.collectives import (
     unmatched_teams,
 )
 from ranktrace_analyzer.derived.results.values import values
-from ranktrace_analyzer.findings.outcomes import Finding, Outcome, Skipped, Verified
+from ranktrace_analyzer.findings.outcomes import Finding, Inapplicable, Outcome, Skipped, Verified
 from ranktrace_analyzer.findings.wording import count_of, name_ranks
 from ranktrace_analyzer.reading.run import Run
-from ranktrace_analyzer.rules import rule
+from ranktrace_analyzer.rules.rule import rule
 
 _SLOTS_AT_ONCE = 2**22
+_GARBLED = "make what is sent and received `.contiguous()`, and wait for an asynchronous call before touching either"
+_SWAPPED = "the values are whole, but in other ranks' slots: see how the group numbers its ranks, and the output list"
 
 
 @rule
@@ -57,6 +60,7 @@ def gather_corrupt(run: Run) -> Iterator[Outcome]:
             help="make one tensor a slot: `[torch.empty_like(x) for _ in range(n)]`, not `[torch.empty_like(x)] * n`",
         )
     if not len(calls):
+        yield Inapplicable("the job made no gather or broadcast")
         return
     if run.gaps or unmatched_teams(run):
         yield Skipped("some collectives were not recorded, so what was received cannot be paired with what was sent")
@@ -72,8 +76,10 @@ def gather_corrupt(run: Run) -> Iterator[Outcome]:
     if not len(receipts):
         yield Skipped("no tensor was recorded both as it was sent and as it was received; objects are not compared")
     elif not len(corrupt) and not len(aliased):
-        compared = count_of(receipts.n_unique(["team", "turn"]), "gather or broadcast", "gathers and broadcasts")
-        yield Verified(f"every slot equals what its sender put in, in the {compared} whose values were recorded")
+        compared, total = (own.n_unique(["team", "turn"]) for own in (receipts, calls))
+        which = count_of(compared, "gather or broadcast", "gathers and broadcasts")
+        statement = f"every slot equals what its sender put in, in the {which} whose values were recorded"
+        yield Verified(statement, None, compared, total, "observed" if compared == total else "sampled")
 
 
 def _compare(run: Run, calls: pl.DataFrame) -> pl.DataFrame:
@@ -109,6 +115,14 @@ def _compare(run: Run, calls: pl.DataFrame) -> pl.DataFrame:
     return got.with_columns(compared=pl.Series(compared), sender=pl.Series(sender))
 
 
+def _holds_others_values(run: Run, receipt: dict[str, Any]) -> bool:
+    """Whether a gather's slots hold exactly what was sent, in another order."""
+    table = values(run)
+    calls = data_collectives(run).filter(team=receipt["team"], turn=receipt["turn"]).select("rank", owner="collective")
+    sent = table.digests[table.of_kind("sent").join(calls, ["rank", "owner"])["start"].to_numpy()]
+    return sorted(sent) == sorted(table.digests[receipt["start"] : receipt["start"] + receipt["size"]])
+
+
 def _corrupt(run: Run, receipts: pl.DataFrame) -> Finding:
     first = receipts.sort("team", "turn", "rank").row(0, named=True)
     sender = first["root"] if first["one_sender"] else groups(run).members[first["team"]][first["sender"]]
@@ -121,6 +135,5 @@ def _corrupt(run: Run, receipts: pl.DataFrame) -> Finding:
         notes=[
             f"{count_of(receipts.n_unique(['team', 'turn']), 'call')} from here gave {name_ranks(ranks)} wrong values"
         ],
-        help="call `.contiguous()` on the tensors that are sent and received, and wait for an asynchronous call before "
-        "touching them",
+        help=_SWAPPED if _holds_others_values(run, first) else _GARBLED,
     )

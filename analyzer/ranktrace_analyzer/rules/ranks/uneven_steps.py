@@ -2,14 +2,14 @@ from collections.abc import Iterator
 
 import polars as pl
 
-from ranktrace_analyzer.derived.loaders.epochs import Epoch, used_loaders
+from ranktrace_analyzer.derived.loaders.epochs import Epoch, Loader, used_loaders
 from ranktrace_analyzer.derived.loaders.passes import Pass
 from ranktrace_analyzer.derived.ranks.failures import has_failed
 from ranktrace_analyzer.findings.evidence import Table
-from ranktrace_analyzer.findings.outcomes import Finding, Outcome, Skipped, Verified
+from ranktrace_analyzer.findings.outcomes import Finding, Inapplicable, Outcome, Skipped, Verified
 from ranktrace_analyzer.findings.wording import count_of, name_ranks
 from ranktrace_analyzer.reading.run import Run
-from ranktrace_analyzer.rules import rule
+from ranktrace_analyzer.rules.rule import rule
 
 
 def _communicates_each_step(run: Run, epoch: Epoch, ahead: Pass) -> bool:
@@ -29,7 +29,7 @@ def _made_up_for_it(run: Run, short: Pass, ahead: Pass) -> bool:
     return steps["step"].n_unique() == 1
 
 
-def _judge(run: Run, epoch: Epoch) -> Finding | None:
+def _ran_out(run: Run, epoch: Epoch) -> Finding | None:
     members = epoch.passes.values()
     short = min((each for each in members if each.finished), key=lambda each: each.batches, default=None)
     ahead = max(members, key=lambda each: each.batches)
@@ -56,6 +56,26 @@ def _judge(run: Run, epoch: Epoch) -> Finding | None:
     )
 
 
+def _judge(run: Run, loader: Loader) -> Outcome:
+    name, shared = loader.name, [epoch for epoch in loader.epochs if len(epoch.ranks) > 1]
+    if not shared:
+        return Inapplicable(f"only one rank reads the {name} loader" if run.world > 1 else "the run has one rank", name)
+    if finding := next(filter(None, (_ran_out(run, epoch) for epoch in shared)), None):
+        return finding
+    finished = [epoch for epoch in shared if epoch.finished]
+    uneven = [epoch for epoch in finished if len({each.batches for each in epoch.passes.values()}) > 1]
+    if not finished:
+        return Skipped(f"no pass of the {name} loader was recorded to its end on every rank", name)
+    if not uneven:
+        statement = f"every rank got as many batches in {count_of(len(finished), 'finished pass')}"
+        return Verified(statement, name, len(finished), len(loader.epochs))
+    if loader.phase != "train" or all(any(each.joined for each in epoch.passes.values()) for epoch in uneven):
+        return Inapplicable(
+            f"ranks may take unequal steps of the {name} loader: it evaluates, or is under `Join`", name
+        )
+    return Skipped(f"ranks got unequal numbers of {name} batches, and none was seen to be left waiting", name)
+
+
 @rule
 def uneven_steps(run: Run) -> Iterator[Outcome]:
     """One rank ran out of batches while another went on.
@@ -78,17 +98,10 @@ def uneven_steps(run: Run) -> Iterator[Outcome]:
 
     Loops under `Join`; evaluation that communicates only at its end; loops that agree to stop, or feed dummy batches.
     """
-    if run.gaps or run.world == 1:
-        yield Skipped("the recording has gaps" if run.gaps else "needs more than one rank")
+    if run.gaps and run.world > 1:
+        yield Skipped("the recording has gaps")
         return
-    judged = 0
     for loader in used_loaders(run):
-        shared = [epoch for epoch in loader.epochs if len(epoch.ranks) > 1]
-        if finding := next(filter(None, (_judge(run, epoch) for epoch in shared)), None):
-            yield finding
+        yield (outcome := _judge(run, loader))
+        if isinstance(outcome, Finding):  # the ranks are out of step from here on
             return
-        judged += sum(epoch.finished for epoch in shared)
-    if judged:
-        yield Verified(f"no rank was left waiting in {count_of(judged, 'finished pass')}")
-    else:
-        yield Skipped("no pass was recorded to its end on every rank")

@@ -2,15 +2,19 @@
 
 import numpy as np
 
+from ranktrace_analyzer.derived.loaders.epochs import used_loaders
 from ranktrace_analyzer.derived.results.evaluated import Evaluated
 from ranktrace_analyzer.derived.results.matching import Match
-from ranktrace_analyzer.derived.results.origins import Origin
-from ranktrace_analyzer.derived.results.scope import Traced
+from ranktrace_analyzer.derived.results.origins import Origin, gives_ids, origins
+from ranktrace_analyzer.derived.results.scope import Left, Traced, scope
 from ranktrace_analyzer.findings.evidence import Evidence, Order
-from ranktrace_analyzer.findings.wording import agree, count_of, list_numbers, name_ranks
+from ranktrace_analyzer.findings.outcomes import NEEDS_VALUES, Inapplicable, Skipped, Verified
+from ranktrace_analyzer.findings.wording import count_of, name_ranks, name_samples
+from ranktrace_analyzer.reading.run import Run
 
 _WINDOW = 8  # rows shown on each side of the witness
-_LISTED = 4096
+_MOST_REASONS = 3
+NAME_THEM = "pass the final rows to `ranktrace.results(name, values, ids=indices)`"
 
 
 def verb(origin: Origin) -> str:
@@ -37,14 +41,8 @@ def where(origin: Origin, match: Match) -> str:
     return f"{origin.result.site}, {source}" + (f", {epoch.label}" if len(epoch.loader.epochs) > 1 else "")
 
 
-def name_samples(rows: Evaluated, keys: np.ndarray) -> str:
-    """`samples 0, 4 and 8`, or `3 samples` where they have no indices."""
-    samples = rows.samples_of(keys)
-    if samples.min() < 0:
-        return count_of(len(keys), "sample")
-    listed = list_numbers(np.sort(samples)[:_LISTED].tolist())
-    more = ", ..." if len(keys) > _LISTED and not listed.endswith("...") else ""
-    return f"{agree(len(keys), 'sample', 'samples')} {listed}{more}"
+def name_keys(rows: Evaluated, keys: np.ndarray) -> str:
+    return name_samples(np.sort(rows.samples_of(keys)))
 
 
 def order_around(origin: Origin, match: Match, marked: list[int], caption: str) -> list[Evidence]:
@@ -64,8 +62,42 @@ def also_in(group: list[Traced]) -> list[str]:
     return [f"the same holds for {count_of(len(group) - 1, 'more result')} ({', '.join(sites[:3])})"] if sites else []
 
 
-def summary(traced: list[Traced], claim: str) -> str:
-    """What was verified: `the 11 saved predictions (eval.py:88) are in dataset order`."""
+def verified(traced: list[Traced], claim: str) -> Verified:
+    """`the 11 saved predictions (eval.py:88) are in dataset order`."""
     origin, match = traced[-1]
     others = f", and {count_of(len(traced) - 1, 'earlier result')} likewise" if len(traced) > 1 else ""
-    return f"the {rows_of(origin, match)} ({origin.result.site}) {claim}{others}"
+    rows = sum(len(match.entries) for _, match in traced)
+    statement = f"the {rows_of(origin, match)} ({origin.result.site}) {claim}{others}"
+    return Verified(statement, match.rows.epoch.loader.name, rows, rows)
+
+
+def remedy_for(origin: Origin, lead: str = "") -> str:
+    if origin.result.how != "named":
+        return lead + NAME_THEM
+    has_ids = any(gives_ids(origin.result, column) for column in origin.result.columns)
+    return "" if has_ids else "give `ranktrace.results` the rows' dataset indices as `ids`"
+
+
+def _left_out(origin: Origin, why: Left) -> Skipped:
+    what = f"the result at {origin.result.site}"
+    match why:
+        case "unfinished":
+            return Skipped(f"{what} follows an evaluation that the trace does not show to its end on every rank")
+        case "no values":
+            return Skipped(NEEDS_VALUES)
+        case "in pieces":
+            return Skipped(f"{what} is saved in pieces", remedy=remedy_for(origin))
+        case "excerpt":
+            return Inapplicable(f"{what} holds only some of the samples, and was taken for an excerpt")
+    return Skipped(
+        f"the rows of {what} could not be tied to samples", remedy=remedy_for(origin, "if they are predictions, ")
+    )
+
+
+def results_left_out(run: Run) -> list[Skipped]:
+    if not origins(run):
+        if any(loader.phase == "evaluate" for loader in used_loaders(run)):
+            return [Skipped("no final result was seen", remedy=f"if predictions are written as text, {NAME_THEM}")]
+        return [Inapplicable("nothing was evaluated")]
+    skips = dict.fromkeys(_left_out(origin, why) for origin, why in scope(run).left)
+    return sorted(skips, key=lambda each: isinstance(each, Inapplicable))[:_MOST_REASONS]

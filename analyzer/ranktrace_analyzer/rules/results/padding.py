@@ -5,15 +5,15 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from ranktrace.format.events import Metric
 from ranktrace_analyzer.derived.loaders.epochs import Epoch, Loader, epoch_of_pass
 from ranktrace_analyzer.derived.loaders.layout import one_rank_a_replica
 from ranktrace_analyzer.derived.results.evaluated import Evaluated, evaluated
-from ranktrace_analyzer.derived.results.scope import NAME_THEM
 from ranktrace_analyzer.findings.evidence import Table
 from ranktrace_analyzer.findings.outcomes import Finding
 from ranktrace_analyzer.findings.wording import count_of, join_words
 from ranktrace_analyzer.reading.run import Run
-from ranktrace_analyzer.rules.results.describing import name_samples
+from ranktrace_analyzer.rules.results.describing import NAME_THEM, name_keys
 
 DROP_BY_ID = "gather sample ids with the predictions and drop repeats by id"
 
@@ -76,9 +76,9 @@ def padded_steps(run: Run, epoch: Epoch) -> Iterator[Finding]:
 
 def padded_metrics(run: Run) -> Iterator[Finding]:
     given: dict[tuple[Epoch, str], Counter[int]] = {}
-    for event in run.events("metric"):
-        if (epoch := epoch_of_pass(run).get((event["rank"], event["pass_id"]))) and epoch.finished:
-            given.setdefault((epoch, event["kind"]), Counter())[event["rank"]] = event["rows"]
+    for event in run.all(Metric):
+        if (epoch := epoch_of_pass(run).get((event.rank, event.pass_id))) and epoch.finished:
+            given.setdefault((epoch, event.kind), Counter())[event.rank] = event.rows
     last: dict[Loader, Epoch] = {epoch.loader: epoch for epoch, _ in given}
     for loader, epoch in last.items():
         if (rows := evaluated(run, epoch)) is None or not len(padding := padding_entries(run, rows)):
@@ -88,7 +88,7 @@ def padded_metrics(run: Run) -> Iterator[Finding]:
             repeated = np.unique(rows.key[padding])
             yield Finding(
                 f"{join_words(kinds[:3])} merged {len(rows):,} rows for {count_of(rows.distinct, 'sample')}: padding "
-                f"repeats {name_samples(rows, repeated)}",
+                f"repeats {name_keys(rows, repeated)}",
                 "warning",
                 ranks=np.unique(rows.rank[padding]).tolist(),
                 dataset=loader.name,

@@ -4,13 +4,12 @@ import numpy as np
 
 from ranktrace_analyzer.derived.loaders.epochs import used_loaders
 from ranktrace_analyzer.derived.results.matching import Match
-from ranktrace_analyzer.derived.results.scope import NAME_THEM, Traced, by_cause, held, scope
-from ranktrace_analyzer.findings.outcomes import Finding, Outcome, Skipped, Verified
+from ranktrace_analyzer.derived.results.scope import Traced, by_cause, held, scope
+from ranktrace_analyzer.findings.outcomes import Finding, Inapplicable, Outcome, Skipped
 from ranktrace_analyzer.findings.wording import agree, count_of, name_ranks
 from ranktrace_analyzer.reading.run import Run
-from ranktrace_analyzer.rules import rule, tells_of_values
 from ranktrace_analyzer.rules.results import describing
-from ranktrace_analyzer.rules.results.describing import name_samples
+from ranktrace_analyzer.rules.results.describing import NAME_THEM, name_keys
 from ranktrace_analyzer.rules.results.padding import (
     DROP_BY_ID,
     describe_padding,
@@ -18,9 +17,11 @@ from ranktrace_analyzer.rules.results.padding import (
     padded_metrics,
     padded_steps,
 )
+from ranktrace_analyzer.rules.rule import judges_evaluation, rule, tells_of_values
 
 
 @tells_of_values
+@judges_evaluation
 @rule
 def result_duplicates(run: Run) -> Iterator[Outcome]:
     """Final results count a sample twice.
@@ -54,13 +55,13 @@ def result_duplicates(run: Run) -> Iterator[Outcome]:
         if match.is_right or held(match).max() == 1:
             clean.append((origin, match))
         elif _repeats_on_purpose(match):
-            yield Skipped(f"the result at {origin.result.site} has several rows for every sample")
+            yield Inapplicable(f"the result at {origin.result.site} has several rows for every sample")
         else:
             repeating.append((origin, match))
     for group in by_cause(repeating):
         yield _repeats(run, group)
     for group in by_cause(clean):
-        yield Verified(describing.summary(group, "hold no sample twice"))
+        yield describing.verified(group, "hold no sample twice")
     yield from padded_metrics(run)
     settled = {match.rows.epoch.loader for _, match in found.whole}
     for loader in used_loaders(run):
@@ -68,8 +69,8 @@ def result_duplicates(run: Run) -> Iterator[Outcome]:
         if loader.phase == "evaluate" and finished and loader not in settled:
             yield from padded_steps(run, finished[-1])
     if found.shares and not found.whole:
-        yield Skipped(f"each rank keeps its own rows, padding included; after merging them, {NAME_THEM}")
-    yield from found.skips()
+        yield Skipped("each rank keeps its own rows, padding included", remedy=f"after merging them, {NAME_THEM}")
+    yield from describing.results_left_out(run)
 
 
 def _repeats_on_purpose(match: Match) -> bool:
@@ -95,11 +96,11 @@ def _repeats(run: Run, group: list[Traced]) -> Finding:
     origin, match = group[0]
     rows, counts, keys = match.rows, held(match), match.keys
     repeated, lost = np.flatnonzero(counts > 1), np.flatnonzero(counts == 0)
-    tally = f"{name_samples(rows, repeated)} {agree(len(repeated), 'counts', 'count')} {_times(counts[repeated])}"
+    tally = f"{name_keys(rows, repeated)} {agree(len(repeated), 'counts', 'count')} {_times(counts[repeated])}"
     subject, notes = f"the {describing.rows_of(origin, match)}", []
     if len(lost):
         message = f"{subject} cover only {rows.distinct - len(lost):,} of {count_of(rows.distinct, 'sample')}"
-        notes.append(f"{tally}; {name_samples(rows, lost)} {agree(len(lost), 'was', 'were')} computed and discarded")
+        notes.append(f"{tally}; {name_keys(rows, lost)} {agree(len(lost), 'was', 'were')} computed and discarded")
     else:
         message = f"{subject} are of only {count_of(rows.distinct, 'sample')}: {tally}"
     is_repeat = match.is_repeat
@@ -141,6 +142,6 @@ def _advice(run: Run, match: Match) -> str:
         return f"{DROP_BY_ID}, or use a batch size divisible by {len(rows.shares)}"
     if not rows.has_order:
         return f"{DROP_BY_ID}, or give the stream a length, so that its padding can be trimmed"
-    if any(layer.get("package") == "accelerate" for layer in rows.epoch.first.info["chain"]):
-        return f"gather each batch with `gather_for_metrics`, which trims the padding, or {DROP_BY_ID}"
+    if any(layer.package == "accelerate" for layer in rows.epoch.first.info.chain):
+        return f"let `gather_for_metrics` trim each batch as it comes from its loader, or {DROP_BY_ID}"
     return f"put the rows in dataset order and then keep the first {rows.distinct:,}, or {DROP_BY_ID}"

@@ -3,17 +3,19 @@ from collections.abc import Hashable, Iterator
 
 import numpy as np
 
+from ranktrace_analyzer.derived.ranks.failures import failures_of
 from ranktrace_analyzer.derived.results.columns import results
 from ranktrace_analyzer.derived.results.evaluated import Evaluated
 from ranktrace_analyzer.derived.results.scope import Traced, by_cause, held, scope
 from ranktrace_analyzer.findings.outcomes import Finding, Outcome, Skipped, Verified
 from ranktrace_analyzer.findings.wording import agree, count_of, name_ranks
 from ranktrace_analyzer.reading.run import Run
-from ranktrace_analyzer.rules import rule, tells_of_values
 from ranktrace_analyzer.rules.results import describing
+from ranktrace_analyzer.rules.rule import judges_evaluation, rule, tells_of_values
 
 
 @tells_of_values
+@judges_evaluation
 @rule
 def result_missing(run: Run) -> Iterator[Outcome]:
     """Final results lack samples that were evaluated.
@@ -45,13 +47,13 @@ def result_missing(run: Run) -> Iterator[Outcome]:
     for origin, match in found.whole:
         (complete if match.is_right or held(match).all() else lacking).append((origin, match))
     for group in by_cause(complete):
-        yield Verified(describing.summary(group, f"cover all {group[-1][1].rows.distinct:,} evaluated samples"))
+        yield describing.verified(group, f"cover all {group[-1][1].rows.distinct:,} evaluated samples")
     # Beside a complete result, a shorter one is an extract of it.
     settled = {match.rows for _, match in complete}
     for group in by_cause(each for each in lacking if each[1].rows not in settled):
         yield _lost_rows(group)
     yield from _shares(run, [each for each in found.shares if each[1].rows not in settled])
-    yield from found.skips()
+    yield from describing.results_left_out(run)
 
 
 def _lost_rows(group: list[Traced]) -> Finding:
@@ -70,7 +72,7 @@ def _lost_rows(group: list[Traced]) -> Finding:
         count=len(lost),
         where=describing.where(origin, match),
         notes=[
-            f"{describing.name_samples(rows, lost)} {agree(len(lost), 'was', 'were')} computed on {name_ranks(owners)} "
+            f"{describing.name_keys(rows, lost)} {agree(len(lost), 'was', 'were')} computed on {name_ranks(owners)} "
             "and discarded",
             *describing.also_in(group),
         ],
@@ -92,7 +94,7 @@ def _shares(run: Run, shares: list[Traced]) -> Iterator[Outcome]:
         savers[result.site, result.how].update(result.ranks)
     for origin, match in shares:
         savers[match.rows, origin.result.how].update(origin.result.ranks)
-    failed = {event["rank"] for event in run.events("failure") if event["how"] != "fetch"}
+    failed = {rank for rank in run.ranks if failures_of(run, rank)}
     for group in by_cause(shares):
         for origin, match in {
             (origin.result.site, origin.result.how): (origin, match) for origin, match in group
@@ -101,10 +103,14 @@ def _shares(run: Run, shares: list[Traced]) -> Iterator[Outcome]:
             ranks = savers[result.site, result.how] | savers[rows, result.how]
             others = sorted(set(rows.shares) - ranks)
             if not len(lost := _uncovered(rows, ranks)):
-                yield Verified(
-                    f"the rows {describing.verb(origin)} on {name_ranks(ranks)} ({result.site}) together cover all "
-                    f"{rows.distinct:,} evaluated samples"
-                )
+                whose = f"the rows {describing.verb(origin)} on {name_ranks(ranks)} ({result.site})"
+                traced = [match.keys for _, match in group if match.rows is rows]
+                covered = len(np.unique(np.concatenate(traced)))
+                if covered < rows.distinct:
+                    yield Skipped(f"some of {whose} could not be tied to samples")
+                else:
+                    statement = f"{whose} together cover all {rows.distinct:,} evaluated samples"
+                    yield Verified(statement, rows.epoch.loader.name, covered, rows.distinct)
             elif any(rank in failed or not run.processes[rank].ended or run.processes[rank].cut for rank in others):
                 yield Skipped(f"{name_ranks(others)} may have been about to save at {result.site} when the trace ends")
             else:
@@ -117,9 +123,7 @@ def _shares(run: Run, shares: list[Traced]) -> Iterator[Outcome]:
                     samples=rows.samples_of(lost),
                     count=len(lost),
                     where=describing.where(origin, match),
-                    notes=[
-                        f"{name_ranks(others)} saved nothing, having computed {describing.name_samples(rows, lost)}"
-                    ],
+                    notes=[f"{name_ranks(others)} saved nothing, having computed {describing.name_keys(rows, lost)}"],
                     help="gather the predictions of all ranks before saving, or let each rank save its own file",
                 )
                 break

@@ -5,19 +5,21 @@ import polars as pl
 
 from ranktrace_analyzer.derived.results.channels import follows_batch_rows
 from ranktrace_analyzer.derived.results.evaluated import Evaluated
-from ranktrace_analyzer.derived.results.identifiers import carries_ids, is_labelled
-from ranktrace_analyzer.derived.results.matching import Match, match_beside
+from ranktrace_analyzer.derived.results.identifiers import ids_beside, is_labelled
+from ranktrace_analyzer.derived.results.matching import Match, first_misplaced, match_beside
 from ranktrace_analyzer.derived.results.origins import Origin
-from ranktrace_analyzer.derived.results.scope import NAME_THEM, Traced, by_cause, scope
+from ranktrace_analyzer.derived.results.scope import Traced, by_cause, scope
 from ranktrace_analyzer.findings.evidence import Table
-from ranktrace_analyzer.findings.outcomes import Finding, Outcome, Severity, Skipped, Verified
+from ranktrace_analyzer.findings.outcomes import Finding, Inapplicable, Outcome, Severity, Skipped
 from ranktrace_analyzer.reading.run import Run, derived
-from ranktrace_analyzer.rules import rule, tells_of_values
 from ranktrace_analyzer.rules.results import describing
-from ranktrace_analyzer.rules.results.disorder import first_misplaced, name_order
+from ranktrace_analyzer.rules.results.describing import NAME_THEM
+from ranktrace_analyzer.rules.results.disorder import name_order
+from ranktrace_analyzer.rules.rule import judges_evaluation, rule, tells_of_values
 
 
 @tells_of_values
+@judges_evaluation
 @rule
 def result_order(run: Run) -> Iterator[Outcome]:
     """Final results are not in dataset order and carry no ids.
@@ -62,25 +64,30 @@ def result_order(run: Run) -> Iterator[Outcome]:
             claim = "are in dataset order" + ("" if match.is_right else ", apart from repeats or gaps")
             good.setdefault(claim, []).append((origin, match))
         elif origin.result.how == "scored":
-            good.setdefault("only feed a metric, whatever their order", []).append((origin, match))
-        elif carries_ids(run, origin, match):
+            yield Inapplicable(f"{what} only feeds a metric, whatever its order")
+        elif (ids := ids_beside(run, origin, match)) == "traced":
             good.setdefault("carry sample ids", []).append((origin, match))
+        elif ids == "named":
+            yield Skipped(f"{what} is not in dataset order, and the column that is named like ids could not be checked")
         elif not match.rows.has_order:
-            yield Skipped(f"{what} comes from a stream or from a dataset a rank, which has no order to compare with")
+            yield Inapplicable(
+                f"{what} comes from a stream or from a dataset a rank, which has no order to compare with"
+            )
         elif not match.decided:
-            yield Skipped(f"the values of {what} do not show their order; {NAME_THEM}")
-        elif in_order or _only_within_batches(match) and not _rows_certain(run, match):
+            yield Skipped(f"the values of {what} do not show their order", remedy=describing.remedy_for(origin))
+        elif in_order or (_only_within_batches(match) and not _rows_certain(run, match)):
             good.setdefault("are in dataset order from batch to batch", []).append((origin, match))
-            yield Skipped(f"rows within a batch of {what} could not be tied to their samples; {NAME_THEM}")
+            reason = f"rows within a batch of {what} could not be tied to their samples"
+            yield Skipped(reason, remedy=describing.remedy_for(origin))
         else:
             disordered.append((origin, match))
-    for group in by_cause(disordered, lambda match: name_order(match)[0]):
+    for group in by_cause(disordered, lambda match: name_order(match).name):
         yield _disordered(run, group)
     for claim, traced in good.items():
-        yield from (Verified(describing.summary(group, claim)) for group in by_cause(traced))
+        yield from (describing.verified(group, claim) for group in by_cause(traced))
     if found.shares and not found.whole:
-        yield Skipped(f"each rank keeps its own rows; after merging them, {NAME_THEM}")
-    yield from found.skips()
+        yield Skipped("each rank keeps its own rows", remedy=f"after merging them, {NAME_THEM}")
+    yield from describing.results_left_out(run)
 
 
 @derived
@@ -111,7 +118,7 @@ def _other_order(run: Run, origin: Origin, match: Match) -> Match | None:
             continue
         if len(other.keys) != len(match.keys) or match_beside(run, other, match.column):
             continue
-        if _batches_differ(match, other) or _rows_certain(run, match) and _rows_certain(run, other):
+        if _batches_differ(match, other) or (_rows_certain(run, match) and _rows_certain(run, other)):
             return other
     return None
 
@@ -124,7 +131,7 @@ def _batches_differ(one: Match, other: Match) -> bool:
 
 def _disordered(run: Run, group: list[Traced]) -> Finding:
     origin, match = group[0]
-    rows, (name, why, advice) = match.rows, name_order(match)
+    rows, (name, why, advice, is_shuffle) = match.rows, name_order(match)
     shown = min(len(match.keys), rows.distinct)
     wrong = match.keys[:shown] != np.arange(shown)
     first = first_misplaced(match) or 0
@@ -133,7 +140,7 @@ def _disordered(run: Run, group: list[Traced]) -> Finding:
     if is_labelled(run, origin, match):
         notes.append("labels are in the same order, so metrics are right; matching rows to the dataset is not")
         if origin.result.how == "saved":
-            severity = "note" if name == "shuffled" else "warning"
+            severity = "note" if is_shuffle else "warning"
     return Finding(
         f"the {describing.rows_of(origin, match)} are {name} and carry no ids: {wrong.sum():,} of them are in another "
         "sample's row",
@@ -161,7 +168,7 @@ def _crossed(group: list[Traced]) -> Finding:
     names = [f"`{each.column.name}`" for each in (lead, other)]
     table = {name: list(map(str, rows.sample[each.entries[shown]])) for name, each in zip(names, (lead, other))}
     witness = Table({"row": list(map(str, shown))} | table, [wrong[0] - shown.start], "two samples in one row")
-    orders = [f"{name} is {name_order(each)[0]}" for name, each in zip(names, (lead, other))]
+    orders = [f"{name} is {name_order(each).name}" for name, each in zip(names, (lead, other))]
     return Finding(
         f"{names[0]} and {names[1]} are in different orders: {len(wrong):,} of {len(lead.keys):,} "
         f"{describing.verb(origin)} rows pair two samples",

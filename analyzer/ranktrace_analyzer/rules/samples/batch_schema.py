@@ -1,5 +1,6 @@
 from collections.abc import Iterator
 
+from ranktrace.format.events import Model
 from ranktrace.format.tables import DECODER
 from ranktrace_analyzer.derived.loaders.batch_keys import data_paths
 from ranktrace_analyzer.derived.loaders.epochs import Loader, epoch_of_pass, used_loaders
@@ -7,54 +8,55 @@ from ranktrace_analyzer.derived.loaders.structures import Use, describe, structu
 from ranktrace_analyzer.derived.ranks.failures import Failure, fatal_failures
 from ranktrace_analyzer.derived.samples.deliveries import place_of
 from ranktrace_analyzer.findings.evidence import Table
-from ranktrace_analyzer.findings.outcomes import Finding, Outcome, Severity, Verified
+from ranktrace_analyzer.findings.outcomes import Finding, Inapplicable, Outcome, Severity, Skipped, Verified
 from ranktrace_analyzer.findings.wording import count_of, join_words
 from ranktrace_analyzer.reading.run import Run
-from ranktrace_analyzer.rules import rule
+from ranktrace_analyzer.rules.rule import rule
 
 _NOT_ARRAYS = ("list", "str", "NoneType")
 
 
 def _misuse(run: Run, failure: Failure) -> Finding | None:
-    misuse, (pass_id, batch) = failure.event.get("misuse"), failure.event["place"]
+    misuse, (pass_id, batch) = failure.event.misuse, failure.event.place
     found = structure_at(run, failure.rank, pass_id, batch) if misuse and failure.rank is not None else None
     if not misuse or found is None or failure.rank is None:
         return None
     structure, shapes = found
-    names = {path.rpartition(".")[2] for path, _, _ in structure["fields"]}
-    is_dict = structure["containers"].get("") == "dict"
+    names = {path.rpartition(".")[2] for path, _, _ in structure.fields}
+    is_dict = structure.containers.get("") == "dict"
     asks = {
-        "key": f"asks it for `{misuse.get('key')}`" if is_dict else f"indexes it by name (`{misuse.get('key')}`)",
-        "attribute": f"asks it for the attribute `{misuse.get('key')}`",
+        "key": f"asks it for `{misuse.key}`" if is_dict else f"indexes it by name (`{misuse.key}`)",
+        "attribute": f"asks it for the attribute `{misuse.key}`",
         "keywords": "passes it as keyword arguments, which the callee does not take",
-        "unpack": f"unpacks it into {count_of(misuse.get('count', 0), 'value')}",
-    }[misuse["how"]]
-    absent = [f"`{key}`" for key in misuse.get("wanted", ()) if key not in names]
+        "unpack": f"unpacks it into {count_of(misuse.count, 'value')}",
+    }[misuse.how]
+    absent = [f"`{key}`" for key in misuse.wanted if key not in names]
     notes = [f"unwrapping it is not enough: it has no {join_words(absent)}"] if absent and not is_dict else []
     epoch = epoch_of_pass(run).get((failure.rank, pass_id))
+    needs = f": it needs {join_words([f'`{key}`' for key in misuse.wanted])}" if misuse.wanted else ""
     return Finding(
         f"the loader delivered {describe(structure, shapes)}, and the failing line {asks}",
         ranks=[failure.rank],
         dataset=epoch.loader.name if epoch else None,
         where=f"{failure.line}, batch {batch}" + (f" of the loader made at {epoch.loader.site}" if epoch else ""),
         notes=notes,
-        help="use the dataset class and collator that this training step was written for"
-        + (f": it needs {join_words([f'`{key}`' for key in misuse['wanted']])}" if misuse.get("wanted") else ""),
+        help=f"use the dataset class and collator that this training step was written for{needs}",
     )
 
 
 def _difference(run: Run, usual: Use, odd: Use) -> tuple[str, Severity] | None:
-    one, other = ({path: (dtype, ndim) for path, dtype, ndim in use.structure["fields"]} for use in (usual, odd))
+    one, other = ({path: (dtype, ndim) for path, dtype, ndim in use.structure.fields} for use in (usual, odd))
     data = data_paths(run, usual.structure) | data_paths(run, odd.structure)
     for path in sorted((one.keys() & other.keys()) - data):
         # A list of lists becomes an array whenever its rows happen to have one length.
         if one[path] != other[path] and one[path][0] not in _NOT_ARRAYS and other[path][0] not in _NOT_ARRAYS:
-            index = 0 if one[path][0] != other[path][0] else 1
-            was, becomes = (f"{kind[path][index]}{'-dimensional' * index}" for kind in (one, other))
+            was, becomes = one[path][0], other[path][0]
+            if was == becomes:
+                was, becomes = f"{one[path][1]}-dimensional", f"{other[path][1]}-dimensional"
             return f"`{path}` is {becomes}, and elsewhere {was}", "warning"
     # Numbered entries may be one a sample, and so vary with the batch.
     named = [{path for path in fields if not any(map(str.isdecimal, path.split(".")))} for fields in (one, other)]
-    absent = named[0] - {*other, *odd.structure["containers"]}, named[1] - {*one, *usual.structure["containers"]}
+    absent = named[0] - {*other, *odd.structure.containers}, named[1] - {*one, *usual.structure.containers}
     if absent[0] | absent[1] <= data:  # a dict with an entry for each sample
         return None
     lacks, gains = (sorted(f"`{path}`" for path in paths) for paths in absent)
@@ -62,8 +64,8 @@ def _difference(run: Run, usual: Use, odd: Use) -> tuple[str, Severity] | None:
         return f"there is {join_words(gains)} in place of {join_words(lacks)}", "warning"
     if lacks or gains:
         # Some batches of a multimodal loader rightly have no images. None should lack its labels.
-        labels = {use.structure["class_label"] for use in (usual, odd)}
-        labels |= {stream.get("labels") for use in (usual, odd) for stream in use.structure["streams"]}
+        labels = {use.structure.class_label for use in (usual, odd)}
+        labels |= {stream.labels for use in (usual, odd) for stream in use.structure.streams}
         severity: Severity = "warning" if labels & (absent[0] | absent[1]) else "note"
         return f"there is {'no' if lacks else 'an extra'} {join_words(lacks or gains)}", severity
     return None
@@ -71,16 +73,31 @@ def _difference(run: Run, usual: Use, odd: Use) -> tuple[str, Severity] | None:
 
 def _labels_misfit(run: Run, use: Use) -> str | None:
     """Labels of another length than the ids are right only for an encoder and a decoder."""
-    streams, models = use.structure["streams"], run.events("model")
-    labels = next((stream["tokens"] for stream in streams if stream["side"] == DECODER), None)
-    is_causal = any(model["causal"] for model in models) or any("copy_of" in stream for stream in streams)
-    if labels is None or not is_causal or any(m["encoder_decoder"] for m in models):
+    streams, models = use.structure.streams, run.all(Model)
+    labels = next((stream.tokens for stream in streams if stream.side == DECODER), None)
+    is_causal = any(model.causal for model in models) or any(stream.copy_of for stream in streams)
+    if labels is None or not is_causal or any(m.encoder_decoder for m in models):
         return None
-    ids, own = use.shapes[streams[0]["tokens"]], use.shapes[labels]
+    ids, own = use.shapes[streams[0].tokens], use.shapes[labels]
     # Generation batches hold prompts and reference answers.
     if ids != own and (use.epoch.phase == "train" or any(not each.waited for each in fatal_failures(run))):
-        return f"`{labels}` has shape {own} and `{streams[0]['tokens']}` has {ids}, but the model is a causal LM"
+        return f"`{labels}` has shape {own} and `{streams[0].tokens}` has {ids}, but the model is a causal LM"
     return None
+
+
+def _fixed_fields(run: Run, use: Use) -> set[str]:
+    return {path for path, _, _ in use.structure.fields} - data_paths(run, use.structure)
+
+
+def _constancy(run: Run, loader: Loader, uses: list[Use]) -> Outcome:
+    usual, total = uses[0], sum(use.count for use in uses)
+    if any(_fixed_fields(run, use) != _fixed_fields(run, usual) for use in uses):
+        return Skipped(f"{loader.name} batches have entries that come and go, which may be right", loader.name)
+    if total < 2:
+        return Inapplicable(f"the {loader.name} loader delivered one batch", loader.name)
+    data = ", apart from keys that are data" if any(data_paths(run, use.structure) for use in uses) else ""
+    statement = f"all {total:,} batches are {describe(usual.structure, usual.shapes)}{data}"
+    return Verified(statement, loader.name, total, loader.batches)
 
 
 def _judge(run: Run, loader: Loader) -> Iterator[Outcome]:
@@ -106,11 +123,12 @@ def _judge(run: Run, loader: Loader) -> Iterator[Outcome]:
                     where=place_of(run, use.epoch, use.rank, use.batch),
                     evidence=[Table(rows)],
                     help="make the dataset return the same fields and types for every sample",
+                    follows=("empty-pack",) if not all(map(all, use.shapes.values())) else (),
                 )
             )
     yield from sorted(findings, key=lambda finding: finding.severity == "note")[:1]
     if uses and all(finding.severity == "note" for finding in findings):
-        yield Verified(f"{loader.name} batches are {describe(uses[0].structure, uses[0].shapes)}")
+        yield _constancy(run, loader, uses)
 
 
 @rule

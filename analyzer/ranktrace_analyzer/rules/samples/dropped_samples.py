@@ -3,26 +3,28 @@ from collections.abc import Iterator
 import numpy as np
 import polars as pl
 
+from ranktrace.format.tables import REMOVED
 from ranktrace_analyzer.derived.loaders.epochs import Epoch, Loader, epochs, used_loaders
 from ranktrace_analyzer.derived.loaders.layout import CLAIMED_WORLD, layout_of
-from ranktrace_analyzer.derived.loaders.samplers import claims_of
-from ranktrace_analyzer.derived.samples.deliveries import REMOVED, deliveries, has_indices, place_of
+from ranktrace_analyzer.derived.loaders.samplers import sampling_of
+from ranktrace_analyzer.derived.samples.agreement import agreement_of
+from ranktrace_analyzer.derived.samples.deliveries import deliveries, has_indices, place_of
 from ranktrace_analyzer.derived.samples.tally import Tally, tally_of
-from ranktrace_analyzer.findings.outcomes import Finding, Outcome, Skipped, Verified
+from ranktrace_analyzer.findings.outcomes import Finding, Inapplicable, Outcome, Severity, Skipped, Verified
 from ranktrace_analyzer.findings.wording import count_of, name_numbers, name_ranks
 from ranktrace_analyzer.reading.run import Run
-from ranktrace_analyzer.rules import rule
+from ranktrace_analyzer.rules.rule import rule
 from ranktrace_analyzer.rules.samples.removals import filtered_rows, skipped_batches
-from ranktrace_analyzer.rules.samples.tables import also_in
+from ranktrace_analyzer.rules.samples.tables import also_in, held_in_other_orders
 
 _CAUSES = ("duplicate-samples", "dataset-mismatch", "empty-pack", "peer-batch-mismatch", "resume-replay")
 
 
 def _budget(run: Run, epoch: Epoch) -> int:
     # A pass without gradients over the training set is not an evaluation of it.
-    trained = {(each.first.roots, each.first.info["view"]) for each in used_loaders(run) if each.phase == "train"}
-    is_training_set = epoch.phase == "train" or (epoch.first.roots, epoch.first.info["view"]) in trained
-    return claims_of(run, epoch).drop_budget if is_training_set else 0
+    trained = {(each.first.roots, each.first.info.view) for each in used_loaders(run) if each.phase == "train"}
+    is_training_set = epoch.phase == "train" or (epoch.first.roots, epoch.first.info.view) in trained
+    return sampling_of(run, epoch).drop_budget if is_training_set else 0
 
 
 def _read_elsewhere(run: Run, epoch: Epoch, tally: Tally) -> bool:
@@ -35,76 +37,97 @@ def _read_elsewhere(run: Run, epoch: Epoch, tally: Tally) -> bool:
     return any(np.isin(tally.missing_samples, each).any() and not np.isin(each, own).any() for each in found)
 
 
-def _why_not_judged(run: Run, epoch: Epoch, tally: Tally) -> str | None:
-    claims = claims_of(run, epoch)
-    if claims.splits and not tally.same_view:
-        return "differs from rank to rank"
-    if claims.resumed:
-        return "began partway through a pass"
-    if claims.replaces or claims.repeats or tally.within > claims.padding_budget:
-        return "draws with repeats"
-    if claims.subsamples or claims.custom and _read_elsewhere(run, epoch, tally):
-        return "reads part of its dataset by design"
+def _why_not_judged(run: Run, epoch: Epoch, tally: Tally) -> Skipped | None:
+    sampling, name = sampling_of(run, epoch), epoch.loader.name
+    if sampling.splits and not tally.same_view:
+        return Skipped(f"the {name} dataset differs from rank to rank", name)
+    if sampling.resumed:
+        return Inapplicable(f"the {name} loader began partway through a pass", name)
+    if sampling.replaces or sampling.repeats or tally.within > sampling.padding_budget:
+        return Inapplicable(f"the {name} loader draws with repeats", name)
+    if sampling.subsamples or (sampling.custom and _read_elsewhere(run, epoch, tally)):
+        return Inapplicable(f"the {name} loader reads part of its dataset by design", name)
     if any(each.failed_batches for each in epoch.passes.values()):
-        return "lost batches to exceptions"
+        return Skipped(f"the {name} loader lost batches to exceptions", name)
     return None
 
 
 def _cause(run: Run, epoch: Epoch, tally: Tally) -> tuple[str, str]:
-    claims, shares = claims_of(run, epoch), epoch.first.setting(*CLAIMED_WORLD) or 1
+    sampling, shares = sampling_of(run, epoch), epoch.first.setting(*CLAIMED_WORLD) or 1
     readers = len(layout_of(run, epoch).groups(epoch.ranks))
-    if claims.splits > 1:
-        return "the data is sharded twice", "remove the `DistributedSampler`: `accelerator.prepare` already shards"
+    if sampling.splits > 1:
+        return "the data is sharded twice", "remove the `DistributedSampler`: the library's loader already shards"
     if shares > readers:
         says = f"the sampler makes {shares} shares, and {count_of(readers, 'rank')} read one"
         return says, "run the loop on every rank, or give the sampler the true number of replicas"
-    if claims.drops_last and tally.missing <= claims.drop_budget:
+    if sampling.drops_last and tally.missing <= sampling.drop_budget:
         return "`drop_last` discards the end", "set `drop_last=False` for evaluation"
-    if claims.custom:
-        return f"{claims.sampler} leaves them out", "see what it does with a short last step, and with long samples"
+    if sampling.custom:
+        return f"{sampling.sampler} leaves them out", "see what it does with a short last step, and with long samples"
+    if readers == 1:
+        return "the sampler does not draw them", "make the sampler from the dataset that the loader gets"
     return "no rank's sampler draws them", "give every rank's sampler the same dataset, seed and epoch"
 
 
+def _finding(run: Run, faulty: list[tuple[Epoch, Tally]]) -> Finding:
+    epoch, tally = faulty[0]
+    says, help = _cause(run, epoch, tally)
+    sampling, notes = sampling_of(run, epoch), also_in([epoch for epoch, _ in faulty])
+    if len(tally.missing_samples):
+        notes.insert(0, f"never read: {name_numbers('sample', tally.missing_samples.tolist(), 12)}")
+    severity: Severity = "warning" if sampling.custom else "error"
+    if sampling.named_for_repeats and tally.within + tally.across:
+        severity = "note"
+        notes.append("others come more than once, as the sampler's name suggests")
+    return Finding(
+        f"{epoch.label} misses {tally.missing:,} of {count_of(tally.length, 'sample')}: {says}",
+        severity=severity,
+        ranks=epoch.ranks,
+        dataset=epoch.loader.name,
+        samples=tally.missing_samples,
+        count=tally.missing,
+        where=epoch.where,
+        evidence=[tally.coverage] if tally.coverage else [],
+        notes=notes,
+        help=help,
+        follows=_CAUSES,
+    )
+
+
+def _verified(loader: Loader, sound: list[Tally]) -> Verified:
+    dropped = max(tally.missing for tally in sound)
+    read = f"all but at most {dropped:,} (drop_last) of" if dropped else "all"
+    finished = count_of(len(sound), "finished epoch" if loader.phase == "train" else "finished pass")
+    statement = f"{finished} read {read} {count_of(sound[0].length, 'sample')}"
+    return Verified(statement, loader.name, len(sound), len(loader.epochs))
+
+
 def _unread(run: Run, loader: Loader) -> Iterator[Outcome]:
-    faulty, sound = [], []
+    name, faulty, sound = loader.name, [], []
     for epoch in loader.epochs:
         tally = tally_of(run, epoch) if epoch.finished else None
         if tally is None or not tally.length:
             continue
         if tally.missing <= _budget(run, epoch):
             sound.append(tally)
-        elif reason := _why_not_judged(run, epoch, tally):
-            yield Skipped(f"the {loader.name} loader {reason}")
+        elif skipped := _why_not_judged(run, epoch, tally):
+            yield skipped
         else:
             faulty.append((epoch, tally))
     if faulty:
-        epoch, tally = faulty[0]
-        says, help = _cause(run, epoch, tally)
-        named = [f"never read: {name_numbers('sample', tally.missing_samples.tolist(), 12)}"]
-        yield Finding(
-            f"{epoch.label} misses {tally.missing:,} of {count_of(tally.length, 'sample')}: {says}",
-            severity="warning" if claims_of(run, epoch).custom else "error",
-            ranks=epoch.ranks,
-            dataset=loader.name,
-            samples=tally.missing_samples,
-            count=tally.missing,
-            where=epoch.where,
-            evidence=[tally.coverage] if tally.coverage else [],
-            notes=named * bool(len(tally.missing_samples)) + also_in([epoch for epoch, _ in faulty]),
-            help=help,
-            follows=_CAUSES,
-        )
+        yield (finding := _finding(run, faulty))
+        if finding.severity == "note":
+            yield Inapplicable(f"the {name} loader draws with repeats", name)
+    elif sound and agreement_of(run, loader).differs:
+        yield held_in_other_orders(loader)
     elif sound:
-        dropped = max(tally.missing for tally in sound)
-        read = f"all but at most {dropped:,} (drop_last) of" if dropped else "all"
-        finished = count_of(len(sound), "finished epoch" if loader.phase == "train" else "finished pass")
-        yield Verified(f"{finished} read {read} {sound[0].length:,} {loader.name} samples")
-    elif not loader.first.info["stream"] and loader.first.batches and not has_indices(run, loader.epochs[0]):
-        yield Skipped(f"the {loader.name} loader draws keys and not indices, so there is no list to compare with")
-    elif loader.first.info["length"] is None:
-        yield Skipped(f"the {loader.name} data is a stream, with no list of samples to compare with")
+        yield _verified(loader, sound)
+    elif not loader.first.info.stream and loader.first.batches and not has_indices(run, loader.epochs[0]):
+        yield Skipped(f"the {name} loader draws keys and not indices, so there is no list to compare with", name)
+    elif loader.first.info.length is None:
+        yield Skipped(f"the {name} data is a stream, with no list of samples to compare with", name)
     elif not any(epoch.finished for epoch in loader.epochs):
-        yield Skipped(f"no pass of the {loader.name} loader was recorded to its end on every rank")
+        yield Skipped(f"no pass of the {name} loader was recorded to its end on every rank", name)
 
 
 def _removed_by_collator(run: Run, loader: Loader) -> Iterator[Finding]:

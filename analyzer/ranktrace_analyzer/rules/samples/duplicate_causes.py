@@ -1,4 +1,4 @@
-"""The ways in which samples come to be repeated, and what to say of each."""
+"""For `duplicate-samples`: the ways in which samples come to be repeated, and what to say of each."""
 
 from collections import Counter
 from typing import NamedTuple
@@ -7,17 +7,19 @@ import polars as pl
 
 from ranktrace_analyzer.derived.loaders.epochs import Epoch
 from ranktrace_analyzer.derived.loaders.layout import CLAIMED_WORLD, one_rank_a_replica
-from ranktrace_analyzer.derived.loaders.samplers import claimed_ranks, claims_of
+from ranktrace_analyzer.derived.loaders.samplers import claimed_ranks, sampling_of
 from ranktrace_analyzer.derived.samples.deliveries import deliveries
+from ranktrace_analyzer.derived.samples.identity import by_value, keyed
 from ranktrace_analyzer.derived.samples.spread import Spread, find_spread
 from ranktrace_analyzer.derived.tokens.strips import strips_of
 from ranktrace_analyzer.findings.evidence import Table
-from ranktrace_analyzer.findings.outcomes import Finding
+from ranktrace_analyzer.findings.outcomes import Finding, Inapplicable, Outcome, Skipped
 from ranktrace_analyzer.findings.wording import count_of, name_ranks
 from ranktrace_analyzer.reading.run import Run
 from ranktrace_analyzer.rules.samples.tables import SHOWN_RANKS, SHOWN_SAMPLES, sample_names
 
-_FEWEST_ALIKE, _NEARLY_ALL = 8, 0.9
+FEWEST_ALIKE = 8  # a smoke test may train on a few copies of one sample
+NEARLY_ALL = 0.9  # of the deliveries; a few records may have the keys that the rest lack
 _WORKER_SLOTS = 2**12  # a reader is rank * _WORKER_SLOTS + worker
 _ONE_SEED = "use one seed on every rank; the sampler gives each its share of one permutation"
 
@@ -33,28 +35,32 @@ def _seeds_differ(epoch: Epoch, ranks: list[int]) -> bool:
 
 
 def index_cause(run: Run, epoch: Epoch, ranks: list[int], mirrored: list[list[int]]) -> Cause:
-    claims, places = claims_of(run, epoch), claimed_ranks(epoch, ranks)
-    if claims.splits and None not in places and len(set(places)) < len(places):
+    sampling, places = sampling_of(run, epoch), claimed_ranks(epoch, ranks)
+    if sampling.splits and None not in places and len(set(places)) < len(places):
         place = Counter(places).most_common(1)[0][0]
         twins = [rank for rank, own in zip(ranks, places) if own == place]
         help = "give the sampler the global rank, `dist.get_rank()`, and not LOCAL_RANK"
         return Cause(f"the samplers of {name_ranks(twins)} each act as rank {place}", help, True)
-    if claims.splits and _seeds_differ(epoch, ranks):
-        return Cause("each rank shuffles with its own seed", _ONE_SEED, not claims.custom and not claims.replaces)
-    if claims.replaces and mirrored:
+    if sampling.splits and _seeds_differ(epoch, ranks):
+        return Cause("each rank shuffles with its own seed", _ONE_SEED, not sampling.custom and not sampling.replaces)
+    if sampling.replaces and mirrored:
         return Cause("the ranks draw with one seed", "with replacement, give each rank's sampler its own generator")
-    if claims.splits and len({epoch.passes[rank].setting("epoch") for rank in ranks}) > 1:
+    if sampling.splits and len({epoch.passes[rank].setting("epoch") for rank in ranks}) > 1:
         return Cause("the ranks' samplers are at different epochs", "call `set_epoch` on every rank", True)
-    if claims.splits or claims.custom:
-        return Cause(f"{claims.sampler} gives ranks overlapping shares", f"check how it uses the rank, and {_ONE_SEED}")
-    if len({epoch.passes[rank].info["view"] for rank in ranks}) > 1:
+    if sampling.splits or sampling.custom:
+        return Cause(
+            f"{sampling.sampler} gives ranks overlapping shares", f"check how it uses the rank, and {_ONE_SEED}"
+        )
+    if len({epoch.passes[rank].info.view for rank in ranks}) > 1:
         return Cause(
             "the ranks' subsets overlap", "shuffle with one seed on every rank before taking each rank's share"
         )
     if epoch.first.setting(*CLAIMED_WORLD) == 1:
         help = "make the sampler after `init_process_group`, with the number of data-parallel ranks"
         return Cause("the sampler was made for one replica", help)
-    help = "pass `sampler=DistributedSampler(dataset)`, or use the loader that `accelerator.prepare` returns"
+    help = "pass `sampler=DistributedSampler(dataset)`"
+    if "accelerate" in run.info.versions:
+        help = f"use the loader that `accelerator.prepare` returns, or {help}"
     return Cause("the loader has no distributed sampler", help)
 
 
@@ -68,16 +74,16 @@ def one_content(run: Run, epoch: Epoch) -> Finding | None:
     frame = deliveries(run, epoch, "batch", "slot", "sample", "content", "tag")
     content, copies = _commonest(frame["content"])
     # With no loader, one input at every step is full-batch training.
-    if copies < max(_FEWEST_ALIKE, _NEARLY_ALL * len(frame)) or epoch.first.info["source"] == "model":
+    if copies < max(FEWEST_ALIKE, NEARLY_ALL * len(frame)) or epoch.first.info.source == "model":
         return None
     alike = frame.filter(content=content)
     indexed = alike["sample"].min() != -1
     count = alike["sample"].n_unique() if indexed else copies
     # What tells the samples apart may lie in their text or scalars. Then only the tokens made of them can decide.
     rows = run.read("sequences", "pass_id", "digest").filter(rank=epoch.first.rank, pass_id=epoch.first.id)["digest"]
-    if len(rows) and alike["tag"].n_unique() > 1 and _commonest(rows)[1] < _NEARLY_ALL * len(rows):
+    if len(rows) and alike["tag"].n_unique() > 1 and _commonest(rows)[1] < NEARLY_ALL * len(rows):
         return None
-    if count < _FEWEST_ALIKE or not len(rows) and 2 * alike["tag"].n_unique() > count:
+    if count < FEWEST_ALIKE or (not len(rows) and 2 * alike["tag"].n_unique() > count):
         return None
     rank, batch, slot = alike.select("rank", "batch", "slot").row(0)
     total = frame["sample"].n_unique() if indexed else len(frame)
@@ -96,14 +102,12 @@ def one_content(run: Run, epoch: Epoch) -> Finding | None:
 def _readers(run: Run, epoch: Epoch) -> pl.DataFrame:
     """Each delivery with its reader: a rank, or in a stream one of a rank's workers."""
     info = epoch.first.info
-    frame = deliveries(run, epoch, "batch", "sample", "content", "tag")
+    frame = keyed(run, epoch, by_value(run, epoch), "batch", "sample").rename({"key": "content"})
     frame = frame.filter(pl.col("rank").is_in(one_rank_a_replica(run, epoch)))
-    if run.info["id_field"]:
-        frame = frame.with_columns(content=pl.when(pl.col("tag") != 0).then("tag").otherwise("content"))
-    if info["source"] == "dispatch" or epoch.first.layer("IterableDatasetShard"):
+    if info.source == "dispatch" or any(layer.pads_stream for layer in info.chain):
         frame = frame.filter(pl.col("batch") < pl.col("batch").max().over("rank"))  # the last step is padded
     worker = pl.lit(0)
-    if info["stream"] and info["workers"] > 1:
+    if info.stream and info.workers > 1:
         own = pl.DataFrame({"rank": epoch.ranks, "pass_id": [each.id for each in epoch.passes.values()]})
         workers = run.table("batches", "pass_id", "batch", "worker").join(own.cast(pl.Int32), ["rank", "pass_id"])
         frame = frame.join(workers, ["rank", "batch"], "left", maintain_order="left")
@@ -115,12 +119,13 @@ def _readers(run: Run, epoch: Epoch) -> pl.DataFrame:
 def _content_cause(run: Run, epoch: Epoch, spread: Spread, by_rank: bool, by_worker: bool) -> Cause:
     split = "split it with `split_dataset_by_node`, or keep only each rank's share in `__iter__`"
     workers = "in `__iter__`, keep only the share of `torch.utils.data.get_worker_info().id`"
-    if epoch.first.info["source"] == "model":
+    if epoch.first.info.source == "model":
         return Cause("the ranks draw their batches alike", "seed the batch draws with `seed + rank`")
     if not by_rank:
         return Cause("the stream is not split by worker", workers)
-    if not epoch.first.info["stream"]:
-        return Cause("the ranks' datasets overlap", "give every rank the same dataset and a `DistributedSampler`")
+    if not epoch.first.info.stream:
+        help = "build the dataset alike on every rank, and then give each rank its own part of it"
+        return Cause("the ranks' datasets overlap, or are in different orders", help)
     if not spread.mirrored and not spread.everything:
         if _seeds_differ(epoch, epoch.ranks):
             return Cause("each rank shuffles the stream with its own seed before it is split", "use one shuffle seed")
@@ -130,13 +135,26 @@ def _content_cause(run: Run, epoch: Epoch, spread: Spread, by_rank: bool, by_wor
     return Cause("the stream is not split by rank", split)
 
 
-def repeats_by_content(run: Run, epoch: Epoch) -> Finding | None:
+def _all_went_to_several(frame: pl.DataFrame) -> bool:
+    """And to each only once, which a dataset's own duplicates would not."""
+    if 2 * frame["content"].n_unique() > len(frame):
+        return False
+    groups = frame.group_by("content").agg(copies=pl.len(), readers=pl.col("reader").n_unique())
+    return bool(((groups["copies"] == groups["readers"]) & (groups["readers"] > 1)).all())
+
+
+def repeats_by_content(run: Run, epoch: Epoch) -> Outcome | None:
     frame = _readers(run, epoch)
     if epoch.phase != "train":  # every rank may evaluate everything, but not twice
         frame = frame.filter(rank=epoch.first.rank)
     spread = find_spread(frame, "content", frame["reader"].n_unique(), _seeds_differ(epoch, epoch.ranks))
-    if spread is None or claims_of(run, epoch).repeats:
+    name = epoch.loader.name
+    if spread is None:
+        if frame["reader"].n_unique() > 1 and _all_went_to_several(frame):
+            return Skipped(f"every {name} sample went to several readers, and they are too few to tell why", name)
         return None
+    if sampling_of(run, epoch).repeats:
+        return Inapplicable(f"the {name} loader's sampler is set to repeat samples", name)
     groups = spread.copies.group_by("content").agg(pl.col("rank", "reader").n_unique())
     by_rank, by_worker = (
         2 * flags.sum() > len(groups) for flags in (groups["rank"] > 1, groups["reader"] > groups["rank"])
@@ -147,7 +165,8 @@ def repeats_by_content(run: Run, epoch: Epoch) -> Finding | None:
     for reader in spread.copies["reader"].unique().sort().head(SHOWN_RANKS):
         rank, worker = divmod(reader, _WORKER_SLOTS)
         own = frame.filter(reader=reader).head(SHOWN_SAMPLES).with_columns(sample=-1)
-        rows[f"rank {rank}" + f", worker {worker}" * (epoch.first.info["workers"] > 1)] = sample_names(own, letters)
+        label = f"rank {rank}, worker {worker}" if epoch.first.info.workers > 1 else f"rank {rank}"
+        rows[label] = sample_names(own, letters)
     return Finding(
         f"{count_of(len(groups), 'sample')} went to more than one {'rank' if by_rank else 'worker'} in {epoch.label}: "
         f"{cause.says}",

@@ -2,20 +2,20 @@ from collections.abc import Iterator
 
 import polars as pl
 
-from ranktrace_analyzer.derived.loaders.epochs import Epoch, used_loaders
+from ranktrace_analyzer.derived.loaders.epochs import Epoch, Loader, used_loaders
 from ranktrace_analyzer.derived.loaders.layout import layout_of, one_rank_a_replica
-from ranktrace_analyzer.derived.loaders.samplers import claims_of, draws_random_numbers
+from ranktrace_analyzer.derived.loaders.samplers import Sampling, sampling_of
+from ranktrace_analyzer.derived.samples.agreement import agreement_of
 from ranktrace_analyzer.derived.samples.deliveries import deliveries
+from ranktrace_analyzer.derived.samples.identity import BY_CONTENT, by_value, doubt_about, has_own_datasets
 from ranktrace_analyzer.derived.samples.spread import mirrored_readers
 from ranktrace_analyzer.derived.samples.tally import Tally, tally_of
-from ranktrace_analyzer.findings.outcomes import NEEDS_VALUES, Finding, Outcome, Skipped, Verified
+from ranktrace_analyzer.findings.outcomes import NEEDS_VALUES, Finding, Inapplicable, Outcome, Skipped, Verified
 from ranktrace_analyzer.findings.wording import count_of
 from ranktrace_analyzer.reading.run import Run
-from ranktrace_analyzer.rules import rule
+from ranktrace_analyzer.rules.rule import rule
 from ranktrace_analyzer.rules.samples.duplicate_causes import index_cause, one_content, repeats_by_content
-from ranktrace_analyzer.rules.samples.tables import also_in, first_samples_by_rank
-
-_NAME_IDS = "name a field that holds sample ids with `record --id-field`"
+from ranktrace_analyzer.rules.samples.tables import also_in, first_samples_by_rank, held_in_other_orders, unmatchable
 
 
 def _first_round_is_shared_out(frame: pl.DataFrame, length: int, replicas: int, padding: int) -> bool:
@@ -26,77 +26,114 @@ def _first_round_is_shared_out(frame: pl.DataFrame, length: int, replicas: int, 
     return len(first) > replicas and first.n_unique() == len(first)
 
 
+def _is_by_design(sampling: Sampling, tally: Tally, is_mirrored: bool) -> bool:
+    if sampling.repeats:
+        return True
+    if is_mirrored:  # one sample goes to several ranks, to be augmented apart
+        return bool(sampling.custom and sampling.splits and not tally.same_content)
+    # Independent draws with replacement repeat inside a rank too.
+    return sampling.replaces or tally.within > sampling.padding_budget
+
+
 def _repeats_by_index(run: Run, epoch: Epoch, tally: Tally) -> Outcome | None:
-    claims, ranks, name = claims_of(run, epoch), one_rank_a_replica(run, epoch), epoch.loader.name
-    if tally.across <= claims.padding_budget:
+    sampling, ranks, name = sampling_of(run, epoch), one_rank_a_replica(run, epoch), epoch.loader.name
+    if tally.across <= sampling.padding_budget:
+        if tally.across and len(tally.repeated) == tally.delivered - tally.across - tally.within:
+            return Skipped(f"every {name} sample went to several ranks, and padding could explain so few", name)
         return None
     frame = deliveries(run, epoch, "sample").filter(pl.col("rank").is_in(ranks))
-    if claims.custom and _first_round_is_shared_out(frame, epoch.length or 0, len(ranks), claims.padding_budget):
-        return None
+    if sampling.custom and _first_round_is_shared_out(frame, epoch.length or 0, len(ranks), sampling.padding_budget):
+        statement = "ranks do not repeat each other's indices in the first round of an endless sampler"
+        return Verified(statement, name, (epoch.length or 0) // len(ranks) * len(ranks), len(frame), "sampled")
     mirrored = mirrored_readers(frame.rename({"rank": "reader"}), "sample")
     cause = index_cause(run, epoch, ranks, mirrored)
-    # A sampler that sends one sample to several ranks, to be augmented apart, is repeated augmentation.
-    augments = claims.custom and claims.splits and not tally.same_content and mirrored
-    by_design = claims.repeats or augments or (claims.replaces or tally.within > claims.padding_budget) and not mirrored
-    if by_design and not cause.is_setting:
-        return Skipped(f"the {name} loader's sampler repeats samples by design")
-    if epoch.phase != "train" and not cause.is_setting:
-        return Skipped(f"ranks evaluate the same {name} samples, which matters only in merged results")
+    if not cause.is_setting and _is_by_design(sampling, tally, bool(mirrored)):
+        return Inapplicable(f"the {name} loader's sampler repeats samples by design", name)
+    if not cause.is_setting and epoch.phase != "train":
+        return Inapplicable(f"ranks evaluate the same {name} samples, which matters only in merged results", name)
     if tally.relation == "unknown":
-        return Skipped(f"ranks read the same {name} indices, but random contents hide whose data it is: {_NAME_IDS}")
-    holders = (
-        frame.filter(pl.col("sample").is_in(pl.Series(tally.repeated).implode()))["rank"].unique().sort().to_list()
-    )
+        return unmatchable(run, epoch.loader, doubt_about(run, epoch, BY_CONTENT) or "random")
+    holders = frame.filter(pl.col("sample").is_in(pl.Series(tally.repeated).implode()))["rank"].unique().sort()
+    notes = [
+        f"{tally.across:,} of {tally.delivered:,} deliveries are repeats; padding explains {sampling.padding_budget}"
+    ]
+    is_meant = sampling.named_for_repeats and not cause.is_setting and not mirrored
     return Finding(
         f"{count_of(len(tally.repeated), 'sample')} went to more than one rank in {epoch.label}: {cause.says}",
-        ranks=holders,
+        severity="note" if is_meant else "error",
+        ranks=holders.to_list(),
         samples=tally.repeated,
-        evidence=[first_samples_by_rank(run, epoch, holders), *filter(None, [tally.coverage])],
-        notes=[
-            f"{tally.across:,} of {tally.delivered:,} deliveries are repeats; padding explains {claims.padding_budget}"
-        ],
+        evidence=[first_samples_by_rank(run, epoch, holders.to_list()), *filter(None, [tally.coverage])],
+        notes=[*notes, "the sampler's name suggests that it means to"] if is_meant else notes,
         help=cause.help,
         follows=("dataset-mismatch",),
     )
 
 
-def _is_shared_out(epoch: Epoch) -> bool:
-    return len(epoch.ranks) > 1 or epoch.first.info["workers"] > 1
+def _readers(run: Run, epoch: Epoch) -> str | None:
+    """Who shares an epoch's samples, and must not repeat each other's."""
+    info, names = epoch.first.info, []
+    if len(one_rank_a_replica(run, epoch)) > 1 and (epoch.phase == "train" or not _by_value(run, epoch)):
+        names.append("ranks")
+    if info.stream and info.workers > 1:
+        names.append("workers")
+    return " and ".join(names) or None
+
+
+def _by_value(run: Run, epoch: Epoch) -> bool:
+    return tally_of(run, epoch) is None or has_own_datasets(run, epoch)
 
 
 def _judge(run: Run, epoch: Epoch) -> Outcome | None:
+    """None if it has no repeats."""
     if found := one_content(run, epoch):
         return found
-    tally = tally_of(run, epoch)
-    by_index = tally is not None and tally.relation != "own"
-    if not run.has_values and not (by_index and len(one_rank_a_replica(run, epoch)) > 1):
-        return Skipped(NEEDS_VALUES)
-    if tally is not None and by_index:
-        outcome = _repeats_by_index(run, epoch, tally)
-    elif found := repeats_by_content(run, epoch):
-        outcome = found
-    elif _is_shared_out(epoch) and not deliveries(run, epoch, "content")["content"].max():
-        return Skipped(f"{epoch.loader.name} samples have no index, and content that cannot be read: {_NAME_IDS}")
-    else:
-        return None
+    loader, tally, readers = epoch.loader, tally_of(run, epoch), _readers(run, epoch)
+    if tally is not None and readers and not _by_value(run, epoch):
+        if outcome := _repeats_by_index(run, epoch, tally):
+            return outcome
+        agreement = agreement_of(run, loader)
+        if agreement.permuted and not sampling_of(run, epoch).splits:  # `dataset-mismatch` judges only known samplers
+            return repeats_by_content(run, epoch) or held_in_other_orders(loader)
+        return held_in_other_orders(loader) if agreement.differs else None
+    if not run.has_values:
+        return Skipped(NEEDS_VALUES, loader.name)
+    if readers and (outcome := repeats_by_content(run, epoch)):
+        return outcome
+    doubt = doubt_about(run, epoch, by_value(run, epoch))
+    if doubt == "unreadable" or (doubt and readers):
+        return unmatchable(run, loader, doubt)
+    return None
+
+
+def _under_assumed_layout(run: Run, epoch: Epoch, finding: Finding) -> None:
     layout = layout_of(run, epoch)
-    if isinstance(outcome, Finding) and layout.assumed and len(outcome.ranks) > 1:
-        outcome.severity = "warning"
-        outcome.notes.append(
+    if layout.assumed and len(finding.ranks) > 1 and finding.severity != "note":
+        finding.severity = "warning"
+        finding.notes.append(
             f"{count_of(layout.replicas, 'data-parallel replica')} were assumed, from {layout.source}. If these ranks "
             "are model-parallel peers, state the layout, as in `check --layout dp=4,tp=2`"
         )
-    return outcome
 
 
-def _verified(run: Run, clean: list[Epoch]) -> Verified:
-    name, tallies = clean[0].loader.name, [tally for epoch in clean if (tally := tally_of(run, epoch))]
-    delivered = sum(len(deliveries(run, epoch, "batch")) for epoch in clean)
-    if len(one_rank_a_replica(run, clean[0])) == 1:
-        return Verified(f"{name} has one replica, and its {count_of(delivered, 'delivery', 'deliveries')} vary")
-    padded = max((tally.across for tally in tallies if tally.relation == "shared"), default=0)
-    beyond = f", beyond {count_of(padded, 'padded repeat')} a pass" if padded else ""
-    return Verified(f"ranks do not repeat each other's {name} samples in {delivered:,} deliveries{beyond}")
+def _without_repeats(run: Run, loader: Loader, clean: list[Epoch]) -> Outcome:
+    layout, readers = layout_of(run, clean[0]), _readers(run, clean[0])
+    if layout.assumed and layout.replicas < len(clean[0].ranks):
+        reason = f"only the {loader.name} sampler says that some ranks are model-parallel peers, and may share samples"
+        return Skipped(reason, loader.name, "state the layout with --layout")
+    checked, total = (
+        sum(each.samples for epoch in own for each in epoch.passes.values()) for own in (clean, loader.epochs)
+    )
+    delivered = count_of(checked, "delivery", "deliveries")
+    if not readers:
+        statement = f"{delivered} are not all one content"
+    elif _by_value(run, clean[0]):
+        statement = f"{readers} share no more of {delivered} than a dataset's own duplicates would explain"
+    else:
+        padded = max(tally.across for epoch in clean if (tally := tally_of(run, epoch)))
+        beyond = f", beyond {count_of(padded, 'padded repeat')} a pass" if padded else ""
+        statement = f"ranks do not repeat each other's indices in {delivered}{beyond}"
+    return Verified(statement, loader.name, checked, total)
 
 
 @rule
@@ -129,17 +166,14 @@ def duplicate_samples(run: Run) -> Iterator[Outcome]:
     """
     for loader in used_loaders(run):
         outcomes = [(epoch, _judge(run, epoch)) for epoch in loader.epochs if epoch.first.batches]
-        yield from (outcome for _, outcome in outcomes if isinstance(outcome, Skipped))
-        if faulty := [(epoch, outcome) for epoch, outcome in outcomes if isinstance(outcome, Finding)]:
+        faulty = [(epoch, outcome) for epoch, outcome in outcomes if isinstance(outcome, Finding)]
+        if faulty:
             epoch, finding = faulty[0]
             finding.dataset, finding.where = loader.name, epoch.where
+            _under_assumed_layout(run, epoch, finding)
             finding.notes += also_in([epoch for epoch, _ in faulty])
             yield finding
-        elif clean := [epoch for epoch, outcome in outcomes if outcome is None]:
-            yield _verified(run, clean)
-            tally = tally_of(run, clean[0])
-            by_content = _is_shared_out(clean[0]) and (tally is None or tally.relation == "own")
-            if by_content and draws_random_numbers(run, clean[0]) and not run.info["id_field"]:
-                yield Skipped(
-                    f"fetching {loader.name} samples is random, and augmentation would hide repeats: {_NAME_IDS}"
-                )
+            continue
+        yield from (outcome for _, outcome in outcomes if outcome is not None)
+        if clean := [epoch for epoch, outcome in outcomes if outcome is None]:
+            yield _without_repeats(run, loader, clean)

@@ -2,43 +2,63 @@ import dataclasses
 import re
 from collections.abc import Iterator
 
+import numpy as np
 import polars as pl
 
 from ranktrace.format.tables import DECODER
-from ranktrace_analyzer.derived.loaders.epochs import Epoch, epoch_of_pass, epochs, used_loaders
+from ranktrace_analyzer.derived.loaders.epochs import Epoch, Loader, epoch_of_pass, epochs, used_loaders
 from ranktrace_analyzer.derived.loaders.layout import CLAIMED_WORLD
 from ranktrace_analyzer.derived.loaders.passes import Pass
-from ranktrace_analyzer.derived.loaders.samplers import claims_of
+from ranktrace_analyzer.derived.loaders.samplers import sampling_of
 from ranktrace_analyzer.derived.ranks.failures import Failure, fatal_failures, frame_name
 from ranktrace_analyzer.derived.samples.deliveries import deliveries, place_of
-from ranktrace_analyzer.derived.tokens.scan import scans
-from ranktrace_analyzer.derived.tokens.signs import Sign
+from ranktrace_analyzer.derived.tokens.scan import scan_of, scans
+from ranktrace_analyzer.derived.tokens.scanned import Scan
+from ranktrace_analyzer.derived.tokens.signs import Block, Found, Sign, at_rows, at_tokens, detector, shows
+from ranktrace_analyzer.derived.tokens.unread import unread_tokens
+from ranktrace_analyzer.derived.tokens.vocabulary import SPECIAL
 from ranktrace_analyzer.findings.evidence import Table
 from ranktrace_analyzer.findings.outcomes import Finding, Outcome, Verified
-from ranktrace_analyzer.findings.wording import count_of, name_ranks
+from ranktrace_analyzer.findings.wording import agree, count_of, name_ranks
 from ranktrace_analyzer.reading.run import Run
-from ranktrace_analyzer.rules import rule
-from ranktrace_analyzer.rules.tokens.faulty_rows import Offenders
+from ranktrace_analyzer.rules.rule import rule
+from ranktrace_analyzer.rules.tokens.faulty_rows import FaultyRows
 
 _PLAN = re.compile(r"batch|pack|bin|plan|step|bucket|group", re.IGNORECASE)
+EMPTY_SEGMENT = Sign()
+ONLY_FILLER = Sign()  # the row is one untrained or special token throughout
+
+_BATCH = ("rank", "pass_id", "batch")
 _SMALL_DATA = "use more data, fewer ranks or a smaller batch, or keep a short last step by dealing it out to the ranks"
+
+
+@detector
+def _emptiness(block: Block) -> Found:
+    rows = block.rows
+    if (starts := rows.marks.get("cu_starts")) is not None:
+        yield at_tokens(EMPTY_SEGMENT, starts[1:][starts[1:] == starts[:-1]])
+    sizes = np.diff(rows.offsets)
+    is_constant = (sizes > 1) & (rows.column("constant_tail") >= sizes)
+    if is_constant.any():
+        is_filler = rows.landmarks.are(rows.offsets[1:] - 1, SPECIAL) | (rows.labelled & (rows.targets == 0))
+        yield at_rows(ONLY_FILLER, rows, is_constant & is_filler)
 
 
 def _empty_plan(failure: Failure) -> tuple[str, Table, str] | None:
     """A sampler and an empty list of batches among the failing frames' locals: its description, settings and line."""
-    for frame in reversed(failure.origin["frames"]):
-        local = frame.get("locals", {})
-        for sampler in (each for each in local.values() if each.get("sampler")):
-            attributes = sampler.get("attributes", {})
-            lists = {name: each.get("length") for name, each in (local | attributes).items() if each["type"] != "str"}
+    for frame in reversed(failure.origin.frames):
+        local = frame.locals
+        for sampler in (each for each in local.values() if each.sampler):
+            attributes = sampler.attributes
+            lists = {name: each.length for name, each in (local | attributes).items() if each.type != "str"}
             empty = [name for name, length in lists.items() if length == 0 and _PLAN.search(name)]
-            samples = max((each.get("length", 0) for each in attributes.values() if each["type"] != "str"), default=0)
+            samples = max((each.length or 0 for each in attributes.values() if each.type != "str"), default=0)
             if empty and samples:
-                settings = {name: str(each["value"]) for name, each in attributes.items() if "value" in each}
+                settings = {name: str(each.value) for name, each in attributes.items() if each.value is not None}
                 settings.pop("rank", None)
-                rows = {sampler["type"]: [f"{name}={value}" for name, value in settings.items()][:8], empty[0]: ["[]"]}
+                rows = {sampler.type: [f"{name}={value}" for name, value in settings.items()][:8], empty[0]: ["[]"]}
                 return (
-                    f"{sampler['type']} planned 0 batches for {count_of(samples, 'sample')}",
+                    f"{sampler.type} planned 0 batches for {count_of(samples, 'sample')}",
                     Table(rows),
                     frame_name(frame),
                 )
@@ -60,21 +80,17 @@ def _planned_nothing(run: Run) -> Iterator[Finding]:
 
 
 def _yielded_nothing(run: Run, epoch: Epoch, each: Pass) -> bool:
-    if (
-        not each.finished
-        or each.batches
-        or each.failed_batches
-        or each.info["length"] == 0
-        or each.setting("listed") == 0
-    ):
+    if not each.finished or each.batches or each.failed_batches:
+        return False
+    if each.info.length == 0 or each.setting("listed") == 0:  # nothing was there to yield
         return False
     # Unpadded evaluation may leave a rank out.
     evaluates = any(loader.phase == "evaluate" and loader.first.roots == each.roots for loader in used_loaders(run))
-    if epoch.phase != "train" and evaluates and each.info["site"] in {own.site for own in used_loaders(run)}:
+    if epoch.phase != "train" and evaluates and each.info.site in {own.site for own in used_loaders(run)}:
         return False
-    if epoch.phase == "evaluate" or claims_of(run, epoch).resumed:
+    if epoch.phase == "evaluate" or sampling_of(run, epoch).resumed:
         return False
-    return not (each.info["stream"] and any(peer.joined for peer in epoch.passes.values()))
+    return not (each.info.stream and any(peer.joined for peer in epoch.passes.values()))
 
 
 def _empty_loaders(run: Run) -> Iterator[Finding]:
@@ -84,12 +100,12 @@ def _empty_loaders(run: Run) -> Iterator[Finding]:
         if not empty or epoch.loader.site in reported:
             continue
         reported.add(epoch.loader.site)
-        first, claims = empty[0], claims_of(run, epoch)
-        length, size = first.info["length"], first.info["batch_size"]
+        first, sampling = empty[0], sampling_of(run, epoch)
+        length, size = first.info.length, first.info.batch_size
         notes, help = [], _SMALL_DATA
         if length is None:
             help = "a one-shot iterator is used up after one epoch, and a stream with few shards leaves ranks empty"
-        elif claims.drops_last and size:
+        elif sampling.drops_last and size:
             shares = first.setting(*CLAIMED_WORLD) or 1
             notes = [f"each rank's share is {length // shares:,}, the batch size is {size}, and drop_last is on"]
         yield Finding(
@@ -104,7 +120,7 @@ def _empty_loaders(run: Run) -> Iterator[Finding]:
         )
 
 
-def _empty_parts(run: Run, empty: pl.DataFrame, noun: str, help: str) -> Iterator[Finding]:
+def _empty_parts(run: Run, empty: pl.DataFrame, noun: str, lacks: str, help: str) -> Iterator[Finding]:
     """`empty` has rank, pass_id and batch, and `slot` if it names rows and not whole batches."""
     by_epoch: dict[Epoch, list[pl.DataFrame]] = {}
     for (rank, pass_id), own in empty.partition_by("rank", "pass_id", as_dict=True).items():
@@ -120,7 +136,7 @@ def _empty_parts(run: Run, empty: pl.DataFrame, noun: str, help: str) -> Iterato
             epoch, first = next(iter(faulty.items()))
             every = pl.concat(faulty.values())
             yield Finding(
-                f"{count_of(len(every), noun)} had nothing in {'it' if len(every) == 1 else 'them'}",
+                f"{count_of(len(every), noun)} had {lacks} in {agree(len(every), 'it', 'them')}",
                 severity="warning" if "slot" in keys else "error",
                 ranks=every["rank"].unique().to_list(),
                 dataset=loader.name,
@@ -131,25 +147,42 @@ def _empty_parts(run: Run, empty: pl.DataFrame, noun: str, help: str) -> Iterato
             )
 
 
-def _empty_rows(run: Run) -> pl.DataFrame:
-    """Rows of a sample that hold only padding. A filler row belongs to no sample."""
-    columns = ("pass_id", "batch", "slot", "side", "length")
-    found = [pl.DataFrame(schema=dict.fromkeys((*columns, "rank"), pl.Int32))]
-    for rank, chunk in run.chunks("sequences", *columns):
-        if len(own := pl.DataFrame(chunk)) and own["length"].min() == 0:
-            # A decoder's labels that are all ignored are a case of masked-labels.
-            own = own.filter(pl.col("slot") >= 0, pl.col("side") != DECODER, length=0)
-            found.append(own.with_columns(rank=rank).cast(pl.Int32))
-    return pl.concat(found)
+def _batches_without_input(run: Run) -> pl.DataFrame:
+    """Those with no row, or whose first array has no element. The others, such as boxes, may well have none."""
+    batches = run.table("batches", "pass_id", "batch", "rows", "shapes")
+    first_array = pl.col("shapes").str.extract(r"(\[\d[\d,]*\])")
+    suspects = batches.filter((pl.col("rows") == 0) | pl.col("shapes").str.contains(r"[\[,]0[\],]"))
+    return suspects.filter((pl.col("rows") == 0) | first_array.str.contains(r"[\[,]0[\],]")).select(_BATCH)
 
 
-def empty_segments(run: Run) -> Iterator[Finding]:
+def _without_tokens(scan: Scan) -> tuple[pl.DataFrame, pl.DataFrame]:
+    """The batches that hold only padding; and in the others, such rows of a sample. A filler row belongs to none."""
+    is_empty = (pl.col("length") == 0) | shows(ONLY_FILLER)
+    # A decoder's labels that are all ignored are a case of masked-labels.
+    is_input = pl.col("side") != DECODER
+    rows = scan.rows.filter(is_empty, is_input)
+    if not len(rows):
+        return rows.select(_BATCH), rows.select(*_BATCH, "slot")
+    filled = scan.rows.lazy().filter(~is_empty, is_input).select(_BATCH).join(rows.lazy(), _BATCH, "semi").collect()
+    batches = rows.select(_BATCH).unique(maintain_order=True).join(filled, _BATCH, "anti", maintain_order="left")
+    rows = rows.filter(pl.col("slot") >= 0).join(batches, _BATCH, "anti", maintain_order="left")
+    return batches, rows.select(*_BATCH, "slot")
+
+
+def _filled(run: Run, loader: Loader, scan: Scan | None) -> Outcome:
+    if unread := unread_tokens(run, loader):
+        return unread
+    what = "something" if scan is None else "tokens"
+    return Verified(f"all {count_of(loader.batches, 'batch')} hold {what}", loader.name, loader.batches, loader.batches)
+
+
+def _empty_segments(run: Run) -> Iterator[Finding]:
     for scan in scans(run):
-        if count := scan.sums[Sign.EMPTY_SEGMENT.name]:
-            offenders = Offenders(run, scan, scan.showing(Sign.EMPTY_SEGMENT))
-            finding = offenders.finding(
+        if count := scan.counts.signs[EMPTY_SEGMENT]:
+            faulty = FaultyRows(run, scan, scan.showing(EMPTY_SEGMENT))
+            finding = faulty.finding(
                 f"cu_seqlens marks {count_of(count, 'segment')} with no tokens",
-                offenders.excerpt("an empty segment lies before this token", Sign.EMPTY_SEGMENT),
+                faulty.excerpt("an empty segment lies before this token", EMPTY_SEGMENT),
                 severity="warning",
                 help="remove samples that have no tokens before packing",
             )
@@ -164,8 +197,8 @@ def empty_pack(run: Run) -> Iterator[Outcome]:
     ## What it checks
 
     A loader over a dataset that is not empty must yield a batch on every rank that reads it, and every batch, row
-    and segment must hold something. After a crash, it also looks among the failing frames' locals for a sampler
-    whose plan is empty.
+    and segment must hold something other than padding, whether tokens come in rows or in one flat pack. After a
+    crash, it also looks among the failing frames' locals for a sampler whose plan is empty.
 
     ## Usual causes
 
@@ -181,17 +214,13 @@ def empty_pack(run: Run) -> Iterator[Outcome]:
 
     Ranks that never open the loader, such as pipeline stages; dispatched batches; filler rows; a pack's padded tail.
     """
-    batches = run.table("batches", "pass_id", "batch", "rows")
-    findings = [
-        *_planned_nothing(run),
-        *_empty_loaders(run),
-        *_empty_parts(
-            run, batches.filter(rows=0), "batch", "filter the dataset before the loader, not in the collator"
-        ),
-        *_empty_parts(run, _empty_rows(run), "row", "remove samples that have no tokens"),
-        *empty_segments(run),
-    ]
+    hollow = _batches_without_input(run)
+    findings = [*_planned_nothing(run), *_empty_loaders(run), *_empty_segments(run)]
+    findings += _empty_parts(run, hollow, "batch", "nothing", "filter the dataset before the loader, not after it")
+    for scan in scans(run):
+        batches, rows = (own.join(hollow, _BATCH, "anti", maintain_order="left") for own in _without_tokens(scan))
+        findings += _empty_parts(run, batches, "batch", "no token", "do not emit a pack or a batch that got no tokens")
+        findings += _empty_parts(run, rows, "row", "no token", "remove samples that have no tokens")
     yield from findings
-    if not findings and len(batches):
-        fewest = count_of(int(batches["rows"].to_numpy().min()), "row")
-        yield Verified(f"all {count_of(len(batches), 'batch')} hold something, at least {fewest}")
+    if not findings:
+        yield from (_filled(run, loader, scan_of(run, loader)) for loader in used_loaders(run))

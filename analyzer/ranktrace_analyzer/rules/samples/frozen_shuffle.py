@@ -2,22 +2,25 @@ import dataclasses
 import itertools
 from collections.abc import Iterator
 
-from ranktrace_analyzer.derived.loaders.epochs import Epoch, used_loaders
-from ranktrace_analyzer.derived.loaders.samplers import claims_of
+from ranktrace_analyzer.derived.loaders.epochs import Epoch, Loader, training_loaders, used_loaders
+from ranktrace_analyzer.derived.loaders.samplers import sampling_of
+from ranktrace_analyzer.derived.samples.identity import across_epochs, doubt_about
 from ranktrace_analyzer.derived.samples.orders import same_order
-from ranktrace_analyzer.findings.outcomes import Finding, Outcome, Skipped, Verified
+from ranktrace_analyzer.findings.outcomes import NEEDS_VALUES, Finding, Inapplicable, Outcome, Skipped, Verified
 from ranktrace_analyzer.findings.wording import count_of, name_numbers
 from ranktrace_analyzer.reading.run import Run
-from ranktrace_analyzer.rules import rule
-from ranktrace_analyzer.rules.samples.tables import first_samples
+from ranktrace_analyzer.rules.rule import rule
+from ranktrace_analyzer.rules.samples.tables import first_samples, unmatchable
 
 
 def _are_successive(run: Run, earlier: Epoch, later: Epoch) -> bool:
     """Whether these are two epochs of one training, and not a trial run, a resume or another model's training."""
     one, other = earlier.first, later.first
-    if one.models and other.models and not one.models & other.models or claims_of(run, later).resumed:
+    if (one.models and other.models and not one.models & other.models) or sampling_of(run, later).resumed:
         return False
-    return one.finished and (other.finished or other.batches > 1) or one.batches == other.batches > 1
+    if one.finished:
+        return other.finished or other.batches > 1
+    return one.batches == other.batches > 1  # epochs of a fixed number of steps
 
 
 def _is_cycled(run: Run, earlier: Epoch, later: Epoch) -> bool:
@@ -34,13 +37,18 @@ def _finding(run: Run, frozen: list[tuple[Epoch, Epoch]]) -> Finding:
     earlier, later = frozen[0]
     streak = [earlier.number]
     for one, other in frozen:
-        streak += [other.number] * (one.number == streak[-1])
+        if one.number == streak[-1]:
+            streak.append(other.number)
     loader, rank, stuck = later.loader, later.first.rank, earlier.first.setting("epoch")
     is_stuck = stuck is not None and stuck == later.first.setting("epoch")
-    owner = "dataset" if later.first.info["stream"] else "sampler"
-    notes = [f"the {owner}'s epoch stayed at {stuck}"] * is_stuck
+    owner = "dataset" if later.first.info.stream else "sampler"
+    notes, help = [], "seed only once, and not at the start of each epoch"
+    if is_stuck:
+        notes, help = [f"the {owner}'s epoch stayed at {stuck}"], f"call `{owner}.set_epoch(epoch)` before each epoch"
+    elif stuck is not None:
+        help = f"the {owner}'s epoch advances: see that its shuffle uses it, also in persistent workers"
     if more := len(frozen) + 1 - len(streak):
-        notes.append(f"the order repeats at {count_of(more, 'later turn')} of the epoch too")
+        notes.append(f"the order repeats at {count_of(more, 'later change')} of epoch too")
     return Finding(
         f"{name_numbers('epoch', streak)} have the same order, though shuffling was asked for",
         severity="error" if is_stuck else "warning",
@@ -50,9 +58,40 @@ def _finding(run: Run, frozen: list[tuple[Epoch, Epoch]]) -> Finding:
         where=f"{loader.site}, {loader.name} loader, rank {rank}",
         evidence=[first_samples(run, {each.label: (each, rank) for each in (earlier, later)})],
         notes=notes,
-        help=f"call `{owner}.set_epoch(epoch)` before each epoch, and seed only once",
+        help=help,
         follows=("resume-replay",),
     )
+
+
+def _judge(run: Run, loader: Loader) -> Iterator[Outcome]:
+    name = loader.name
+    pairs = [pair for pair in itertools.pairwise(loader.epochs) if _are_successive(run, *pair)]
+    if not pairs:
+        yield Inapplicable(f"the {name} loader has no two successive epochs", name)
+        return
+    verdicts = [(pair, same_order(run, pair[0], run, pair[1])) for pair in pairs]
+    frozen = [pair for pair, same in verdicts if same]
+    if frozen and not all(epoch.first.shuffles for pair in frozen for epoch in pair):
+        if sampling_of(run, loader.epochs[0]).custom:
+            yield Skipped(f"the {name} order repeats, and nothing shows whether it was meant to be shuffled", name)
+        else:
+            yield Inapplicable(f"the {name} loader was not asked to shuffle", name)
+        return
+    if uncycled := [pair for pair in frozen if not _is_cycled(run, *pair)]:
+        yield _finding(run, uncycled)
+        return
+    if frozen:
+        cycled = ["it repeats only while it is cycled inside an epoch of a longer loader"]
+        yield dataclasses.replace(_finding(run, frozen), severity="note", notes=cycled, help="")
+    identity = across_epochs(run, loader.epochs[0], run)
+    if identity and (doubt := doubt_about(run, loader.epochs[0], identity)):
+        yield unmatchable(run, loader, doubt)
+    elif changed := sum(same is False for _, same in verdicts):
+        yield Verified(f"the order changed at {count_of(changed, 'change')} of epoch", name, changed, len(pairs))
+    elif identity is None:
+        yield Skipped(NEEDS_VALUES, name)
+    else:
+        yield Skipped(f"the {name} epochs are so short that one order may come twice by chance", name)
 
 
 @rule
@@ -78,19 +117,5 @@ def frozen_shuffle(run: Run) -> Iterator[Outcome]:
     Evaluation; loaders that do not shuffle; a peek or a trial run; passes without gradients; a new model that is
     trained in the same order. A short loader that is cycled inside an epoch of a longer one gets only a note.
     """
-    judged = False
-    for loader in used_loaders(run):
-        shuffled = [epoch for epoch in loader.epochs if epoch.phase == "train" and epoch.first.shuffles]
-        pairs = [pair for pair in itertools.pairwise(shuffled) if _are_successive(run, *pair)]
-        verdicts = [(pair, same_order(run, pair[0], run, pair[1])) for pair in pairs]
-        frozen = [pair for pair, same in verdicts if same]
-        if uncycled := [pair for pair in frozen if not _is_cycled(run, *pair)]:
-            yield _finding(run, uncycled)
-        elif frozen:
-            cycled = ["it repeats only while it is cycled inside an epoch of a longer loader"]
-            yield dataclasses.replace(_finding(run, frozen), severity="note", notes=cycled, help="")
-        if (changed := sum(same is False for _, same in verdicts)) and not uncycled:
-            yield Verified(f"the {loader.name} order changed at {count_of(changed, 'turn')} of the epoch")
-        judged |= bool(uncycled or changed)
-    if not judged:
-        yield Skipped("needs two shuffled training epochs of some length")
+    for loader in training_loaders(run):
+        yield from _judge(run, loader)

@@ -2,13 +2,14 @@ from collections.abc import Iterator
 
 import polars as pl
 
-from ranktrace_analyzer.derived.loaders.epochs import Epoch, used_loaders
+from ranktrace_analyzer.derived.loaders.epochs import Epoch, Loader, used_loaders
 from ranktrace_analyzer.derived.loaders.layout import Layout, layout_of
 from ranktrace_analyzer.derived.samples.deliveries import deliveries, has_indices, place_of
-from ranktrace_analyzer.findings.outcomes import Finding, Outcome, Skipped, Verified
+from ranktrace_analyzer.derived.samples.identity import BY_CONTENT, doubt_about
+from ranktrace_analyzer.findings.outcomes import Finding, Inapplicable, Outcome, Skipped, Verified
 from ranktrace_analyzer.findings.wording import count_of, name_ranks
 from ranktrace_analyzer.reading.run import Run
-from ranktrace_analyzer.rules import rule
+from ranktrace_analyzer.rules.rule import rule
 from ranktrace_analyzer.rules.samples.tables import first_samples_by_rank
 
 
@@ -23,8 +24,10 @@ def _batches_are_replaced(run: Run, epoch: Epoch, layout: Layout, rank: int) -> 
 def _compare(run: Run, epoch: Epoch, layout: Layout) -> tuple[Finding | None, int]:
     """The first mismatch, and how many batches were compared."""
     indexed, alike = has_indices(run, epoch), not layout.slices_sequences and not layout.has_stages
-    columns = ["sample"] * indexed + ["content"] * alike
-    if not columns or not (indexed or run.has_values):
+    columns = ["sample"] if indexed else []
+    if alike and (indexed or (run.has_values and doubt_about(run, epoch, BY_CONTENT) != "unreadable")):
+        columns.append("content")
+    if not columns:
         return None, 0
     batches = (
         deliveries(run, epoch, "batch", "slot", *columns)
@@ -58,6 +61,28 @@ def _compare(run: Run, epoch: Epoch, layout: Layout) -> tuple[Finding | None, in
     return None, len(batches)
 
 
+def _judge(run: Run, loader: Loader) -> Outcome:
+    name, compared, total = loader.name, 0, 0
+    for epoch in loader.epochs:
+        layout = layout_of(run, epoch)
+        groups = [group for group in layout.groups(epoch.ranks) if len(group) > 1]
+        if groups:
+            finding, count = _compare(run, epoch, layout)
+            if finding:
+                return finding
+            compared += count
+            total += sum(max(epoch.passes[rank].batches for rank in group) for group in groups)
+    if compared:
+        return Verified(
+            f"model-parallel peers got the same samples in {count_of(compared, 'batch')}", name, compared, total
+        )
+    if total:
+        return Skipped(
+            f"the peers' {name} batches are broadcast, sliced or unreadable, so they were not compared", name
+        )
+    return Inapplicable("no model-parallel peers were seen", name)
+
+
 @rule
 def peer_batch_mismatch(run: Run) -> Iterator[Outcome]:
     """Ranks that hold parts of one model were given different batches.
@@ -80,24 +105,4 @@ def peer_batch_mismatch(run: Run) -> Iterator[Outcome]:
 
     A broadcast that replaces the batch; context-parallel slices of one row.
     """
-    has_peers = False
-    for loader in used_loaders(run):
-        compared = 0
-        for epoch in loader.epochs:
-            layout = layout_of(run, epoch)
-            if len(layout.groups(epoch.ranks)) < len(epoch.ranks):
-                has_peers = True
-                finding, count = _compare(run, epoch, layout)
-                compared += count
-                if finding:
-                    yield finding
-                    break
-        else:
-            if compared:
-                yield Verified(f"model-parallel peers got the same samples in all {compared:,} {loader.name} batches")
-            elif has_peers:
-                yield Skipped(f"the peers' {loader.name} batches are broadcast or sliced, so they need not agree")
-    if not has_peers:
-        yield Skipped(
-            "needs more than one rank" if run.world == 1 else "no model-parallel peers seen; --layout names any"
-        )
+    yield from (_judge(run, loader) for loader in used_loaders(run))

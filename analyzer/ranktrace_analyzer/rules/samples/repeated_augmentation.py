@@ -2,13 +2,14 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ranktrace_analyzer.derived.loaders.epochs import Epoch, epoch_of_pass
+from ranktrace.format.events import RandomStates
+from ranktrace_analyzer.derived.loaders.epochs import Epoch, epoch_of_pass, training_loaders
 from ranktrace_analyzer.derived.loaders.layout import layout_of
-from ranktrace_analyzer.derived.loaders.samplers import claims_of
-from ranktrace_analyzer.findings.outcomes import Finding, Outcome, Severity, Skipped, Verified
+from ranktrace_analyzer.derived.loaders.samplers import sampling_of
+from ranktrace_analyzer.findings.outcomes import Finding, Inapplicable, Outcome, Severity, Verified
 from ranktrace_analyzer.findings.wording import count_of, name_numbers, name_ranks
 from ranktrace_analyzer.reading.run import Run
-from ranktrace_analyzer.rules import rule
+from ranktrace_analyzer.rules.rule import rule
 
 _GLOBAL = {"torch": "torch's generator", "numpy": "numpy's global generator", "random": "Python's `random`"}
 _FROM_WORKER = "seed it in `worker_init_fn` from `torch.utils.data.get_worker_info().seed`, which changes each epoch"
@@ -23,13 +24,13 @@ class _Start(NamedTuple):
 def _starts(run: Run) -> dict[tuple[str, int], list[_Start]]:
     """Who began fetching from each state of each generator that fetching moves."""
     found = defaultdict(list)
-    for event in run.events("random"):
-        epoch = epoch_of_pass(run).get((event["rank"], event["pass_id"]))
+    for event in run.all(RandomStates):
+        epoch = epoch_of_pass(run).get((event.rank, event.pass_id))
         # A stream's workers rightly share the state that shuffles its shards.
-        if epoch and epoch.phase == "train" and not epoch.first.info["stream"]:
-            for name, (state, moved) in event["generators"].items():
+        if epoch and epoch.phase == "train" and not epoch.first.info.stream:
+            for name, (state, moved) in event.generators.items():
                 if moved:
-                    found[name, state].append(_Start(epoch, event["rank"], event["worker"]))
+                    found[name, state].append(_Start(epoch, event.rank, event.worker))
     return found
 
 
@@ -46,7 +47,7 @@ def _describe(run: Run, starts: list[_Start]) -> tuple[str, Severity, str] | Non
         if start.epoch.loader is first.epoch.loader
         and start.epoch.passes[first.rank].models == models
         and (start.epoch.first.batches > 1 or start.epoch.finished)
-        and not claims_of(run, start.epoch).resumed
+        and not sampling_of(run, start.epoch).resumed
     }
     if len(epochs) > 1:
         help = _FROM_WORKER if first.worker >= 0 else "seed once, before the first epoch"
@@ -91,7 +92,13 @@ def repeated_augmentation(run: Run) -> Iterator[Outcome]:
             finding = findings.setdefault((loader.name, name if severity != "note" else "", severity), new)
             finding.ranks = sorted({*finding.ranks, *(start.rank for start in own)})
     yield from findings.values()
-    if not starts:
-        yield Skipped("fetching from an indexed training set moved no random generator")
-    elif all(finding.severity == "note" for finding in findings.values()):
-        yield Verified(f"{count_of(len(starts), 'random state')} began a fetch, none in two workers or epochs")
+    for loader in training_loaders(run):
+        own = [start for each in starts.values() for start in each if start.epoch.loader is loader]
+        fetchers = {(start.epoch, start.rank, start.worker) for start in own}
+        if not own:
+            yield Inapplicable(f"fetching by index moved no random generator of the {loader.name} loader", loader.name)
+        elif len(fetchers) == len({start.rank for start in own}):
+            yield Inapplicable(f"each rank read the {loader.name} loader once, in one process", loader.name)
+        else:
+            statement = f"{count_of(len(own), 'random state')} began a fetch, none in two workers or whole epochs"
+            yield Verified(statement, loader.name, len(own), len(own))

@@ -1,87 +1,131 @@
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import polars as pl
 
-from ranktrace_analyzer.derived.loaders.epochs import Epoch
-from ranktrace_analyzer.derived.loaders.samplers import claims_of
-from ranktrace_analyzer.derived.samples.deliveries import deliveries
-from ranktrace_analyzer.derived.samples.orders import identity_column, same_order
+from ranktrace.format.events import StateLoaded
+from ranktrace_analyzer.derived.loaders.epochs import Epoch, training_loaders
+from ranktrace_analyzer.derived.loaders.passes import Pass
+from ranktrace_analyzer.derived.loaders.samplers import sampling_of
+from ranktrace_analyzer.derived.samples.identity import BY_INDEX, across_epochs, doubt_about, keyed
+from ranktrace_analyzer.derived.samples.orders import same_order
 from ranktrace_analyzer.derived.samples.resumes import Checkpoint, find_resumes, thrown_away
 from ranktrace_analyzer.findings.evidence import Table
-from ranktrace_analyzer.findings.outcomes import Finding, Outcome, Skipped, Verified
+from ranktrace_analyzer.findings.outcomes import Finding, Inapplicable, Outcome, Skipped, Verified
 from ranktrace_analyzer.findings.wording import count_of
 from ranktrace_analyzer.reading.run import Run
-from ranktrace_analyzer.rules import rule
-from ranktrace_analyzer.rules.samples.tables import SHOWN_SAMPLES, sample_names
+from ranktrace_analyzer.rules.rule import rule
+from ranktrace_analyzer.rules.samples.tables import SHOWN_SAMPLES, sample_names, unmatchable
 
-_SAVE_THE_PLACE = (
-    "save the loader's place with the model: use `StatefulDataLoader`, or restore the epoch with `set_epoch` and skip "
-    "exactly the batches that were used"
-)
+
+class _Sizes(NamedTuple):
+    """Distinct samples, and the deliveries after the resume."""
+
+    before: int
+    after: int
+    again: int
+    deliveries: int
+
+
+def _advice(run: Run) -> str:
+    if any(restore.loader for restore in run.all(StateLoaded)):
+        return "save the loader's state at the same step as the model, and load it into a loader that is built alike"
+    return "save the loader's place with the model, and on a resume restore the epoch and skip exactly the used batches"
 
 
 def _after_whole_epoch(run: Run, epoch: Epoch, checkpoint: Checkpoint) -> Outcome:
-    earlier = checkpoint.epoch.loader.epochs[: checkpoint.epoch.number]
-    if epoch.first.shuffles:
-        for each in earlier:
-            if not thrown_away(run, epoch.first) and same_order(checkpoint.run, each, run, epoch):
-                message = f"after the resume, training repeats the order of {each.label} before the checkpoint"
-                return Finding(message, "warning", help="restore the epoch number, and pass it to `set_epoch`")
-    return Verified(f"the resume began a new epoch after {checkpoint.epoch.label}")
+    name, earlier = epoch.loader.name, checkpoint.epoch.loader.epochs[: checkpoint.epoch.number]
+    if thrown_away(run, epoch.first) or _skipped_batches(epoch.first):
+        return Skipped("the checkpoint ends an epoch and the resume passes over batches, as from another one", name)
+    orders = [same_order(checkpoint.run, each, run, epoch) for each in earlier]
+    if epoch.first.shuffles and True in orders:
+        message = (
+            f"after the resume, training repeats the order of {earlier[orders.index(True)].label} before the checkpoint"
+        )
+        return Finding(message, "warning", help="restore the epoch number, and pass it to `set_epoch`")
+    if epoch.first.shuffles and None in orders:
+        return Skipped("the resumed epoch's order cannot be told from those before the checkpoint", name)
+    statement = f"the checkpoint ends {checkpoint.epoch.label}, and the resume began an epoch at its first batch"
+    return Verified(statement, name, len(earlier), len(earlier))
+
+
+def _skipped_batches(each: Pass) -> int:
+    return each.info.skipped or each.setting("skip_batches") or 0
+
+
+def _replays(run: Run, epoch: Epoch, checkpoint: Checkpoint, by_index: bool, sizes: _Sizes) -> bool:
+    sampling = sampling_of(run, epoch)
+    if sampling.replaces or sampling.repeats:
+        return not thrown_away(run, epoch.first) and bool(same_order(checkpoint.run, checkpoint.epoch, run, epoch))
+    if not by_index:  # a stream has duplicates of its own
+        return sizes.again >= max(2, min(sizes.before, sizes.after) / 2)
+    padding = sampling.padding_budget if epoch.first.finished else 0
+    is_all_again = sizes.again == sizes.before > 0 and sizes.deliveries > padding + sizes.before
+    return sizes.again > padding or is_all_again
+
+
+def _lost(run: Run, epoch: Epoch, checkpoint: Checkpoint, by_index: bool, sizes: _Sizes) -> int:
+    """How many samples the resume passed over that had not been trained on, as far as that shows."""
+    sampling, saved, resumed = sampling_of(run, epoch), checkpoint.epoch.first, epoch.first
+    is_whole = epoch.finished and not _skipped_batches(saved) and not checkpoint.run.doubts
+    if is_whole and by_index and not (sampling.replaces or sampling.repeats or sampling.subsamples):
+        lost = (epoch.length or 0) - sizes.before - sizes.after + sizes.again
+        return lost if lost > sampling.drop_budget else 0
+    # A loader that restored its own state may count the batches that it replayed to itself twice.
+    if not _is_shaped_alike(epoch, checkpoint) or any(restore.loader for restore in run.all(StateLoaded)):
+        return 0
+    extra = thrown_away(run, resumed) + _skipped_batches(resumed) - checkpoint.batches - _skipped_batches(saved)
+    return extra * len(epoch.ranks) * resumed.largest_batch
+
+
+def _is_shaped_alike(epoch: Epoch, checkpoint: Checkpoint) -> bool:
+    shapes = {(len(each.ranks), each.first.info.batch_size) for each in (epoch, checkpoint.epoch)}
+    return len(shapes) == 1
 
 
 def _judge(run: Run, epoch: Epoch, checkpoint: Checkpoint) -> Outcome:
     if checkpoint.ends_epoch:
         return _after_whole_epoch(run, epoch, checkpoint)
-    column, claims = identity_column(run, epoch, checkpoint.run), claims_of(run, epoch)
-    if column is None:
-        return Skipped("these samples have no indices, and a bundle lacks their contents; check the two traces")
+    name, identity = epoch.loader.name, across_epochs(run, epoch, checkpoint.run)
+    if identity is None:
+        reason = "the resumed samples have no indices, and the two runs' contents do not compare"
+        return Skipped(reason, name, "check the two trace folders")
     columns, unused = ("batch", "sample", "content"), thrown_away(run, epoch.first)
-    before = deliveries(checkpoint.run, checkpoint.epoch, *columns).filter(pl.col("batch") < checkpoint.batches)
-    after = deliveries(run, epoch, *columns).filter(pl.col("batch") >= unused)
-    seen, going_on = before[column].unique(), after[column].unique()
-    again = going_on.filter(going_on.is_in(seen.implode()))
-    if claims.replaces or claims.repeats:
-        replays = not unused and same_order(checkpoint.run, checkpoint.epoch, run, epoch)
-    elif column == "content":  # a stream has duplicates of its own
-        replays = len(again) >= max(2, min(len(seen), len(going_on)) / 2)
-    else:
-        padding = claims.padding_budget if epoch.first.finished else 0
-        replays = len(again) > padding or len(again) == len(seen) > 0 and len(after) > padding + len(seen)
+    before = keyed(checkpoint.run, checkpoint.epoch, identity, *columns).filter(pl.col("batch") < checkpoint.batches)
+    resumed = keyed(run, epoch, identity, *columns)
+    after = resumed.filter(pl.col("batch") >= unused)
+    seen = before["key"].unique()
+    again = after.filter(pl.col("key").is_in(seen.implode()), pl.col("key") != 0).unique("key")
+    sizes, by_index = _Sizes(len(seen), after["key"].n_unique(), len(again), len(after)), identity is BY_INDEX
     place = f"the checkpoint ({count_of(checkpoint.batches, 'batch')} into {checkpoint.epoch.label})"
-    if replays:
+    if _replays(run, epoch, checkpoint, by_index, sizes):
         letters: dict[int, str] = {}
-        frames = {"before the checkpoint": before, "after the resume": after}
-        rank = epoch.first.rank
+        frames, rank = {"before the checkpoint": before, "after the resume": after}, epoch.first.rank
         rows = {
             label: sample_names(own.filter(rank=rank).head(SHOWN_SAMPLES), letters) for label, own in frames.items()
         }
         return Finding(
             f"after the resume, {count_of(len(again), 'sample')} from before {place} are trained on again",
-            samples=again if column == "sample" else [],
+            samples=again["sample"],
             count=len(again),
             evidence=[Table(rows, caption=f"(rank {rank})")],
-            help=_SAVE_THE_PLACE,
+            help=_advice(run),
         )
-    saved, resumed = checkpoint.epoch.first, epoch.first
-    done = checkpoint.batches + (saved.info.get("skipped") or saved.setting("skip_batches") or 0)
-    passed = unused + (resumed.info.get("skipped") or resumed.setting("skip_batches") or 0)
-    same_shape = (len(epoch.ranks), resumed.info["batch_size"]) == (
-        len(checkpoint.epoch.ranks),
-        saved.info["batch_size"],
-    )
-    # A loader that restored its own state may count the batches that it replayed to itself twice.
-    is_counted = same_shape and not any(event["loader"] for event in run.events("restore"))
-    lost = (passed - done) * len(epoch.ranks) * resumed.largest_batch if is_counted else 0
-    is_whole = epoch.finished and done == checkpoint.batches and not checkpoint.run.doubts
-    if is_whole and column == "sample" and not (claims.replaces or claims.repeats or claims.subsamples):
-        lost = (epoch.length or 0) - len(seen) - len(going_on) + len(again)
-        lost *= lost > claims.drop_budget
-    if lost > 0:
-        skipped = deliveries(run, epoch, *columns).filter(pl.col("batch").is_between(done, unused, "left"))["sample"]
+    if (lost := _lost(run, epoch, checkpoint, by_index, sizes)) > 0:
+        done = checkpoint.batches + _skipped_batches(checkpoint.epoch.first)
+        skipped = resumed.filter(pl.col("batch").is_between(done, unused, "left"))["sample"]
         message = f"the resume skips {count_of(lost, 'sample')} that were not trained on before {place}"
-        return Finding(message, samples=skipped if same_shape else [], count=lost, help=_SAVE_THE_PLACE)
-    return Verified(f"the resume went on from {place}, and repeated none of its {count_of(len(seen), 'sample')}")
+        samples = skipped if _is_shaped_alike(epoch, checkpoint) else skipped.clear()
+        return Finding(message, samples=samples, count=lost, help=_advice(run))
+    if doubt := doubt_about(run, epoch, identity):
+        return unmatchable(run, epoch.loader, doubt)
+    repeated = f"{len(again):,}" if len(again) and by_index else "none"
+    if not by_index:
+        repeated = "under half"
+    statement = (
+        f"the resume did not start over from {place}: {repeated} of its {count_of(len(seen), 'sample')} came again"
+    )
+    return Verified(statement, name, len(after), len(after))
 
 
 @rule
@@ -115,8 +159,9 @@ def resume_replay(run: Run) -> Iterator[Outcome]:
         outcome = next((each for each in outcomes if not isinstance(each, Finding)), outcomes[0] if outcomes else None)
         if isinstance(outcome, Finding):
             outcome.ranks, outcome.dataset, outcome.where = epoch.ranks, epoch.loader.name, epoch.where
-        yield outcome or Skipped(
-            "state was loaded, but not saved in this trace; if it is a resume, use `check --after`"
-        )
-    if not resumes:
-        yield Skipped("the run did not resume")
+        reason = "state was loaded that this trace did not save"
+        yield outcome or Skipped(reason, epoch.loader.name, "if it is a resume, name the earlier trace with --after")
+    resumed = {epoch.loader for epoch, _ in resumes}
+    for loader in training_loaders(run):
+        if loader not in resumed:
+            yield Inapplicable("no resume was seen", loader.name)

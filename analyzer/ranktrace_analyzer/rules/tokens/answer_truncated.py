@@ -1,65 +1,88 @@
 from collections.abc import Iterator
 
-from ranktrace_analyzer.derived.tokens.scanned import Scan, shows
-from ranktrace_analyzer.derived.tokens.signs import Sign
-from ranktrace_analyzer.findings.outcomes import Outcome, Verified
+from ranktrace_analyzer.derived.tokens import shapes
+from ranktrace_analyzer.derived.tokens.scanned import Scan
+from ranktrace_analyzer.derived.tokens.signs import Sign, shows
+from ranktrace_analyzer.findings.outcomes import Outcome
 from ranktrace_analyzer.findings.wording import count_of
 from ranktrace_analyzer.reading.run import Run
-from ranktrace_analyzer.rules import rule
-from ranktrace_analyzer.rules.tokens.faulty_rows import (
-    NO_TOKENIZER,
-    Offenders,
-    how_many,
-    of_loader,
-    readable,
+from ranktrace_analyzer.rules.rule import rule
+from ranktrace_analyzer.rules.tokens.faulty_rows import FaultyRows, how_many
+from ranktrace_analyzer.rules.tokens.judging import (
+    inapplicable,
+    judge_scans,
     skipped,
-    unread,
+    verified,
+    without_labels,
+    without_tokenizer,
 )
 
-_MANY = 0.1  # of the samples; a few long replies are cut in most datasets
+MANY_CUT = 0.1  # of the samples; a few long replies are cut in most datasets
+_ADVICE = "raise the length limit, cut the prompt instead of the reply, or drop samples that do not fit"
 
 
-def _check(run: Run, scan: Scan) -> Iterator[Outcome]:
-    cut_sign = (
-        Sign.OPEN_REPLY
-        if scan.sums["turns"]
-        else Sign.OPEN_TEXT
-        if scan.labelling.convention == "seq2seq"
-        else Sign.OPEN_COMPLETION
-    )
+def _sign_of_a_cut(scan: Scan) -> Sign:
+    if scan.counts.turns:
+        return shapes.OPEN_REPLY
+    return shapes.OPEN_TEXT if scan.labelling.convention == "seq2seq" else shapes.OPEN_COMPLETION
+
+
+def _cut_replies(run: Run, scan: Scan) -> Iterator[Outcome]:
+    cut_sign = _sign_of_a_cut(scan)
     # A sample that is left with no target is a case of masked-labels.
-    rows = scan.showing(Sign.NO_REPLY, cut_sign).filter(scan.capped, ~shows(Sign.NO_TARGET, Sign.NO_TARGET_AT_EDGE))
-    if len(scan.showing(cut_sign).filter(~scan.capped)) > len(rows):  # shorter ones lack their stop tokens too
-        rows = rows.filter(shows(Sign.NO_REPLY))
-    unreached, cut = (Offenders(run, scan, rows.filter(shows(each))) for each in (Sign.NO_REPLY, cut_sign))
+    has_target = ~shows(shapes.NO_TARGET, shapes.NO_TARGET_AT_EDGE)
+    rows = scan.showing(shapes.NO_REPLY, cut_sign).filter(scan.at_limit, has_target)
+    lacks_stops = len(scan.showing(cut_sign).filter(~scan.at_limit)) > len(rows)
+    if lacks_stops:
+        rows = rows.filter(shows(shapes.NO_REPLY))
+    unreached, cut = (FaultyRows(run, scan, rows.filter(shows(each))) for each in (shapes.NO_REPLY, cut_sign))
     limit = f"the limit of {count_of(scan.cut_length, 'token')}"
-    advice = "raise the length limit, cut the prompt instead of the reply, or drop samples that do not fit"
-    many = len(cut.rows) > 1 and len(cut.rows) > _MANY * scan.sums["labelled rows"]
-    loses_all = len(scan.showing(Sign.NO_TARGET).filter(scan.capped)) > 0
+    are_many = len(cut.rows) > 1 and len(cut.rows) > MANY_CUT * scan.counts.labelled_rows
+    loses_all = len(scan.showing(shapes.NO_TARGET).filter(scan.at_limit)) > 0
     if unreached:
-        offenders = Offenders(run, scan, rows)
-        yield offenders.finding(
+        yield FaultyRows(run, scan, rows).finding(
             f"{unreached.subject('is', 'are')} cut at {limit} before any reply",
-            unreached.excerpt("it ends here, with no reply", Sign.NO_REPLY),
+            unreached.excerpt("it ends here, with no reply", shapes.NO_REPLY),
             severity="warning",
             notes=[f"{cut.subject('loses', 'lose')} the end of a reply"] if cut else [],
-            help=advice,
+            help=_ADVICE,
         )
-    elif cut:
+        return
+    if cut:
+        causes = ("identical-pair", "pack-boundary")
         yield cut.finding(
             f"{cut.subject('loses', 'lose')} the end of a reply at {limit}",
             cut.excerpt("it ends here, with no stop token", cut_sign),
-            severity="warning" if many else "note",
+            severity="warning" if are_many else "note",
             notes=["the model never sees these replies end"],
-            follows=("identical-pair", "pack-boundary", *["masked-labels"] * loses_all),
-            help=advice,
+            follows=(*causes, "masked-labels") if loses_all else causes,
+            help=_ADVICE,
         )
-    if not unreached and not many and not loses_all:
+    if loses_all:
+        yield skipped(scan, "has samples with no target, which a length limit may have caused")
+    elif lacks_stops:
+        yield skipped(scan, "ends replies with no stop token at any length, so a cut one looks like the rest")
+    elif not are_many:
         but = f", but for {cut.count:,}" if cut else ""
-        yield Verified(
-            f"no reply is cut short in {how_many(run, scan)} of up to {count_of(scan.cap, 'token')}{but}"
-            + of_loader(run, scan)
+        yield verified(
+            scan, f"no reply is cut short in {how_many(run, scan)} of up to {count_of(scan.longest, 'token')}{but}"
         )
+
+
+def _judge(run: Run, scan: Scan) -> Iterator[Outcome]:
+    has_replies = scan.counts.turns or scan.counts.prompted or scan.labelling.convention == "seq2seq"
+    if not scan.labelling.generative:
+        yield without_labels(scan)
+    elif scan.prompts_only or not has_replies:
+        yield inapplicable(scan, "has no replies after prompts")
+    elif scan.chunked:
+        yield inapplicable(scan, "delivers chunks of one size, which cut samples on purpose")
+    elif not scan.stops_known and not scan.counts.turns:
+        yield without_tokenizer(scan)
+    elif not scan.shows_cuts:
+        yield skipped(scan, "has rows of one length and no stop token, so a cut one looks like the rest")
+    else:
+        yield from _cut_replies(run, scan)
 
 
 @rule
@@ -85,13 +108,4 @@ def answer_truncated(run: Run) -> Iterator[Outcome]:
     Chunks of one size cut from a stream; documents with loss on everything; a long chat that is cut in a later
     question; samples that just fit. A sample that is left with no target is reported by `masked-labels`.
     """
-    yield from unread(run)
-    for scan in readable(run):
-        if not scan.labelling.generative or scan.prompts_only:
-            yield skipped(scan, "has no labels that ask for generated text")
-        elif scan.chunked:
-            yield skipped(scan, "delivers chunks of one size, which cut samples on purpose")
-        elif not scan.sums["turns"] and not scan.stops_known:
-            yield skipped(scan, NO_TOKENIZER)
-        else:
-            yield from _check(run, scan)
+    return judge_scans(run, _judge, reads_ids=True, reads_labels=True)

@@ -1,27 +1,32 @@
 from collections.abc import Iterator
 
-from ranktrace_analyzer.derived.tokens.signs import Sign
-from ranktrace_analyzer.findings.outcomes import Outcome, Verified
+from ranktrace_analyzer.derived.tokens.scanned import Scan
+from ranktrace_analyzer.derived.tokens.signs import Block, Found, Marks, Sign, detector
+from ranktrace_analyzer.derived.tokens.vocabulary import Vocabulary
+from ranktrace_analyzer.findings.outcomes import Outcome
 from ranktrace_analyzer.reading.run import Run
-from ranktrace_analyzer.rules import rule
-from ranktrace_analyzer.rules.tokens.faulty_rows import (
-    NO_TOKENIZER,
-    Offenders,
-    how_many,
-    of_loader,
+from ranktrace_analyzer.rules.rule import rule
+from ranktrace_analyzer.rules.tokens.faulty_rows import FaultyRows, how_many
+from ranktrace_analyzer.rules.tokens.judging import (
+    inapplicable,
+    judge_scans,
     once_for_all_loaders,
-    readable,
-    skipped,
-    unread,
+    verified,
+    without_tokenizer,
 )
 
+TWO_STARTS, TWO_STOPS = Sign(), Sign()
+OPENED_ROWS = 0.9  # with no tokenizer, a model's BOS is believed only if this many of the rows start with it
+
 _FAULTS = {
-    Sign.TWO_STARTS: (
+    TWO_STARTS: (
+        "start",
         ("starts", "start"),
         "with {} twice",
         "the template writes it and the tokenizer adds it again: tokenize with add_special_tokens=False",
     ),
-    Sign.TWO_STOPS: (
+    TWO_STOPS: (
+        "stop",
         ("has", "have"),
         "a reply that ends with {} twice",
         "the template closes each reply itself: remove the token from the replies' text, and do not append it",
@@ -29,8 +34,52 @@ _FAULTS = {
 }
 
 
+def _has_own_bos(vocabulary: Vocabulary) -> bool:
+    return vocabulary.bos not in (None, vocabulary.eos, vocabulary.pad)
+
+
+@detector
+def _doubles(block: Block) -> Found:
+    rows, turns, marks, bos = block.rows, block.turns, block.rows.landmarks, block.rows.vocabulary.bos
+    if not rows.has_tokens:
+        return
+    if _has_own_bos(rows.vocabulary):
+        starts = rows.segment_start[rows.segment_end - rows.segment_start > 2]
+        starts = starts[(marks.at(starts) == bos) & (marks.at(starts + 1) == bos)]
+        yield Marks(TWO_STARTS, starts, starts + 2)
+    closed = turns.replies[turns.closed[turns.replies]]
+    stops = turns.end[closed]
+    twice = (marks.at(stops) == marks.at(stops + 1)) & (stops + 1 < turns.limit[closed])
+    stops, limits = stops[twice], turns.limit[closed[twice]]
+    # More than two are padding, and a token that also begins samples may be beginning the next.
+    is_pair = (marks.at(stops + 2) != marks.at(stops)) | (stops + 2 == limits)
+    stops = stops[is_pair & (marks.at(stops) != bos)]
+    yield Marks(TWO_STOPS, stops, stops + 2)
+
+
+def _judge(run: Run, scan: Scan) -> Iterator[Outcome]:
+    counts = scan.counts
+    if not (counts.turns or scan.fits_tokenizer or counts.opened >= OPENED_ROWS * counts.rows):
+        yield without_tokenizer(scan)
+        return
+    for sign, (kind, verbs, text, advice) in _FAULTS.items():
+        if faulty := FaultyRows(run, scan, scan.showing(sign)):
+            start, _ = faulty.marked(sign) or (0, 0)
+            token = scan.vocabulary.text_of(int(faulty.witness_rows.landmarks.tokens[start]))
+            message = f"{faulty.subject(*verbs)} {text.format(token)}"
+            yield faulty.finding(message, faulty.excerpt("twice", sign), severity="warning", help=advice, kind=kind)
+    watched = ["BOS"] if _has_own_bos(scan.vocabulary) else []
+    if counts.turns:
+        watched.append("reply's terminator")
+    if not watched:
+        yield inapplicable(scan, "has no turns, and its tokenizer has no BOS of its own")
+    elif not scan.has(*_FAULTS):
+        yield verified(
+            scan, f"no {' or '.join(watched)} is doubled in {how_many(run, scan)}", counts.rows - counts.unread_rows
+        )
+
+
 @rule
-@once_for_all_loaders
 def doubled_special_token(run: Run) -> Iterator[Outcome]:
     """A sample starts with BOS twice, or a reply ends with its terminator twice.
 
@@ -53,17 +102,4 @@ def doubled_special_token(run: Run) -> Iterator[Outcome]:
     BOS before every turn or document; a tokenizer whose BOS is also EOS or pad; a tokenizer with no BOS; a terminator
     that is followed by a different EOS.
     """
-    yield from unread(run)
-    for scan in readable(run):
-        # With no tokenizer, the model's BOS is believed only if the samples start with it.
-        if not (scan.sums["turns"] or scan.fits_tokenizer or scan.sums["opened"] >= 0.9 * len(scan.rows)):
-            yield skipped(scan, NO_TOKENIZER)
-            continue
-        for each, (verbs, text, advice) in _FAULTS.items():
-            if offenders := Offenders(run, scan, scan.showing(each)):
-                start, _ = offenders.marked(each) or (0, 0)
-                token = scan.vocabulary.text_of(int(offenders.witness_rows.landmarks.tokens[start]))
-                message = f"{offenders.subject(*verbs)} {text.format(token)}"
-                yield offenders.finding(message, offenders.excerpt("twice", each), severity="warning", help=advice)
-        if not len(scan.showing(*_FAULTS)):
-            yield Verified(f"no BOS or terminator is doubled in {how_many(run, scan)}{of_loader(run, scan)}")
+    return once_for_all_loaders(judge_scans(run, _judge, reads_ids=True))

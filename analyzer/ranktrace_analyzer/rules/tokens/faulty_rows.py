@@ -1,7 +1,7 @@
 """Turns the rows at fault into a finding: their samples, and one short witness with the offending tokens marked."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -11,77 +11,29 @@ from ranktrace_analyzer.derived.loaders.epochs import epoch_of_pass
 from ranktrace_analyzer.derived.samples.deliveries import PART_SHIFT, ROOT_INDEX, place_of
 from ranktrace_analyzer.derived.tokens.row_samples import census, with_samples
 from ranktrace_analyzer.derived.tokens.rows import Rows
-from ranktrace_analyzer.derived.tokens.scan import find_signs, scans
-from ranktrace_analyzer.derived.tokens.scanned import KEY, Scan, shows
-from ranktrace_analyzer.derived.tokens.signs import Sign
+from ranktrace_analyzer.derived.tokens.scanned import KEY, Scan
+from ranktrace_analyzer.derived.tokens.signs import Block, Sign, find_signs, shows
 from ranktrace_analyzer.derived.tokens.strips import excerpt, fetch_rows
-from ranktrace_analyzer.derived.tokens.turns import Turns
 from ranktrace_analyzer.findings.evidence import Evidence
-from ranktrace_analyzer.findings.outcomes import MOST_SAMPLES, Finding, Outcome, Skipped
+from ranktrace_analyzer.findings.outcomes import MOST_SAMPLES, Finding
 from ranktrace_analyzer.findings.wording import agree, count_of
 from ranktrace_analyzer.reading.run import Run
-
-NO_ROLES = (
-    "has no turns that a chat template marks; if prompts are joined by hand, name the markers, as in "
-    "`ranktrace record --role user=USER: --role assistant=ASSISTANT:`"
-)
-NO_TOKENIZER = "was not seen to use a transformers tokenizer that fits its ids, so its special tokens are unknown"
-
-Check = Callable[[Run], Iterator[Outcome]]
 
 _PIECE = 1_000_000
 _CANDIDATES = 256  # the witness is the shortest of the first few, which are quick to read again
 
 
+def _total(run: Run, scan: Scan) -> tuple[int, str]:
+    samples = None if scan.counts.unplaced_rows else census(run, scan.loader).samples
+    return (samples, scan.noun) if samples else (scan.counts.rows, "row")
+
+
 def how_many(run: Run, scan: Scan) -> str:
     """`23 samples`, `50 packs`, or `400 rows` where samples have no indices."""
-    samples = None if scan.sums["unplaced"] else census(run, scan.loader).samples
-    return count_of(samples, scan.noun) if samples else count_of(len(scan.rows), "row")
+    return count_of(*_total(run, scan))
 
 
-def of_loader(run: Run, scan: Scan) -> str:
-    """What to put after a statement, where there are several loaders."""
-    return f" ({scan.loader.name} loader)" if len(scans(run)) > 1 else ""
-
-
-def skipped(scan: Scan, reason: str) -> Skipped:
-    return Skipped(f"the {scan.loader.name} loader {reason}")
-
-
-def no_tokens(run: Run) -> Iterator[Skipped]:
-    if not scans(run):
-        yield Skipped("no batch that was trained on or evaluated holds token ids")
-
-
-def unread(run: Run) -> Iterator[Skipped]:
-    """What a rule that reads tokens must leave out."""
-    yield from no_tokens(run)
-    for scan in scans(run):
-        if count := scan.sums["unread"]:
-            yield skipped(scan, f"has {count_of(count, 'row')} past the token cap; record with a larger --token-cap")
-
-
-def readable(run: Run) -> list[Scan]:
-    return [scan for scan in scans(run) if scan.sums["unread"] < len(scan.rows)]
-
-
-def once_for_all_loaders(check: Check) -> Check:
-    """For a fault of the code that loaders share: where it shows again, the first finding gets a note."""
-
-    @functools.wraps(check)
-    def folded(run: Run) -> Iterator[Outcome]:
-        firsts: dict[str, Finding] = {}
-        for outcome in list(check(run)):
-            if isinstance(outcome, Finding) and (first := firsts.setdefault(outcome.help, outcome)) is not outcome:
-                same = outcome.message == first.message
-                first.notes.append(f"so too in the {outcome.dataset} loader" + f": {outcome.message}" * (not same))
-            else:
-                yield outcome
-
-    return folded
-
-
-class Offenders:
+class FaultyRows:
     """Some rows of a scan."""
 
     def __init__(self, run: Run, scan: Scan, rows: pl.DataFrame) -> None:
@@ -108,7 +60,7 @@ class Offenders:
     @property
     def count(self) -> int:
         """In the unit of `how_many`."""
-        if self.scan.sums["unplaced"] or not census(self.run, self.scan.loader).samples:
+        if self.scan.counts.unplaced_rows or not census(self.run, self.scan.loader).samples:
             return len(self.rows)
         return len(self._identities)
 
@@ -120,7 +72,7 @@ class Offenders:
     def subject(self, singular: str = "", plural: str = "") -> str:
         """`2 of 23 samples have`, with the verb that agrees."""
         whole = how_many(self.run, self.scan)
-        if self.count > 1 and whole.startswith(f"{self.count:,} "):
+        if self.count > 1 and self.count == _total(self.run, self.scan)[0]:
             return f"all {whole} {plural}".strip()
         return f"{self.count:,} of {whole} {agree(self.count, singular, plural)}".strip()
 
@@ -135,12 +87,8 @@ class Offenders:
 
     def marked(self, *signs: Sign) -> tuple[int, int] | None:
         """The first range of the witness that shows one of these signs."""
-        found = {
-            sign: (starts, ends)
-            for sign, starts, ends in find_signs(self.witness_rows, Turns(self.witness_rows))
-            if len(starts)
-        }
-        return next(((int(found[sign][0][0]), int(found[sign][1][0])) for sign in signs if sign in found), None)
+        found = {marks.sign: marks for marks in find_signs(Block(self.witness_rows, self.scan.consumer))}
+        return next(((int(found[sign].starts[0]), int(found[sign].ends[0])) for sign in signs if sign in found), None)
 
     def excerpt(self, caption: str, *signs: Sign, place: Callable[[Rows], tuple[int, int]] | None = None) -> Evidence:
         """The witness around a sign or a place, or else around its end."""

@@ -2,52 +2,65 @@ from collections.abc import Iterator
 
 import polars as pl
 
-from ranktrace_analyzer.derived.tokens.scan import scans
+from ranktrace_analyzer.derived.tokens.consumers import Loss
 from ranktrace_analyzer.derived.tokens.scanned import KEY, Scan
 from ranktrace_analyzer.derived.tokens.strips import decoder
 from ranktrace_analyzer.findings.evidence import Table
 from ranktrace_analyzer.findings.outcomes import Finding, Outcome, Verified
+from ranktrace_analyzer.findings.wording import count_of
 from ranktrace_analyzer.reading.run import Run
-from ranktrace_analyzer.rules import rule
-from ranktrace_analyzer.rules.tokens.faulty_rows import (
-    Offenders,
-    how_many,
-    no_tokens,
-    of_loader,
+from ranktrace_analyzer.rules.rule import rule
+from ranktrace_analyzer.rules.tokens.faulty_rows import FaultyRows
+from ranktrace_analyzer.rules.tokens.judging import (
+    inapplicable,
+    judge_scans,
     once_for_all_loaders,
     skipped,
+    without_labels,
 )
 
 
-def _shifts(scan: Scan) -> set[int]:
-    """By how many positions each loss that was seen has its targets ahead of the model's input."""
+def _seen_shifts(scan: Scan) -> dict[int, list[Loss]]:
+    """The losses that were seen, by how many positions each has its targets ahead of the model's input."""
     consumer, labelling = scan.consumer, scan.labelling
+    if "shifted" in consumer.inputs:
+        return {}
     if labelling.only_mask or labelling.convention == "no labels":
         # A loss on the tokens themselves may be an autoencoder's, so it can only confirm.
-        return {
-            1 for loss in consumer.token_losses if loss["relation"] == "shifted" and "shifted" not in consumer.inputs
-        }
-    before = labelling.convention == "pre-shifted"
-    found = {before + (loss["relation"] == "shifted") for loss in consumer.losses}
-    if not found and consumer.causal and consumer.given_labels:  # a fused loss cannot be watched
-        return {before + (not labelling.shift_labels)}
-    if "shifted" in consumer.inputs:
-        return set()
+        shifted = [loss for loss in consumer.token_losses if loss.shifted]
+        return {1: shifted} if shifted else {}
+    found: dict[int, list[Loss]] = {}
+    for loss in consumer.losses:
+        found.setdefault(int(labelling.convention == "pre-shifted") + loss.shifted, []).append(loss)
     # Unshifted labels are right for a model that was given other tokens, such as masked ones.
-    return found if consumer.inputs or consumer.causal else found - {0}
+    if not consumer.inputs and not consumer.causal:
+        found.pop(0, None)
+    return found
+
+
+def _presumed_shift(scan: Scan) -> int | None:
+    """A fused loss cannot be watched, but a transformers language model shifts the `labels` that it is given."""
+    consumer, labelling = scan.consumer, scan.labelling
+    if consumer.losses or not (consumer.causal and consumer.given_labels) or labelling.only_mask:
+        return None
+    return int(labelling.convention == "pre-shifted") + int(not labelling.shift_labels)
 
 
 def _finding(run: Run, scan: Scan, twice: bool) -> Finding:
-    offenders = Offenders(run, scan, scan.rows.select(*KEY, "length", "targets").filter(pl.col("targets") > 1))
-    offenders = offenders or Offenders(run, scan, scan.rows)
-    rows = offenders.witness_rows
+    faulty = FaultyRows(run, scan, scan.rows.select(*KEY, "length", "targets").filter(pl.col("targets") > 1))
+    faulty = faulty or FaultyRows(run, scan, scan.rows)
+    rows = faulty.witness_rows
     first = max(int(rows.spans[0]) - 1, 0) if len(rows.spans) else 0
     texts = decoder(run, rows.vocabulary)(rows.landmarks.tokens[first : first + 7].tolist())
     shown = max(len(texts) - 2, 0)
     table = Table(
-        {"input": texts[:shown], "should predict": texts[1 : shown + 1], "trained on": texts[2 * twice :][:shown]}
+        {
+            "input": texts[:shown],
+            "should predict": texts[1 : shown + 1],
+            "trained on": texts[2 if twice else 0 :][:shown],
+        }
     )
-    model = next((str(model["kind"]) for model in scan.consumer.models), "the step")
+    model = next((model.kind for model in scan.consumer.models), "the step")
     if twice:
         message = f"labels are shifted twice, in the batch and again by {model}: it learns the token after the next"
         advice = "give the model labels that equal the input ids, and leave the shift to it"
@@ -55,18 +68,37 @@ def _finding(run: Run, scan: Scan, twice: bool) -> Finding:
         message = f"labels are never shifted, in the batch or before the loss: {model} learns to copy its input"
         advice = "shift once: compare logits[:, :-1] with labels[:, 1:], or shift the labels in the collator"
     severity = "error" if scan.consumer.causal else "warning"
-    return offenders.finding(message, *[table] * bool(shown), severity=severity, help=advice)
+    evidence = [table] if shown else []
+    return faulty.finding(message, *evidence, severity=severity, help=advice, kind="twice" if twice else "never")
+
+
+def _judge(run: Run, scan: Scan) -> Iterator[Outcome]:
+    if not scan.labelling.causal and scan.labelling.convention != "no labels":
+        yield inapplicable(scan, "has labels that are not those of next-token prediction")
+        return
+    shifts, presumed = _seen_shifts(scan), _presumed_shift(scan)
+    if 1 in shifts:
+        where = "in the batch" if scan.labelling.convention == "pre-shifted" else "after the batch is made"
+        watched, batches = len({loss.batch for loss in shifts[1]}), scan.loader.batches
+        statement = f"labels are shifted once, {where}, in the {count_of(watched, 'batch')} whose loss was watched"
+        yield Verified(statement, scan.loader.name, watched, batches, "observed" if watched == batches else "sampled")
+    elif scan.counts.targets and (shifts or presumed in (0, 2)):
+        yield _finding(run, scan, twice=2 in shifts or presumed == 2)
+    elif scan.labelling.convention == "no labels":
+        yield without_labels(scan)
+    else:
+        yield skipped(scan, "has labels that were not seen to reach `cross_entropy` or `nll_loss`")
 
 
 @rule
-@once_for_all_loaders
 def label_shift(run: Run) -> Iterator[Outcome]:
     """Labels are shifted twice on their way to the loss, or never.
 
     ## What it checks
 
-    The batch shows whether each label is its own token or the next one. The target that the loss was given, or the
-    class of the model, shows whether they are shifted after that. There must be exactly one shift.
+    The batch shows whether each label is its own token or the next one. The target that the loss was given shows
+    whether they are shifted after that. There must be exactly one shift. The loss is watched on the first 8 batches of
+    a pass, and on every 128th.
 
     ## Usual causes
 
@@ -81,16 +113,6 @@ def label_shift(run: Run) -> Iterator[Outcome]:
     ## What it leaves alone
 
     `(x, y)` windows and pre-shifted labels whose loss does not shift; `shift_labels`; extra losses on later tokens
-    beside one on the next. If the loss cannot be seen and the model is not a known one, the rule is skipped.
+    beside one on the next. Where the loss cannot be seen, the model's class may show a fault, but never a pass.
     """
-    yield from no_tokens(run)
-    for scan in scans(run):
-        if not scan.labelling.causal and scan.labelling.convention != "no labels":
-            yield skipped(scan, "has labels that are not those of next-token prediction")
-        elif not (shifts := _shifts(scan)) or not scan.sums["targets"] and 1 not in shifts:
-            yield skipped(scan, "was not seen to reach `cross_entropy`, `nll_loss` or a transformers model with labels")
-        elif 1 in shifts:
-            where = "in the batch" if scan.labelling.convention == "pre-shifted" else "after the batch is made"
-            yield Verified(f"the labels of {how_many(run, scan)} are shifted once, {where}{of_loader(run, scan)}")
-        else:
-            yield _finding(run, scan, 2 in shifts)
+    return once_for_all_loaders(judge_scans(run, _judge))

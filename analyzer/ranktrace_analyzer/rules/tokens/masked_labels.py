@@ -1,30 +1,68 @@
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 import polars as pl
 
 from ranktrace.format.tables import CHOSEN, DECODER, REJECTED
-from ranktrace_analyzer.derived.tokens.scan import scans
-from ranktrace_analyzer.derived.tokens.scanned import KEY, Scan, shows
-from ranktrace_analyzer.derived.tokens.signs import Sign
+from ranktrace_analyzer.derived.tokens import shapes
+from ranktrace_analyzer.derived.tokens.scanned import KEY, Scan
+from ranktrace_analyzer.derived.tokens.signs import Block, Found, Marks, Sign, detector, shows
 from ranktrace_analyzer.findings.outcomes import Finding, Outcome, Verified
 from ranktrace_analyzer.findings.wording import count_of, percent
 from ranktrace_analyzer.reading.run import Run
-from ranktrace_analyzer.rules import rule
-from ranktrace_analyzer.rules.tokens.faulty_rows import Offenders, how_many, no_tokens, of_loader, skipped
+from ranktrace_analyzer.rules.rule import rule
+from ranktrace_analyzer.rules.tokens.faulty_rows import FaultyRows, how_many
+from ranktrace_analyzer.rules.tokens.judging import inapplicable, judge_scans, skipped, verified, without_labels
+from ranktrace_analyzer.rules.tokens.padding_trained import PADDING_TRAINED
+
+REPLY_MISSED = Sign()  # a segment with no target has a reply
+DOCUMENT = Sign()  # the text between two EOS of a row with no pack boundaries
+NO_TARGET_IN_DOCUMENT = Sign()
+PROMPTS_AMONG_DOCUMENTS = 0.25  # where so many have no target, EOS ends prompts too
 
 _PLACE = ("rank", "pass_id", "batch")
-_EMPTY = "{} had no target at all, so a mean loss there is NaN or 0"
-_SIGNS = (Sign.NO_TARGET, Sign.NO_TARGET_AT_EDGE, Sign.NO_TARGET_IN_DOCUMENT)
+_NO_TARGET = (shapes.NO_TARGET, shapes.NO_TARGET_AT_EDGE, NO_TARGET_IN_DOCUMENT)
+
+
+class _Cause(NamedTuple):
+    fits: pl.Expr
+    why: str
+    advice: str
+    follows: tuple[str, ...] = ()
+
+
+@detector
+def _missed_replies(block: Block) -> Found:
+    turns = block.turns
+    if block.untrained_segments.any():
+        missed = turns.replies[block.untrained_segments[turns.segment[turns.replies]]]
+        missed = missed[turns.end[missed] > turns.body[missed]]
+        yield Marks(REPLY_MISSED, turns.body[missed], turns.end[missed])
+
+
+@detector
+def _documents(block: Block) -> Found:
+    rows = block.rows
+    if rows.marks or rows.vocabulary.markers or rows.vocabulary.size is None:
+        return
+    stops = rows.landmarks.where_id(rows.vocabulary.eos)
+    row = rows.landmarks.row_of(stops)
+    is_inner = (row[1:] == row[:-1]) & (np.diff(stops) > 2) & rows.labelled[row[1:]]
+    starts, ends = stops[:-1][is_inner] + 1, stops[1:][is_inner] + 1
+    yield Marks(DOCUMENT, starts, ends)
+    is_bare = rows.trained_between(starts, ends) == 0
+    yield Marks(NO_TARGET_IN_DOCUMENT, starts[is_bare], ends[is_bare])
 
 
 def _without_target(scan: Scan) -> pl.DataFrame:
-    signs = [Sign.NO_TARGET] if scan.chunked else [Sign.NO_TARGET, Sign.NO_TARGET_AT_EDGE]
-    # Where many lack a target, EOS ends prompts too.
-    if scan.chunked and 4 * scan.sums[Sign.NO_TARGET_IN_DOCUMENT.name] < scan.sums["documents"]:
-        signs.append(Sign.NO_TARGET_IN_DOCUMENT)
+    signs, found = [shapes.NO_TARGET], scan.counts.signs
+    if not scan.chunked:
+        signs.append(shapes.NO_TARGET_AT_EDGE)
+    elif found[NO_TARGET_IN_DOCUMENT] < PROMPTS_AMONG_DOCUMENTS * found[DOCUMENT]:
+        signs.append(NO_TARGET_IN_DOCUMENT)
     rows = scan.showing(*signs).filter(~pl.col("side").is_in([CHOSEN, REJECTED]))
-    if len(rows) and scan.sums["unplaced"]:
+    if len(rows) and scan.counts.unplaced_rows:
         # A filler row is a masked copy of another row of its batch.
         trained = scan.rows.filter(pl.col("targets") > 0, slot=-1)
         copies = rows.filter(targets=0).join(trained, [*_PLACE, "slot", "digest"], "semi")
@@ -32,54 +70,64 @@ def _without_target(scan: Scan) -> pl.DataFrame:
     return rows
 
 
-def _causes(scan: Scan) -> list[tuple[pl.Expr, str, str]]:
-    """Which rows, why, and what to change. A row has the first cause that fits."""
-    cut = scan.capped & ~pl.lit(scan.chunked)
+def _is_cut_to_its_prompt(scan: Scan) -> pl.Expr:
+    if scan.chunked:
+        return pl.lit(False)
+    if scan.counts.turns:
+        return scan.at_limit & shows(shapes.NO_REPLY)
+    # Only where other samples have masked prompts, and more are at the limit than their lengths would explain.
+    return scan.at_limit & (scan.has_prompts and scan.piles_up)
+
+
+def _causes(scan: Scan) -> list[_Cause]:
+    """A row has the first that fits."""
     return [
-        (shows(Sign.UNKNOWN_ROLE), "the masker does not know their roles", "rename the roles before masking"),
-        (
-            shows(Sign.REPLY_MISSED),
+        _Cause(
+            shows(shapes.UNKNOWN_ROLE),
+            "the masker does not know their roles",
+            "rename the roles before masking",
+            ("role-unknown",),
+        ),
+        _Cause(
+            shows(REPLY_MISSED),
             "a reply is there, but the masker missed it",
             "look for the reply's header in the tokens as they are in context, or mask with the template's own spans",
         ),
-        (
-            pl.lit(scan.chunked and scan.sums["targets"] > 0) & (pl.col("targets") == 0),
-            f"a masked prompt fills all {scan.cap:,} tokens",
+        _Cause(
+            (pl.col("targets") == 0) & (scan.chunked and scan.counts.targets > 0),
+            f"masked text fills all {scan.longest:,} tokens",
             "drop or shorten prompts that are longer than a pack, or drop packs with no target",
         ),
-        (
-            cut
-            & (
-                shows(Sign.NO_REPLY)
-                | pl.lit(not scan.sums["turns"] and scan.sums["targets"] > 0 and scan.rows_at_cap > 1)
-            ),
+        _Cause(
+            _is_cut_to_its_prompt(scan),
             f"truncation at {scan.cut_length:,} tokens leaves only the prompt",
             "raise the length limit, cut the prompt instead of the reply, or drop these samples",
         ),
-        (shows(Sign.NO_REPLY), "there is no reply", "drop conversations with no reply, or add one"),
-        (pl.lit(True), "every label is masked", "mend the code that masks labels, or drop these samples"),
+        _Cause(shows(shapes.NO_REPLY), "there is no reply", "drop conversations with no reply, or add one"),
+        _Cause(pl.lit(True), "every label is masked", "mend the code that masks labels, or drop these samples"),
     ]
 
 
 def _findings(run: Run, scan: Scan, rows: pl.DataFrame) -> Iterator[Finding]:
-    empty = _empty_batches(scan).select(_begins_batch().sum()).item()
-    for number, (fits, why, advice) in enumerate(_causes(scan)):
-        offenders, rows = Offenders(run, scan, rows.filter(fits)), rows.filter(~fits)
-        if not offenders:
+    batches = _empty_batches(scan).select(_begins_batch().sum()).item()
+    notes = [f"{count_of(batches, 'batch')} had no target at all, so a mean loss there is NaN or 0"] if batches else []
+    for cause in _causes(scan):
+        faulty, rows = FaultyRows(run, scan, rows.filter(cause.fits)), rows.filter(~cause.fits)
+        if not faulty:
             continue
-        in_part = bool((offenders.rows["targets"] > 0).any())
-        verbs = ("holds a sample with", "hold a sample with") if in_part else ("has", "have")
-        notes, empty = [_EMPTY.format(count_of(empty, "batch"))] * (empty > 0), 0
-        follows = ["role-unknown"] if number == 0 else ["pack-boundary"] * in_part
-        # Their labels are there, but in the padding.
-        follows += ["padding-trained"] * offenders.all_show(Sign.PADDING_TRAINED) * scan.slips_into_padding
-        yield offenders.finding(
-            f"{offenders.subject(*verbs)} no target: {why}",
-            offenders.excerpt("no label here is trained", Sign.REPLY_MISSED, *_SIGNS),
+        verbs, follows, advice = ("has", "have"), cause.follows, cause.advice
+        if (faulty.rows["targets"] > 0).any():
+            verbs, follows = ("holds a sample with", "hold a sample with"), (*follows, "pack-boundary")
+        if scan.slips_into_padding and faulty.all_show(PADDING_TRAINED):  # their labels are there, but in the padding
+            follows, advice = (*follows, "padding-trained"), "pad the labels and their mask on the side of the inputs"
+        yield faulty.finding(
+            f"{faulty.subject(*verbs)} no target: {cause.why}",
+            faulty.excerpt("no label here is trained", REPLY_MISSED, *_NO_TARGET),
             notes=notes,
             help=advice,
-            follows=tuple(follows),
+            follows=follows,
         )
+        notes = []
 
 
 def _begins_batch() -> pl.Expr:
@@ -95,14 +143,48 @@ def _empty_batches(scan: Scan) -> pl.DataFrame:
 
 
 def _verified(run: Run, scan: Scan) -> Verified:
-    share = percent(scan.sums["targets"], scan.sums["labelled tokens"])
+    counts, targets = scan.counts, pl.col("targets")
+    share = f"{percent(counts.targets, counts.labelled_tokens)} of positions"
     if not scan.labelling.generative:
-        return Verified(f"every batch has targets ({share} of positions){of_loader(run, scan)}")
-    least = scan.rows.select(pl.col("targets").filter(pl.col("targets") > 0).min()).item() or 0
-    return Verified(
-        f"labels are not all masked: all {how_many(run, scan)} have targets "
-        f"({share} of positions, at least {least:,} a {scan.noun}){of_loader(run, scan)}"
-    )
+        return verified(scan, f"every batch has targets ({share})", counts.labelled_rows)
+    least, bare = scan.rows.select(targets.filter(targets > 0).min(), bare=(targets == 0).sum()).row(0)
+    subject, others = f"all {how_many(run, scan)}", ""
+    if bare:
+        subject = f"{counts.labelled_rows - bare:,} of {count_of(counts.labelled_rows, 'row')}"
+        others = "; the others are fillers, or have under two tokens"
+    statement = f"{subject} have targets ({share}, at least {least or 0:,} a {scan.noun}){others}"
+    # An encoder's rows have no labels of their own.
+    checked = counts.rows if scan.labelling.convention == "seq2seq" else counts.labelled_rows
+    return verified(scan, f"labels are not all masked: {statement}", checked, is_headline=scan.loader.phase == "train")
+
+
+def _judge(run: Run, scan: Scan) -> Iterator[Outcome]:
+    labelling, counts = scan.labelling, scan.counts
+    if labelling.convention == "no labels" or (
+        labelling.convention == "unknown" and scan.rows["side"].max() == DECODER
+    ):
+        yield without_labels(scan)
+    elif scan.sliced:
+        yield skipped(scan, "delivers context-parallel slices, which need not have targets")
+    elif labelling.generative and len(rows := _without_target(scan)):
+        yield from _findings(run, scan, rows)
+    elif not labelling.generative and (faulty := FaultyRows(run, scan, _empty_batches(scan))):
+        yield faulty.finding(
+            f"{faulty.subject('is in a batch', 'are in batches')} with no target at all",
+            faulty.excerpt("no label in its batch is trained"),
+            severity="warning",
+            help="a mean loss over no targets is NaN: use larger batches, or skip such a batch",
+        )
+    elif labelling.pairs and scan.has(shapes.NO_TARGET):
+        yield inapplicable(scan, "delivers pairs, whose sides `identical-pair` judges")
+    elif labelling.convention == "unknown" and scan.has(shapes.NO_TARGET):
+        yield skipped(scan, "has samples with no target, and labels of a kind in which that may be right")
+    elif labelling.convention != "seq2seq" and counts.labelled_rows < counts.rows:
+        yield skipped(scan, f"has {count_of(counts.rows - counts.labelled_rows, 'row')} with no labels or loss mask")
+    elif not counts.targets:
+        yield skipped(scan, "has no row that is long enough to have a target")
+    else:
+        yield _verified(run, scan)
 
 
 @rule
@@ -112,7 +194,8 @@ def masked_labels(run: Run) -> Iterator[Outcome]:
     ## What it checks
 
     Labels are turned into targets first: with aligned labels, nothing predicts a sample's first token. Every sample
-    must then have a target, inside packs too. In masked LM and token classification, every batch must have one.
+    must then have a target, inside packs too. In masked LM and token classification, every batch must have one. A
+    loss mask under an unusual name is read too, where the loss was not seen to take the labels as they are.
 
     ## Usual causes
 
@@ -131,22 +214,4 @@ def masked_labels(run: Run) -> Iterator[Outcome]:
     A prompt that is masked, however long; a short row that drew no mask in masked LM; context-parallel shards; filler
     rows; a piece of a sample that packing cut. `identical-pair` judges preference pairs.
     """
-    yield from no_tokens(run)
-    for scan in scans(run):
-        if scan.labelling.convention == "no labels":
-            yield skipped(scan, "delivers no labels or loss mask; make them in the dataset or the collator")
-        elif scan.sliced:
-            yield skipped(scan, "delivers context-parallel slices, which need not have targets")
-        elif scan.labelling.convention == "unknown" and scan.rows["side"].max() == DECODER:
-            yield skipped(scan, "has labels that do not line up with its tokens")
-        elif scan.labelling.generative and len(rows := _without_target(scan)):
-            yield from _findings(run, scan, rows)
-        elif not scan.labelling.generative and (offenders := Offenders(run, scan, _empty_batches(scan))):
-            yield offenders.finding(
-                f"{offenders.subject('is in a batch', 'are in batches')} with no target at all",
-                offenders.excerpt("no label in its batch is trained"),
-                severity="warning",
-                help="a mean loss over no targets is NaN: use larger batches, or skip such a batch",
-            )
-        elif not (scan.labelling.pairs and len(scan.showing(Sign.NO_TARGET))):
-            yield _verified(run, scan)
+    return judge_scans(run, _judge, reads_labels=True)

@@ -5,19 +5,49 @@ import polars as pl
 
 from ranktrace_analyzer.derived.loaders.epochs import Loader, used_loaders
 from ranktrace_analyzer.derived.loaders.passes import passes
+from ranktrace_analyzer.derived.loaders.structures import structures_of
 from ranktrace_analyzer.derived.ranks.failures import fatal_failures, has_failed
 from ranktrace_analyzer.derived.samples.deliveries import deliveries, place_of
 from ranktrace_analyzer.derived.tokens.consumers import consumer_of, ranges_matter
 from ranktrace_analyzer.derived.tokens.rows import Rows
-from ranktrace_analyzer.derived.tokens.scanned import Scan, shows
-from ranktrace_analyzer.derived.tokens.signs import Sign
+from ranktrace_analyzer.derived.tokens.scan import scan_of
+from ranktrace_analyzer.derived.tokens.scanned import Scan
+from ranktrace_analyzer.derived.tokens.signs import Block, Found, Sign, at_rows, detector, shows
+from ranktrace_analyzer.derived.tokens.unread import unread_tokens
 from ranktrace_analyzer.findings.outcomes import NEEDS_VALUES, Finding, Outcome, Skipped, Verified
 from ranktrace_analyzer.findings.wording import agree, count_of
 from ranktrace_analyzer.reading.run import Run
-from ranktrace_analyzer.rules import rule
-from ranktrace_analyzer.rules.tokens.faulty_rows import Offenders, how_many, of_loader, readable, skipped, unread
+from ranktrace_analyzer.rules.rule import rule
+from ranktrace_analyzer.rules.tokens.faulty_rows import FaultyRows, how_many
+from ranktrace_analyzer.rules.tokens.judging import judge_loader, skipped, verified
 
-_LAG = 3  # batches that may be queued on a GPU before its assert is seen
+PAST_EMBEDDING, PAD_PAST_EMBEDDING, NEGATIVE_ID = Sign(), Sign(), Sign()
+PAST_OUTPUTS, NEGATIVE_LABEL = Sign(), Sign()
+LAG = 3  # batches that may be queued on a GPU before its assert is seen; a guess, which no GPU has confirmed
+
+
+@detector
+def _ids_out_of_range(block: Block) -> Found:
+    rows, size = block.rows, block.consumer.embeddings
+    yield at_rows(NEGATIVE_ID, rows, rows.column("negative_ids") > 0)
+    if not size:
+        return
+    yield at_rows(PAD_PAST_EMBEDDING, rows, (rows.column("padding_max") >= size) & ~rows.decoder)
+    tokens, filled = rows.landmarks.tokens, np.flatnonzero(np.diff(rows.offsets))
+    if tokens.max(initial=0) >= size:
+        is_past = np.zeros(len(rows.start), bool)
+        is_past[filled] = np.maximum.reduceat(tokens, rows.start[filled]) >= size
+        yield at_rows(PAST_EMBEDDING, rows, is_past & (~rows.decoder | block.consumer.encoder_decoder))
+
+
+@detector
+def _labels_out_of_range(block: Block) -> Found:
+    rows, consumer = block.rows, block.consumer
+    if consumer.losses:
+        outputs = max(loss.classes for loss in consumer.losses)
+        if (rows.labelling.ignore or 0) < outputs:
+            yield at_rows(PAST_OUTPUTS, rows, rows.column("label_max") >= outputs)
+        yield at_rows(NEGATIVE_LABEL, rows, ~np.isin(rows.column("negative_label"), [0, *consumer.ignored]))
 
 
 def _first_past(limit: int, rows: Rows) -> tuple[int, int]:
@@ -31,22 +61,23 @@ def _ended_run(run: Run, first: pl.DataFrame) -> bool:
         return False
     places = first.unique("rank", keep="first").select("rank", "pass_id", "batch").iter_rows()
     later = ((passes(run)[rank, pass_id], batch) for rank, pass_id, batch in places)
-    return any(each.called <= batch + _LAG for each, batch in later)
+    return any(each.called <= batch + LAG for each, batch in later)
 
 
 def _past_embedding(run: Run, scan: Scan, size: int) -> Iterator[Finding]:
-    in_text = Offenders(run, scan, scan.showing(Sign.PAST_EMBEDDING))
-    if not (offenders := in_text or Offenders(run, scan, scan.showing(Sign.PAD_PAST_EMBEDDING))):
+    in_text = FaultyRows(run, scan, scan.showing(PAST_EMBEDDING))
+    if not (faulty := in_text or FaultyRows(run, scan, scan.showing(PAD_PAST_EMBEDDING))):
         return
-    failed, tokenizer = _ended_run(run, offenders.rows), scan.vocabulary.size
+    failed, tokenizer = _ended_run(run, faulty.rows), scan.vocabulary.size
     grown = tokenizer is not None and tokenizer > size
-    subject = offenders.subject("holds", "hold") if in_text else offenders.subject("is padded with", "are padded with")
-    yield offenders.finding(
+    subject = faulty.subject("holds", "hold") if in_text else faulty.subject("is padded with", "are padded with")
+    # A model that does not fail on them replaces such ids, or embeds them elsewhere.
+    severity = "warning" if grown and scan.consumer.causal else "note"
+    yield faulty.finding(
         f"{subject} a token id past the model's embedding of {size:,} rows",
-        *[offenders.excerpt(f"{size:,} or more", place=lambda rows: _first_past(size, rows))] if in_text else [],
-        # A model that does not fail on them replaces such ids, or embeds them elsewhere.
-        severity="error" if failed else "warning" if grown and scan.consumer.causal else "note",
-        notes=[f"the tokenizer has {count_of(tokenizer or 0, 'token')}"] * grown,
+        *[faulty.excerpt(f"{size:,} or more", place=lambda rows: _first_past(size, rows))] if in_text else [],
+        severity="error" if failed else severity,
+        notes=[f"the tokenizer has {count_of(tokenizer or 0, 'token')}"] if grown else [],
         help="call model.resize_token_embeddings(len(tokenizer)) after adding tokens"
         if grown
         else "use the tokenizer that belongs to the model, or enlarge its embedding",
@@ -55,53 +86,61 @@ def _past_embedding(run: Run, scan: Scan, size: int) -> Iterator[Finding]:
 
 def _negative(run: Run, scan: Scan) -> Iterator[Finding]:
     """Negative ids are placeholders, unless a lookup failed on them."""
-    if not any("bad-index" in failure.event["signs"] for failure in fatal_failures(run)):
+    if not any("bad-index" in failure.event.signs for failure in fatal_failures(run)):
         return
-    offenders = Offenders(run, scan, scan.showing(Sign.NEGATIVE_ID))
-    if offenders and _ended_run(run, offenders.rows):
-        yield offenders.finding(
-            f"{offenders.subject('holds', 'hold')} a negative token id, which no embedding has a row for",
+    faulty = FaultyRows(run, scan, scan.showing(NEGATIVE_ID))
+    if faulty and _ended_run(run, faulty.rows):
+        yield faulty.finding(
+            f"{faulty.subject('holds', 'hold')} a negative token id, which no embedding has a row for",
             help="pad input ids with the pad token, and mask a copy of them for the labels",
         )
 
 
-def _ids(run: Run, scan: Scan) -> Iterator[Outcome]:
-    if not (size := scan.consumer.embeddings):
-        yield skipped(scan, "did not reach a model with an `nn.Embedding`")
-    elif findings := list(_past_embedding(run, scan, size)) or list(_negative(run, scan)):
-        yield from findings
-    else:
-        yield Verified(f"every token id of {how_many(run, scan)} is below {size:,}{of_loader(run, scan)}")
-
-
 def _labels(run: Run, scan: Scan) -> Iterator[Finding]:
-    if offenders := Offenders(run, scan, scan.showing(Sign.PAST_OUTPUTS).filter(~shows(Sign.PAST_EMBEDDING))):
-        outputs = max(loss["classes"] for loss in scan.consumer.losses)
-        yield offenders.finding(
-            f"{offenders.subject('has', 'have')} a label past the model's {count_of(outputs, 'output')}",
-            severity="error" if _ended_run(run, offenders.rows) else "note",
+    if faulty := FaultyRows(run, scan, scan.showing(PAST_OUTPUTS).filter(~shows(PAST_EMBEDDING))):
+        outputs = max(loss.classes for loss in scan.consumer.losses)
+        yield faulty.finding(
+            f"{faulty.subject('has', 'have')} a label past the model's {count_of(outputs, 'output')}",
+            severity="error" if _ended_run(run, faulty.rows) else "note",
             help="give the model's head an output for every label, and number labels from 0",
         )
-    if offenders := Offenders(run, scan, scan.showing(Sign.NEGATIVE_LABEL)):
-        label, ignored = offenders.witness_rows.column("negative_label")[0], min(scan.consumer.ignored)
-        yield offenders.finding(
-            f"{offenders.subject('has', 'have')} the label {label}, but the loss ignores only {ignored}",
-            severity="error" if _ended_run(run, offenders.rows) else "note",
+    if faulty := FaultyRows(run, scan, scan.showing(NEGATIVE_LABEL)):
+        label, ignored = faulty.witness_rows.column("negative_label")[0], min(scan.consumer.ignored)
+        yield faulty.finding(
+            f"{faulty.subject('has', 'have')} the label {label}, but the loss ignores only {ignored}",
+            severity="error" if _ended_run(run, faulty.rows) else "note",
             help=f"mask labels with {ignored}, or give the loss ignore_index={label}",
         )
 
 
+def _judge(run: Run, scan: Scan) -> Iterator[Outcome]:
+    size = scan.consumer.embeddings
+    findings = list(_past_embedding(run, scan, size)) or list(_negative(run, scan)) if size else []
+    yield from (findings := [*findings, *_labels(run, scan)])
+    if not size:
+        yield skipped(scan, "did not reach a model with an `nn.Embedding`")
+    elif findings:
+        yield skipped(scan, "has ids or labels out of range, which the model may handle itself")
+    elif not scan.consumer.knows_embedding:
+        yield skipped(scan, "reaches a model with several embeddings, and was not seen to reach one of them")
+    else:
+        yield verified(scan, f"every token id of {how_many(run, scan)} is below {size:,}", scan.counts.rows)
+
+
 def _classes(run: Run, loader: Loader) -> Iterator[Outcome]:
-    if not (losses := consumer_of(run, loader).class_losses):
-        return
-    outputs, label = max(loss["classes"] for loss in losses), pl.col("label")
-    is_wrong = ~label.is_between(0, outputs - 1) & ~label.is_in([loss["ignore"] for loss in losses])
+    losses = consumer_of(run, loader).class_losses
+    outputs, label = max(loss.classes for loss in losses), pl.col("label")
+    is_wrong = ~label.is_between(0, outputs - 1) & ~label.is_in([loss.ignore for loss in losses])
     found = [
         (epoch, deliveries(run, epoch, "pass_id", "batch", "sample", "label").filter(is_wrong))
         for epoch in loader.epochs
     ]
     if not (wrong := [(epoch, rows) for epoch, rows in found if len(rows)]):
-        yield Verified(f"every class label of the {loader.name} loader is below {outputs:,}")
+        labels = [deliveries(run, epoch, "label")["label"] for epoch in loader.epochs]
+        total = sum(map(len, labels))
+        # A bundle keeps a label only if it is out of range.
+        known = total if run.is_redacted else sum(own.count() for own in labels)
+        yield Verified(f"every class label is below {outputs:,}", loader.name, known, total)
         return
     rows = pl.concat(rows for _, rows in wrong)
     rank, _, batch, _, value = rows.row(0)
@@ -126,7 +165,7 @@ def token_out_of_range(run: Run) -> Iterator[Outcome]:
 
     ## What it checks
 
-    Token ids, padding included, against the model's largest embedding, and labels against the number of classes and
+    Token ids, padding included, against the embedding that they reach, and labels against the number of classes and
     the ignore value that the loss was given. On a GPU these end in a device-side assert that names no sample. If the
     run did not fail, the model may handle such ids itself, and the finding is milder.
 
@@ -145,15 +184,13 @@ def token_out_of_range(run: Run) -> Iterator[Outcome]:
 
     Added tokens above `vocab_size` that the embedding has room for; negative placeholders for images.
     """
-    if run.is_redacted and not ranges_matter(run):
-        if readable(run) or any(structure["class_label"] for structure in run.events("structure")):
-            yield Skipped(NEEDS_VALUES)
-        else:
-            yield from unread(run)
-        return
-    yield from unread(run)
-    for scan in readable(run):
-        yield from _ids(run, scan)
-        yield from _labels(run, scan)
     for loader in used_loaders(run):
-        yield from _classes(run, loader)
+        has_tokens, has_classes = scan_of(run, loader) is not None, bool(consumer_of(run, loader).class_losses)
+        has_labels = any(use.structure.class_label for use in structures_of(run, loader))
+        if (has_tokens or has_labels) and run.is_redacted and not ranges_matter(run):
+            yield Skipped(NEEDS_VALUES, loader.name)
+            continue
+        if has_tokens or not has_classes or unread_tokens(run, loader):
+            yield from judge_loader(run, loader, _judge, reads_ids=True, reads_labels=False)
+        if has_classes:
+            yield from _classes(run, loader)

@@ -1,10 +1,8 @@
-"""Roles as small numbers, and a conversation's first roles as one integer."""
+"""Roles as small numbers, and the names that datasets give them."""
 
 # 0 is no role.
 SYSTEM, USER, ASSISTANT, TOOL, UNKNOWN = range(1, 6)
 ROLE_NAMES = ("", "system", "user", "assistant", "tool", "unknown")
-
-ROLE_BITS, SIGNED_TURNS = 3, 21
 
 _NAMES = {
     SYSTEM: "system developer",
@@ -23,11 +21,3 @@ def role_named(name: str) -> int:
 def roles_from(names: str) -> list[int]:
     """The roles of names that are joined by commas."""
     return [role_named(name) or UNKNOWN for name in names.split(",")]
-
-
-def sign(roles: list[int]) -> int:
-    return sum(role << ROLE_BITS * at for at, role in enumerate(roles[:SIGNED_TURNS]))
-
-
-def unsign(signature: int) -> list[int]:
-    return [role for at in range(SIGNED_TURNS) if (role := signature >> ROLE_BITS * at & 2**ROLE_BITS - 1)]

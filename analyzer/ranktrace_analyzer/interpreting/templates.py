@@ -1,26 +1,25 @@
-"""Learns how a chat template marks roles, by rendering made-up conversations and reading what lies between turns."""
+"""Learns how a chat template marks roles, from what lies between the turns of made-up conversations."""
 
 import itertools
 import os
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-Render = Callable[[list[dict[str, Any]]], str]
+from ranktrace.format.made_up import WORD, words_of
+
 Header = tuple[str, list[str]]
 
-_WORD = "Zq{}Zq"
 _REASONING = re.compile("think|thought|reason", re.IGNORECASE)
-_CALL = {"id": "abcdefghi", "type": "function", "function": {"name": _WORD.format("call"), "arguments": {}}}
-LONGEST_MARKER = 12  # pieces; anything longer is the template's prose, which a bundle must not hold
+_MOST_PIECES = 12  # of a header; anything longer is the template's prose, which a bundle must not hold
 # A template that writes any role as it is given does not know these. The second group is harmless.
 _FOREIGN_ROLES = ("human", "gpt", "bot", "model", "ai", "prompter", "Human", "User", "Assistant", "System")
 _OTHER_ROLES = ("system", "developer", "tool", "ipython", "function", "observation", "environment")
 
 
 @dataclass
-class Template:
+class Headers:
     headers: list[tuple[str, str]] = field(default_factory=list)  # a role, and the text that begins its turn
     foreign: list[tuple[str, str]] = field(default_factory=list)  # the same for roles that it only copies
     terminator: str = ""
@@ -28,7 +27,6 @@ class Template:
     opener: str = ""  # what every header has before and after the role's name, if they share a form
     closer: str = ""
     call: str = ""  # the token that begins a tool call
-    example: str = ""  # a made-up conversation of two exchanges
     pieces: list[str] = field(default_factory=list)  # added tokens and white space that the template writes
 
 
@@ -44,19 +42,9 @@ class _Form(NamedTuple):
     is_added: Callable[[str], bool]
 
 
-def _gaps(render: Render, roles: list[str], split: Callable[[str], list[str]]) -> list[list[str]] | None:
-    """The template's own text before, between and after the turns; None if it refuses or reorders them."""
-    turns: list[dict[str, Any]] = [{"role": role, "content": _WORD.format(at)} for at, role in enumerate(roles)]
-    words = [turn["content"] for turn in turns]
-    for at, turn in enumerate(turns):
-        if turn["role"] == "call":
-            turns[at], words[at] = {"role": "assistant", "content": "", "tool_calls": [_CALL]}, _WORD.format("call")
-        elif turn["role"] == "tool":
-            turn |= {"tool_call_id": _CALL["id"], "name": "tool"}
-    try:
-        text = render(turns)
-    except Exception:  # templates raise on roles that they do not support
-        return None
+def _gaps(renderings: dict[str, str], conversation: str, split: Callable[[str], list[str]]) -> list[list[str]] | None:
+    """The template's own text before, between and after the turns; None if it refused or reordered them."""
+    text, words = renderings.get(conversation, ""), words_of(conversation)
     gaps = []
     for word in words:
         gap, found, text = text.partition(word)
@@ -64,10 +52,6 @@ def _gaps(render: Render, roles: list[str], split: Callable[[str], list[str]]) -
             return None
         gaps.append(split(gap))
     return [*gaps, split(text)]
-
-
-def _with_parts(render: Render) -> Render:
-    return lambda turns: render([turn | {"content": [{"type": "text", "text": turn["content"]}]} for turn in turns])
 
 
 def _shared(*sequences: list[str]) -> list[str]:
@@ -78,15 +62,12 @@ def _after(pieces: list[str], start: list[str]) -> list[str]:
     return pieces[len(_shared(pieces, start)) :]
 
 
-def learn(render: Render, added: list[str], bos: str | None) -> Template:
+def learn(renderings: dict[str, str], added: list[str], bos: str | None) -> Headers:
     pattern = re.compile("|".join([*map(re.escape, sorted(added, key=len, reverse=True)), r"\w+", r"\s+", r"."]))
     split, is_added = pattern.findall, set(added).__contains__
-    gaps = _gaps(render, ["user", "assistant", "user", "assistant"], split)
-    if gaps is None:  # a processor's template may take only lists of parts
-        render = _with_parts(render)
-        gaps = _gaps(render, ["user", "assistant", "user", "assistant"], split)
+    gaps = _gaps(renderings, "exchanges", split)
     if gaps is None:
-        return Template()
+        return Headers()
     _, to_reply, to_user, to_last_reply, tail = gaps
     ending = _shared(to_user, tail)
     if not ending and any(map(is_added, tail[:1])) and is_added(to_user[0]) and any(map(is_added, to_user[1:])):
@@ -101,7 +82,7 @@ def learn(render: Render, added: list[str], bos: str | None) -> Template:
     if is_closing and any(map(is_added, rest)) and _shared(rest, user):  # a question has a terminator of its own
         turn_ends, assistant = assistant[:1], rest
     if not "".join(user).strip() or not "".join(assistant).strip():
-        return Template()
+        return Headers()
     # Some templates open a reasoning block in every reply. It is not part of the header.
     blocks = [at for at, piece in enumerate(assistant) if at and is_added(piece) and _REASONING.search(piece)]
     assistant = assistant[: min(blocks, default=None)]
@@ -112,22 +93,22 @@ def learn(render: Render, added: list[str], bos: str | None) -> Template:
     headers = [("user", user), ("assistant", assistant)]
     # A template with no terminator ends a reply with the next header.
     terminator = next((piece for piece in ending if is_added(piece)), "")
-    template = Template(terminator=terminator, turn_ends=turn_ends, example="Yes.".join(map("".join, gaps)))
+    template = Headers(terminator=terminator, turn_ends=turn_ends)
     framed = any(map(is_added, opener)) and bool(closer) and len(opener) + len(closer) < min(len(user), len(assistant))
     if framed:
         template.opener, template.closer = "".join(opener), "".join(closer)
 
     form = _Form(user, assistant, ending, opener, closer, framed, is_added)
-    if with_system := _gaps(render, ["system", "user", "assistant"], split):
+    if with_system := _gaps(renderings, "system", split):
         headers += _system_headers(form, gaps[0], with_system, bos)
         turn_ends += [piece for piece in with_system[1][:1] if is_added(piece) and piece not in user + ending]
         gaps += with_system
-    if with_tools := _gaps(render, ["user", "call", "tool", "assistant"], split):
+    if with_tools := _gaps(renderings, "tools", split):
         headers += _tool_headers(form, terminator, *with_tools[2:4])
         template.call = next((piece for piece in with_tools[1] if is_added(piece) and piece not in to_last_reply), "")
         gaps += with_tools
     template.headers = [(role, "".join(pieces)) for role, pieces in headers if _is_terse(pieces)]
-    _add_copied_roles(template, render, split, ending)
+    _add_copied_roles(template, renderings, split, ending)
     template.pieces = sorted({piece for gap in gaps for piece in gap if is_added(piece) or piece.isspace()})
     return template
 
@@ -135,7 +116,7 @@ def learn(render: Render, added: list[str], bos: str | None) -> Template:
 def _system_headers(form: _Form, start: list[str], gaps: list[list[str]], bos: str | None) -> list[Header]:
     user, is_added = form.user, form.is_added
     preamble = list(itertools.takewhile(lambda piece: is_added(piece) and piece != user[0], start))
-    is_framed = form.framed or bool(form.opener) and any(map(is_added, form.closer))
+    is_framed = form.framed or (bool(form.opener) and any(map(is_added, form.closer)))
     system = _first_header(_after(gaps[0], preamble), form.opener if is_framed else [], form.closer, bos)
     if not is_framed and is_added(user[0]):  # the template's prose may come before or after it
         system = list(itertools.takewhile(is_added, itertools.dropwhile(lambda piece: not is_added(piece), system)))
@@ -165,12 +146,14 @@ def _tool_headers(form: _Form, terminator: str, to_tool: list[str], from_tool: l
 
 def _is_terse(pieces: list[str]) -> bool:
     words = sum(piece.isalnum() for piece in pieces)
-    return len(pieces) <= LONGEST_MARKER and words <= 3 and bool("".join(pieces).strip())
+    return len(pieces) <= _MOST_PIECES and words <= 3 and bool("".join(pieces).strip())
 
 
-def _add_copied_roles(template: Template, render: Render, split: Callable[[str], list[str]], ending: list[str]) -> None:
-    name = _WORD.format("role")
-    gaps = _gaps(render, ["user", "assistant", name, "assistant"], split)
+def _add_copied_roles(
+    template: Headers, renderings: dict[str, str], split: Callable[[str], list[str]], ending: list[str]
+) -> None:
+    name = WORD.format("role")
+    gaps = _gaps(renderings, "copied", split)
     copied = _after(gaps[2], ending) if gaps else []
     # A bare `name:` is too like ordinary text.
     lead, found, _ = "".join(copied).partition(name)

@@ -1,0 +1,111 @@
+"""Spells a template's headers, or the user's `--role` texts, in token ids."""
+
+import functools
+import itertools
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from ranktrace.format.events import RoleMarker, Template, Tokenizer
+from ranktrace_analyzer.derived.tokens.vocabulary import LONGEST_MARKER, runnable
+from ranktrace_analyzer.interpreting.templates import Headers, learn
+from ranktrace_analyzer.reading.events import changed
+
+# A header's last newline may merge with white space that begins the turn.
+_SPACES = ["".join(chars) for size in (1, 2, 3, 4) for chars in itertools.product(" \n", repeat=size)]
+
+
+class Codec(NamedTuple):
+    encode: Callable[[str], list[int]]
+    decode: Callable[[int], str]
+    added: dict[int, str]
+
+
+def whole_codec(tokenizer: Any) -> Codec:
+    """Of a `tokenizers.Tokenizer`."""
+    running = runnable(tokenizer)
+    return Codec(
+        lambda text: running.encode(text, add_special_tokens=False).ids,
+        lambda token: running.decode([token], skip_special_tokens=False),
+        {token: entry.content for token, entry in tokenizer.get_added_tokens_decoder().items()},
+    )
+
+
+def partial_codec(template: Template) -> Codec:
+    """From the few tokens that the recorder saw in the renderings: the longest that fits comes next."""
+    added, pieces = (
+        {int(token): own[token] for token in own if token.isdecimal()} for own in (template.added, template.pieces)
+    )
+    texts = pieces | added
+    longest_first = sorted((item for item in texts.items() if item[1]), key=lambda item: -len(item[1]))
+
+    def encode(text: str) -> list[int]:
+        ids, at = [], 0
+        while at < len(text):
+            token, piece = next((item for item in longest_first if text.startswith(item[1], at)), (-1, text[at]))
+            # A tokenizer that marks the start of a word decodes it without its space.
+            if token >= 0 or not piece.isspace():
+                ids.append(token)
+            at += len(piece)
+        return ids
+
+    return Codec(encode, lambda token: texts.get(token, "?"), added)
+
+
+def _finds_turns(markers: list[RoleMarker], ids: list[int]) -> bool:
+    """Whether the markers occur in two exchanges. With only one role's, every chat would look faulty."""
+    roles = [
+        marker.role for at in range(len(ids)) for marker in markers if ids[at : at + len(marker.ids)] == marker.ids
+    ]
+    return roles.count("user") >= 2 and roles.count("assistant") >= 2
+
+
+def with_markers(event: Tokenizer, codec: Codec, renderings: dict[str, str], roles: Mapping[str, str]) -> Tokenizer:
+    encode, added = functools.cache(codec.encode), codec.added
+    bos, eos = (event.texts.get(str(token)) for token in (event.bos, event.eos))
+
+    @functools.cache
+    def text_of(token: int) -> str:
+        return added[token] if token in added else codec.decode(token)
+
+    def spellings(marker: str) -> list[list[int]]:
+        """A marker's ids after each thing that may precede it. White space at its ends may merge, so it is left out."""
+        found = set()
+        for before, space in (("", ""), ("a", " "), ("a\n", ""), (eos or "", "")):
+            lead, ids = encode(before), encode(before + space + marker.strip())
+            if ids[: len(lead)] == lead:
+                found.add(tuple(itertools.dropwhile(lambda token: not text_of(token).strip(), ids[len(lead) :])))
+        return [list(ids) for ids in sorted(found) if 0 < len(ids) <= LONGEST_MARKER and min(ids) >= 0]
+
+    def first_id(text: str) -> int | None:
+        return next((ids[0] for ids in spellings(text)), None) if text else None
+
+    written = [text for text in added.values() if text and any(text in own for own in renderings.values())]
+    learnt = Headers() if roles else learn(renderings, written, bos)
+    markers = [
+        RoleMarker(role, ids, unknown=headers is learnt.foreign)
+        for headers in (roles.items(), learnt.headers, learnt.foreign)
+        for role, text in headers
+        for ids in spellings(text)
+    ]
+    if learnt.headers and not _finds_turns(markers, encode(renderings["exchanges"])):
+        markers, learnt = [], Headers()
+    spaces = [piece for piece in learnt.pieces if piece.isspace()] + (_SPACES if markers else [])
+    beside_spaces = {token for text in spaces for token in encode(f"a{text}a") + encode(f"a{text}")}
+    blank = {token for token in beside_spaces if not text_of(token).strip()}
+    in_markers = {token for marker in markers for token in marker.ids}
+    special = {
+        token for token, text in added.items() if text.strip() and (token in in_markers or text in learnt.pieces)
+    }
+    opener, closer = first_id(learnt.opener), encode("a" + learnt.closer)[len(encode("a")) :][:1]
+    return changed(
+        event,
+        special=sorted(special.union(event.special)),
+        endings=sorted(set(event.endings) - special),
+        blank=sorted(blank),
+        markers=markers,
+        terminator=first_id(learnt.terminator),
+        turn_ends=[token for text in learnt.turn_ends if (token := first_id(text)) is not None],
+        call=first_id(learnt.call),
+        frame=[opener, closer[0]] if opener is not None and closer else None,
+        texts={str(token): text_of(token) for token in sorted(special | blank | in_markers)} | event.texts,
+    )

@@ -1,0 +1,111 @@
+"""Gives each tokenizer of a run its role markers, and puts the user's `--tokenizer` in the place of the job's."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from ranktrace.format.events import Event, PassBegan, Template, Tokenizer, TokenizerFile
+from ranktrace.format.keys import to_json
+from ranktrace.format.tables import ENDING_NAME
+from ranktrace_analyzer.derived.tokens.vocabulary import load_tokenizer
+from ranktrace_analyzer.errors import RanktraceError
+from ranktrace_analyzer.interpreting.markers import Codec, partial_codec, whole_codec, with_markers
+from ranktrace_analyzer.reading.events import Kind, WrongKeyError, changed, read_event
+from ranktrace_analyzer.reading.processes import Process, ProcessView
+from ranktrace_analyzer.reading.run import Run, derived
+
+_LONGEST_RENDERING, _MOST_PIECES = 2**15, 2**12  # far above any real template's; a forged one would take hours
+
+
+def describe_tokenizer(files: dict[str, Any], roles: Mapping[str, str]) -> list[Event]:
+    """The events for what `read_tokenizer` gave."""
+    try:
+        texts = read_event(
+            Template, {"id": 0, "renderings": files["renderings"], "added": files["special"], "pieces": {}}
+        )
+        file = read_event(TokenizerFile, {"id": 0, "json": files["json"]})
+    except (KeyError, WrongKeyError):
+        raise RanktraceError("the tokenizer that was recorded with --tokenizer is damaged") from None
+    if (tokenizer := load_tokenizer(file.json)) is None:
+        raise RanktraceError("the `tokenizers` library cannot load the tokenizer that --tokenizer names")
+    ids = {name: tokenizer.token_to_id(texts.added.get(name, "")) for name in ("bos", "eos", "pad", "mask", "sep")}
+    special = {token for name, token in ids.items() if token is not None and name != "mask"}
+    added = tokenizer.get_added_tokens_decoder().items()
+    endings = {token for token, entry in added if entry.special and ENDING_NAME.search(entry.content)} - special
+    names = {str(token): tokenizer.id_to_token(token) for token in sorted(special | endings)}
+    event = Tokenizer(
+        0, tokenizer.get_vocab_size(), **ids, special=sorted(special), texts=names, endings=sorted(endings)
+    )
+    return [with_markers(event, whole_codec(tokenizer), _bounded(texts).renderings, roles), file]
+
+
+def _bounded(template: Template) -> Template:
+    renderings = {name: text for name, text in template.renderings.items() if len(text) <= _LONGEST_RENDERING}
+    is_small = len(template.pieces) + len(template.added) <= _MOST_PIECES
+    return changed(template, renderings=renderings) if is_small else Template(template.id, {}, {}, {})
+
+
+def _likeness(event: Tokenizer) -> tuple[Any, ...]:
+    return event.id, event.size, event.eos
+
+
+@derived
+def _files(run: Run) -> dict[tuple[Any, ...], str]:
+    """Only the first rank stores them."""
+    described = {(event.rank, event.id): event for event in run.all(Tokenizer)}
+    return {
+        _likeness(own): file.json for file in run.all(TokenizerFile) if (own := described.get((file.rank, file.id)))
+    }
+
+
+class Learner:
+    """Learns once for all the ranks that have one tokenizer."""
+
+    def __init__(self, run: Run, roles: Mapping[str, str]) -> None:
+        self._run, self._roles = run, roles
+        self._learnt: dict[str, Tokenizer] = {}
+
+    def _codec(self, event: Tokenizer, template: Template | None) -> Codec | None:
+        text = _files(self._run).get(_likeness(event))
+        if text is not None and (tokenizer := load_tokenizer(text)) is not None:
+            return whole_codec(tokenizer)
+        return None if template is None else partial_codec(template)
+
+    def learn(self, event: Tokenizer, template: Template | None) -> Tokenizer:
+        if template is None and not self._roles:
+            return event
+        key, template = repr((event, template)), template and _bounded(template)
+        if key not in self._learnt:
+            codec, renderings = self._codec(event, template), template.renderings if template else {}
+            self._learnt[key] = event if codec is None else with_markers(event, codec, renderings, self._roles)
+        return changed(self._learnt[key], time=event.time)
+
+
+class WithMarkers(ProcessView):
+    def __init__(self, inner: Process, learner: Learner) -> None:
+        super().__init__(inner)
+        self._learner = learner
+        self._tokenizers: list[Any] | None = None
+
+    def all(self, kind: type[Kind]) -> list[Kind]:
+        if kind is not Tokenizer:
+            return self.inner.all(kind)
+        if self._tokenizers is None:
+            templates = {template.id: template for template in self.inner.all(Template)}
+            self._tokenizers = [self._learner.learn(own, templates.get(own.id)) for own in self.inner.all(Tokenizer)]
+        return self._tokenizers
+
+    def event_rows(self) -> list[tuple[float, str, str]]:
+        stored = [row for row in self.inner.event_rows() if row[1] != "tokenizer"]
+        return stored + [(event.time, "tokenizer", to_json(event)) for event in self.all(Tokenizer)]
+
+
+class WithTokenizer(ProcessView):
+    def __init__(self, inner: Process, events: list[Event]) -> None:
+        super().__init__(inner)
+        self.kinds = list(dict.fromkeys([*inner.kinds, *map(type, events)]))
+        self._events: dict[type, list[Any]] = {TokenizerFile: [], Template: []}
+        self._events |= {type(event): [changed(event, time=inner.info.started)] for event in events}
+        self._events[PassBegan] = [changed(began, tokenizer=0) for began in inner.all(PassBegan)]
+
+    def all(self, kind: type[Kind]) -> list[Kind]:
+        return self._events[kind] if kind in self._events else self.inner.all(kind)

@@ -6,9 +6,8 @@ from typing import get_args, is_typeddict
 import pyarrow as pa
 
 from ranktrace.format.events import EVENTS
-from ranktrace.format.keys import keys_of
-from ranktrace.format.privacy import Privacy
-from ranktrace.format.tables import FORMAT_VERSION, TABLES
+from ranktrace.format.tables import FORMAT_VERSION, TABLES, Privacy
+from ranktrace_analyzer.reading.keys import keys_of
 from ranktrace_analyzer.rules import built_in_rules
 from traces.cases import examples
 

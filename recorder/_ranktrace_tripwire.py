@@ -13,12 +13,12 @@ if TYPE_CHECKING:
     from types import ModuleType
     from typing import Any
 
-# The job's module, and the function that hooks it. Each adapter's `HOOKS` are added.
+# The job's module, and the functions that hook it. Each adapter's `HOOKS` are added.
 INSTALLERS = {
-    "torch": "hooks:install",
-    "torch._dynamo.eval_frame": "runtime.patching:hide_from_dynamo",
-    "torch.distributed.algorithms.join": "hooks.layout:install_join",
-    "torch.distributed.device_mesh": "hooks.layout:install_mesh",
+    "torch": [f"hooks.{name}:install" for name in ("exits", "loader", "fetch", "model", "collectives", "saving")],
+    "torch._dynamo.eval_frame": ["runtime.patching:hide_from_dynamo"],
+    "torch.distributed.algorithms.join": ["hooks.layout:install_join"],
+    "torch.distributed.device_mesh": ["hooks.layout:install_mesh"],
 }
 
 _HERE = os.path.dirname(os.path.abspath(__file__))
@@ -94,7 +94,7 @@ def _read_adapters() -> None:
         if name.endswith(".py") and name[0].isalpha():
             with open(os.path.join(folder, name), "rb") as file:
                 hooks = eval(file.read().partition(b"\nHOOKS = ")[2].partition(b"}")[0] + b"}")
-            INSTALLERS.update({module: f"adapters.{name[:-3]}:{function}" for module, function in hooks.items()})
+            INSTALLERS.update({module: [f"adapters.{name[:-3]}:{function}"] for module, function in hooks.items()})
 
 
 def _watch_imports() -> None:

@@ -10,12 +10,12 @@ import polars as pl
 
 from ranktrace.format.events import PassBegan, ProcessInfo
 from ranktrace.format.tables import FORMAT_VERSION, TABLES
-from ranktrace.launch import LaunchError
 from ranktrace.settings import FIELD_ROLES
 from ranktrace_analyzer.checking.carried import MANIFEST, carried_outcomes, carried_report, without_quotations
 from ranktrace_analyzer.checking.checker import Report, check_runs
 from ranktrace_analyzer.errors import EmptyTraceError, RanktraceError
 from ranktrace_analyzer.interpreting.options import Options, idle_options, interpreted
+from ranktrace_analyzer.interpreting.tokenizer_files import read_tokenizer
 from ranktrace_analyzer.reading import limits
 from ranktrace_analyzer.reading.attempts import Attempt, find_recordings
 from ranktrace_analyzer.reading.migrations import check_format
@@ -155,12 +155,7 @@ class Trace:
     ) -> dict[str, Any] | None:
         """The one that is named now, or else the one that `record` was given."""
         if given is not None:
-            from ranktrace.launch.tokenizer_files import read_tokenizer
-
-            try:
-                return read_tokenizer(Path(given))
-            except LaunchError as error:
-                raise RanktraceError(str(error)) from None
+            return read_tokenizer(Path(given))
         stored = {f"tokenizer-{launch}.json" for attempt in recordings[self.number - 1] for launch in attempt.launches}
         return next((_read_json(self.source, str(name)) for name in names if name.name in stored), None)
 

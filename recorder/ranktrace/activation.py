@@ -28,14 +28,10 @@ def from_environment(text: str | None = None) -> None:
     if _has_started or not text:
         return
     settings = guard.attempt(Settings.from_json, text)
-    if settings is not None and not _is_bystander(settings):
+    # A script may run tools in another Python, which was never meant to have the recorder's libraries.
+    if settings and (settings.python == python_version() or all(map(importlib.util.find_spec, NEEDED_LIBRARIES))):
         state.settings = settings
         guard.attempt(_hook_loaded_modules)
-
-
-def _is_bystander(settings: Settings) -> bool:
-    """A script may run tools in another Python, which was never meant to have the recorder's libraries."""
-    return settings.python != python_version() and not all(map(importlib.util.find_spec, NEEDED_LIBRARIES))
 
 
 def hook(module: ModuleType) -> None:
@@ -107,7 +103,8 @@ def _hook_loaded_modules() -> None:
 
 def _install(module: ModuleType) -> None:
     _begin()
-    patching.install(INSTALLERS[module.__name__], module)
+    for installer in INSTALLERS[module.__name__]:
+        patching.install(installer, module)
 
 
 def _after_fork() -> None:

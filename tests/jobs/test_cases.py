@@ -6,18 +6,35 @@ from pathlib import Path
 import pytest
 
 from ranktrace_analyzer import Trace
+from tests.support.disguises import DISGUISES
 from tests.support.forking import record_forked
-from tests.support.truth import assert_bundle_agrees, assert_truth
+from tests.support.truth import assert_bundle_agrees, assert_not_deceived, assert_truth
 from traces.cases import tomllib
 
 FOLDER = Path(__file__).parent
 CASES = tomllib.loads((FOLDER / "cases.toml").read_text())["case"]
 
 
+def checked(case, folder, **options):
+    script, *arguments = shlex.split(case["run"])
+    trace = Trace(record_forked(FOLDER / script, arguments, folder, case.get("crashes", False), **options))
+    return trace, trace.check()
+
+
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case["name"])
 def test_verdict_is_the_truth(case, tmp_path):
-    script, *arguments = shlex.split(case["run"])
-    trace = Trace(record_forked(FOLDER / script, arguments, tmp_path, case.get("crashes", False)))
-    report = trace.check()
-    assert_truth(report, case["finds"], case.get("allows", ()), case.get("samples"), case.get("passes", ()))
+    trace, report = checked(case, tmp_path)
+    pins = case.get("passes", ()), case.get("skips", ())
+    assert_truth(report, case["finds"], case.get("allows", ()), case.get("samples"), *pins)
     assert_bundle_agrees(trace, report, tmp_path / "bundle.zip")
+
+
+@pytest.mark.parametrize("disguise", DISGUISES)
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case["name"])
+def test_a_disguise_makes_no_pass_and_no_finding(case, disguise, tmp_path):
+    _, report = checked(case, tmp_path, disguise=DISGUISES[disguise])
+    assert_not_deceived(report, case["finds"], case.get("allows", ()))
+
+
+def test_every_healthy_case_pins_a_rule():
+    assert not [case["name"] for case in CASES if not (case["finds"] or case.get("passes") or case.get("skips"))]

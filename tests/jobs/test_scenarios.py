@@ -3,8 +3,9 @@
 import pytest
 
 from tests.jobs.tokens.scenarios import SCENARIOS
+from tests.support.disguises import DISGUISES
 from tests.support.recorded import record
-from tests.support.truth import assert_bundle_agrees, assert_truth
+from tests.support.truth import assert_bundle_agrees, assert_not_deceived, assert_truth
 
 
 @pytest.mark.parametrize("name", SCENARIOS)
@@ -14,3 +15,19 @@ def test_scenario(name, tmp_path):
     report = trace.check()
     assert_truth(report, scenario.finds, scenario.allows, scenario.samples, scenario.passes, scenario.skips)
     assert_bundle_agrees(trace, report, tmp_path / "bundle.zip")
+
+
+@pytest.mark.parametrize("disguise", DISGUISES)
+@pytest.mark.parametrize("name", SCENARIOS)
+def test_a_disguise_makes_no_pass_and_no_finding(name, disguise, tmp_path):
+    scenario = SCENARIOS[name]
+
+    def disguised():
+        with DISGUISES[disguise]():
+            scenario()
+
+    assert_not_deceived(record(tmp_path, disguised, scenario.raises).check(), scenario.finds, scenario.allows)
+
+
+def test_every_healthy_scenario_pins_a_rule():
+    assert not [name for name, each in SCENARIOS.items() if not (each.finds or each.passes or each.skips)]

@@ -49,6 +49,17 @@ def assert_truth(report, finds, allows=(), samples=None, passes=(), skips=(), in
     assert report.verdict != "clean" or len(str(report).splitlines()) <= 15, report
 
 
+def assert_not_deceived(report, finds, allows=()):
+    """Of a disguised job. A fault may be missed, if its rule says why. It is never passed, and nothing new is found."""
+    assert_equal({result.rule for result in report.rules if result.broke}, set(), "broke", report)
+    named, wanted = named_samples(report), [set(choice.split("|")) for choice in finds]
+    assert_equal(named.keys() - set(allows).union(*wanted), set(), "false alarms", report)
+    assert_equal(set().union(*wanted) & passed_rules(report), set(), "false passes", report)
+    explained = {result.rule for result in report.rules if result.status == "skipped" and result.reason}
+    assert_equal([rules for rules in wanted if not rules & (named.keys() | explained)], [], "missed", report)
+    assert_claims_are_counted(report)
+
+
 def assert_claims_are_counted(report):
     claims = [(result.rule, each) for result in report.rules for each in result.coverage]
     assert not [(rule, each) for rule, each in claims if not 0 < (each.checked or 0) <= (each.of or 0)]

@@ -1,6 +1,7 @@
 import click
 
 from ranktrace.launch import command
+from ranktrace_analyzer.interpreting.tokenizer_files import read_tokenizer
 
 
 class _Unparsed(click.Command):
@@ -13,4 +14,4 @@ class _Unparsed(click.Command):
 @click.pass_context
 def record(context: click.Context) -> None:
     # The recorder reads the options, so that an install without the analyzer has the same ones.
-    command.record(context.args)
+    command.record(context.args, read_tokenizer)

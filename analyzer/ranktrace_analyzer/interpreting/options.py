@@ -6,6 +6,7 @@ from typing import Any
 
 from ranktrace.format.events import Structure, Tokenizer
 from ranktrace_analyzer.derived.tokens.scan import scans
+from ranktrace_analyzer.interpreting.failures import WithFailuresRead
 from ranktrace_analyzer.interpreting.fields import WithChosenFields, is_named
 from ranktrace_analyzer.interpreting.tokenizers import Learner, WithMarkers, WithTokenizer, describe_tokenizer
 from ranktrace_analyzer.reading.processes import Process
@@ -35,7 +36,9 @@ def interpreted(run: Run, options: Options) -> Run:
         ranks = {rank: WithMarkers(process, learner) for rank, process in run.processes.items()}
     if any(stream.spare for structure in run.all(Structure) for stream in structure.streams):
         ranks = {rank: WithChosenFields(process, run, rank, fields) for rank, process in ranks.items()}
-    return run.with_processes(ranks)
+    read = run.with_processes({rank: WithFailuresRead(process, run, rank) for rank, process in ranks.items()})
+    read.helpers = [WithFailuresRead(helper, run, None) for helper in run.helpers]
+    return read
 
 
 def _field_remark(run: Run, role: str, name: str) -> str | None:

@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from typing import Any
 
 from ranktrace.format.events import Event, PassBegan, Template, Tokenizer, TokenizerFile
-from ranktrace.format.keys import to_json
 from ranktrace.format.tables import ENDING_NAME
 from ranktrace_analyzer.derived.tokens.vocabulary import load_tokenizer
 from ranktrace_analyzer.errors import RanktraceError
@@ -93,10 +92,6 @@ class WithMarkers(ProcessView):
             templates = {template.id: template for template in self.inner.all(Template)}
             self._tokenizers = [self._learner.learn(own, templates.get(own.id)) for own in self.inner.all(Tokenizer)]
         return self._tokenizers
-
-    def event_rows(self) -> list[tuple[float, str, str]]:
-        stored = [row for row in self.inner.event_rows() if row[1] != "tokenizer"]
-        return stored + [(event.time, "tokenizer", to_json(event)) for event in self.all(Tokenizer)]
 
 
 class WithTokenizer(ProcessView):

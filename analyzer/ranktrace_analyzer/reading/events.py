@@ -7,7 +7,7 @@ from types import NoneType, UnionType
 from typing import Annotated, Any, TypeVar, Union, get_args, get_origin
 
 from ranktrace.format.events import Event, ProcessInfo, Raised
-from ranktrace.format.keys import keys_of
+from ranktrace_analyzer.reading.keys import keys_of
 
 Kind = TypeVar("Kind", bound=Event)
 Reader = Callable[[Any], Any]

@@ -9,8 +9,7 @@ import polars as pl
 import pyarrow as pa
 
 from ranktrace.format.arrow import BARE
-from ranktrace.format.events import EVENTS, KINDS, End, Event, ProcessInfo
-from ranktrace.format.keys import to_json
+from ranktrace.format.events import EVENTS, KINDS, End, Event, ProcessInfo, to_json
 from ranktrace.format.tables import FORMAT_VERSION
 from ranktrace_analyzer.errors import RanktraceError
 from ranktrace_analyzer.reading import limits

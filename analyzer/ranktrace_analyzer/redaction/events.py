@@ -28,14 +28,13 @@ from ranktrace.format.events import (
     Tokenizer,
     TokenizerFile,
 )
-from ranktrace.format.keys import keys_of
-from ranktrace.format.privacy import Privacy
-from ranktrace.format.tables import FORMAT_VERSION
+from ranktrace.format.tables import FORMAT_VERSION, Privacy
 from ranktrace_analyzer.derived.loaders.epochs import epoch_of_pass
 from ranktrace_analyzer.derived.ranks.failures import has_failed
 from ranktrace_analyzer.derived.samples.indices import fetched_indices
 from ranktrace_analyzer.derived.tokens.conventions import labellings
 from ranktrace_analyzer.reading.events import changed
+from ranktrace_analyzer.reading.keys import keys_of
 from ranktrace_analyzer.reading.processes import Process
 from ranktrace_analyzer.redaction.names import field_names, public_paths, public_role, public_roles
 from ranktrace_analyzer.redaction.scope import Scope

@@ -9,8 +9,7 @@ import pyarrow as pa
 
 from ranktrace.format.arrow import BARE
 from ranktrace.format.events import ProcessInfo, TokenizerFile
-from ranktrace.format.privacy import Privacy
-from ranktrace.format.tables import TABLES
+from ranktrace.format.tables import TABLES, Privacy
 from ranktrace_analyzer.reading.attempts import Attempt
 from ranktrace_analyzer.reading.events import Kind
 from ranktrace_analyzer.reading.processes import Process, ProcessView, RowFilter

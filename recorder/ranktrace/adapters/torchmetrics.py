@@ -41,12 +41,8 @@ def _wrap_factory(original: Callable[..., Any]) -> Callable[..., Any]:
 
 def _updated(metric: Any, recording: Recording, /, *args: Any, **kwargs: Any) -> None:
     first = next(iter((*args, *kwargs.values())), None)
-    if (
-        recording.latest is not None
-        and not recording.latest.owner.trains
-        and isinstance(first, torch.Tensor)
-        and first.ndim
-    ):
+    is_evaluating = recording.latest is not None and not recording.latest.owner.trains
+    if is_evaluating and isinstance(first, torch.Tensor) and first.ndim:
         pass_id, batch = recording.place
         updates = _updates.get(metric)
         if updates is None or updates[0] != pass_id:

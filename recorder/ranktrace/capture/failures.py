@@ -8,7 +8,7 @@ import traceback
 from types import FrameType
 from typing import Any
 
-from ranktrace.capture.batch_access import find_misuse, outline_of
+from ranktrace.capture.batch_access import batch_uses
 from ranktrace.capture.conversations import id_of, record_conversations, roles_in
 from ranktrace.format.events import Local, Raised
 from ranktrace.runtime.recording import MOST_FRAMES, Recording, describe_frame
@@ -18,17 +18,7 @@ from ranktrace.tensors.containers import attributes_of, is_array, mapping_of
 FRAMES_WITH_LOCALS = 8
 MOST_LOCALS = 40
 LONGEST_MESSAGE = 2000
-
-# A bundle holds no message, so what the rules need from one is named here.
-_SIGNS = {
-    "peer-lost": r"Connection (closed|reset) by peer|Broken pipe|[Rr]ead error|remote process exited|ncclRemoteError",
-    "timeout": r"Timed out waiting|[Ww]atchdog caught|Timeout\b.*\bms\b",
-    "from-worker": r"in DataLoader worker process",
-    "bad-index": r"index out of range in self|device-side assert",
-    "no-loss": r"did not return a loss",
-    "unpack": r"values to unpack",
-    "keywords": r"unexpected keyword argument|must be a mapping|missing \d+ required",
-}
+_SAMPLER_NAME = re.compile("Sampler|Packer|Planner|Batcher")
 
 
 def _summarise(value: Any, deep: bool = True) -> Local:
@@ -40,9 +30,7 @@ def _summarise(value: Any, deep: bool = True) -> Local:
     elif type(value).__module__ in ("torch", "numpy") and is_array(value) and not getattr(value, "is_nested", False):
         summary.length = int(value.shape[0]) if value.ndim else 1
     elif deep and (attributes := attributes_of(value)):
-        summary.sampler = any(
-            re.search("Sampler|Packer|Planner|Batcher", each.__name__) for each in type(value).__mro__
-        )
+        summary.sampler = any(_SAMPLER_NAME.search(each.__name__) for each in type(value).__mro__)
         summary.attributes = dict(_summarise_all(attributes, deep=False))
     if roles := roles_in(value):
         summary.roles, summary.id = roles, id_of(value, "id")
@@ -90,14 +78,13 @@ def describe_failure(error: BaseException, how: str, recording: Recording | None
         frames[index].locals = _summarise_all(live[index].f_locals)
     # The traceback module copes with an exception whose __str__ raises.
     message = "".join(traceback.format_exception_only(type(error), error)).partition(": ")[2].strip()
-    signs = [sign for sign, pattern in _SIGNS.items() if re.search(pattern, message)]
     step, place = (recording.step, recording.place) if recording else (0, (-1, -1))
-    raised = Raised(how, step, place, type(error).__name__, message[:LONGEST_MESSAGE], signs, frames)
-    raised.index = _fetched_index(live)
+    raised = Raised(how, step, place, type(error).__name__, message[:LONGEST_MESSAGE], frames, _fetched_index(live))
     if recording is not None and raised.index is None:
         _record_collection(live, recording)
-        if batch := recording.latest:
-            raised.misuse = find_misuse(error, signs, stack, outline_of(batch.containers, batch.paths))
+        # A call's bad keywords surface a few frames below the line that passed them.
+        for frame, described in zip(live[-FRAMES_WITH_LOCALS:], frames[-FRAMES_WITH_LOCALS:]):
+            described.batch_uses = list(batch_uses(frame, recording.latest)) if recording.latest else []
     return raised
 
 

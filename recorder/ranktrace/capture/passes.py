@@ -80,23 +80,8 @@ class Pass(PassUse):
 
     def __init__(self, recording: Recording, loader: LoaderFacts, view: View, source: str, stream: bool) -> None:
         self.recording, self.loader, self.view = recording, loader, view
-        self.about = PassBegan(
-            id=-1,  # until the job first asks for a batch
-            loader=loader.number,
-            site=loader.site,
-            step=0,
-            phase=None,
-            tokenizer=None,
-            length=view.length,
-            roots=view.roots,
-            view=None,
-            source=source,
-            stream=stream,
-            chain=[],
-            batch_size=None,
-            drop_last=False,
-            workers=0,
-        )
+        # Its id is -1 until the job first asks for a batch.
+        self.about = PassBegan(-1, loader.number, loader.site, view.length, view.roots, source, stream)
         # The job may have let go of borrowed indices before the writer comes to them.
         self._source = Source(recording, self.about, loader.files, _unresolved if view.is_borrowed else view.resolve)
         self.batches = 0
@@ -124,11 +109,8 @@ class Pass(PassUse):
     def _put_blocks(self, whole: Delivery, uncopied: dict[str, Any]) -> None:
         """The writer's queue is bounded, so this takes the same memory for a batch of any size."""
         tokens = parts_of([(path, own.dtype, own.shape[1:]) for path, own in whole.fields.items()]).tokens
-        if (
-            tokens is None
-            or whole.on_device
-            or all(uncopied[path].shape != whole.fields[tokens].shape for path in uncopied)
-        ):
+        shapes = [whole.fields[path].shape for path in uncopied]
+        if tokens is None or whole.on_device or whole.fields[tokens].shape not in shapes:
             return
         (rows, width), whole.blocks = whole.fields[tokens].shape[:2], Blocks()
         values = {path: own.array() for path, own in whole.fields.items() if own.has_array} | uncopied
@@ -139,7 +121,7 @@ class Pass(PassUse):
             size = sum(fields[path].size for path in values)
             samples = len(values[tokens][first : first + step]) if count in (None, rows) else 0
             block = dataclasses.replace(whole, fields=fields, size=size, indices=None, first_row=first)
-            block.fetched = Fetched(count=samples)
+            block.fetched, block.real = Fetched(count=samples), {}
             self.recording.put(block, size)
 
     def deliver(self, captured: Captured, batch: Any = None) -> None:
@@ -155,9 +137,7 @@ class Pass(PassUse):
             self._put_blocks(delivery, captured.uncopied)
         recording.put(delivery, delivery.size)
         recording.delivered_rows += captured.rows
-        reference = recording.latest = BatchRef(
-            self, self.about.id, number, captured.containers, tuple(captured.fields)
-        )
+        reference = recording.latest = BatchRef(self, self.id, number, captured.containers, tuple(captured.fields))
         if is_probed(number):
             keep_for_probes(recording, reference, captured.fields)
         recording.batch_since_step = True

@@ -1,7 +1,5 @@
 """Takes snapshots of rows on their way to a result: model outputs, gathered tensors, and what is finally saved."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Iterator
 from typing import Any
@@ -22,19 +20,10 @@ FREE_ROWS, ROWS_A_SAMPLE = 2**18, 64  # for longer columns of each kind, in all
 PART_BYTES = 256  # a guess at the Python objects of one snapshot
 
 
-def record_values(
-    recording: Recording,
-    kind: str,
-    place: tuple[int, int],
-    owner: int,
-    name: str,
-    parts: list[Snapshot],
-    is_whole: bool = True,
-) -> None:
-    if parts and all(part.has_content for part in parts):
-        job = Values(kind, place, owner, name, parts)
-        job.index_limit, job.is_whole = recording.largest_dataset, is_whole
-        recording.put(job, job.size + PART_BYTES * len(parts))
+def record_values(recording: Recording, job: Values) -> None:
+    if job.parts and all(part.has_content for part in job.parts):
+        job.index_limit = recording.largest_dataset
+        recording.put(job, job.size + PART_BYTES * len(job.parts))
 
 
 def _has_room(recording: Recording, kind: str, rows: int) -> bool:
@@ -58,10 +47,10 @@ def record_column(recording: Recording, kind: str, place: tuple[int, int], owner
         size += part.size + PART_BYTES
         if block and size > COPY_BYTES:
             is_whole = False
-            record_values(recording, kind, place, owner, column.path, block, is_whole)
+            record_values(recording, Values(kind, place, owner, column.path, block, is_whole))
             block, size = [], part.size
         block.append(part)
-    record_values(recording, kind, place, owner, column.path, block, is_whole)
+    record_values(recording, Values(kind, place, owner, column.path, block, is_whole))
 
 
 def tensors_in(value: Any, most: int) -> Iterator[tuple[str, torch.Tensor]]:

@@ -6,7 +6,7 @@ import itertools
 import sys
 import weakref
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 from ranktrace.format.events import Template, Tokenizer, TokenizerFile
 from ranktrace.format.made_up import render_all
@@ -16,11 +16,6 @@ from ranktrace.runtime.recording import Recording
 from ranktrace.runtime.side_table import SideTable
 
 _SPECIAL = ("bos", "eos", "pad", "mask", "sep", "cls")
-
-
-class _Described(NamedTuple):
-    key: tuple[Any, ...]
-    events: list[Tokenizer | Template | TokenizerFile]
 
 
 class _Numbers(dict[tuple[Any, ...], int]):
@@ -36,7 +31,8 @@ class _Used:
     def __init__(self, tokenizer: Any) -> None:
         self.number = next(_numbers)
         self.template: str | None = None  # the one that it was last given, in place of its own
-        self.described: _Described | None = None
+        self.key: tuple[Any, ...] = ()  # what `events` were made from
+        self.events: list[Tokenizer | Template | TokenizerFile] = []
         self.original = weakref.ref(tokenizer, self._let_go)
         self.twin: Any = object.__new__(type(tokenizer))
         object.__setattr__(self.twin, "__dict__", vars(tokenizer))
@@ -49,23 +45,22 @@ class _Used:
             guard.attempt(self.describe, recording)
         self.twin = None
 
-    def describe(self, recording: Recording) -> _Described | None:
+    def describe(self, recording: Recording) -> None:
         """As it is now, since a pad token is often set late."""
         tokenizer = self.twin
         if tokenizer is None:
-            return self.described
+            return
         source = self.template or getattr(tokenizer, "chat_template", None)
         ids = {name: getattr(tokenizer, f"{name}_token_id", None) for name in _SPECIAL}
         key = (self.number, str(source), len(tokenizer.added_tokens_decoder), *ids.values())
-        if self.described is None or self.described.key != key:
-            self.described = _Described(key, [_special_ids(tokenizer, ids)])
+        if key != self.key:
+            self.key, self.events = key, [_special_ids(tokenizer, ids)]
             if source or recording.settings.roles:
-                self.described.events.append(_template(tokenizer, source, self.template, recording.settings.roles))
+                self.events.append(_template(tokenizer, source, self.template, recording.settings.roles))
             backend = getattr(tokenizer, "backend_tokenizer", None)
             # Every rank holds the same few megabytes, so one copy is enough.
             if backend is not None and recording.is_first_rank:
-                self.described.events.append(TokenizerFile(0, backend.to_str()))
-        return self.described
+                self.events.append(TokenizerFile(0, backend.to_str()))
 
 
 _latest: _Used | None = None
@@ -97,16 +92,16 @@ def record(recording: Recording) -> int | None:
 
 
 def _record(recording: Recording, latest: _Used) -> int | None:
-    described = latest.describe(recording)
-    if described is None:
+    latest.describe(recording)
+    if not latest.events:
         return None
     numbers = recording.notes(_Numbers)
-    if described.key not in numbers:
-        numbers[described.key] = len(numbers)
-        for event in described.events:
+    if latest.key not in numbers:
+        numbers[latest.key] = len(numbers)
+        for event in latest.events:
             if recording.is_first_rank or not isinstance(event, TokenizerFile):
-                recording.event(dataclasses.replace(event, id=numbers[described.key]))
-    return numbers[described.key]
+                recording.event(dataclasses.replace(event, id=numbers[latest.key]))
+    return numbers[latest.key]
 
 
 def _encoder(tokenizer: Any) -> Any:

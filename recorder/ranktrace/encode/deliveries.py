@@ -12,7 +12,7 @@ from ranktrace.encode.code_keys import keys_in_code
 from ranktrace.encode.fields import Guess, find_class_label
 from ranktrace.encode.records import Batch, Structure, positions_of
 from ranktrace.encode.samples import encode_group
-from ranktrace.encode.sequences import layout_of
+from ranktrace.encode.sequences import find_padding
 from ranktrace.format import events
 from ranktrace.runtime.writer import Output, event_row
 from ranktrace.tensors.containers import leaf_name
@@ -45,11 +45,12 @@ def encode_deliveries(batches: list["Delivery"]) -> Iterator[Output]:
             )
             if not structure.undecided and batch.blocks is None:
                 known[form] = (batch, structure, paths)
-        if batch.blocks is not None:
-            yield from encode_group(structure, paths, [batch])
+        if batch.blocks is None or batch.first_row is not None:
+            paddings = [find_padding(batch, stream) for stream in structure.streams]
+        if batch.blocks is None:
+            groups[(structure, paths, batch.source, batch.circumstances, *paddings)].append(batch)
         else:
-            layouts = [layout_of(batch, stream) for stream in structure.streams]
-            groups[(structure, paths, batch.source, batch.circumstances, *layouts)].append(batch)
+            yield from encode_group(structure, paths, [batch])
     for (structure, paths, *_), group in groups.items():
         yield from encode_group(structure, paths, group)
 
@@ -74,10 +75,8 @@ class Delivery(Batch):
 
     def _rearrange(self, paths: list[str], how: Callable[[np.ndarray], np.ndarray]) -> None:
         for path in paths:
-            array = how(self.fields[path].array())
-            self.fields = self.fields | {
-                path: HostCopy(array.shape, self.fields[path].dtype, array.tobytes(), array.dtype)
-            }
+            array, dtype = how(self.fields[path].array()), self.fields[path].dtype
+            self.fields = self.fields | {path: HostCopy(array.shape, dtype, array.tobytes(), array.dtype)}
 
     def _nested(self) -> list[str]:
         """A tokenizer that is asked for tensors gives each sample a batch dimension, which the step then drops."""
@@ -98,9 +97,7 @@ class Delivery(Batch):
         is_named = leaf_name(ids).endswith(("input_ids", "tokens")) and vectors[ids].shape != (self.samples,)
         if not (holds_samples or is_named or "cu_seqlens" in roles.values()):
             return []
-        return [
-            path for path, own in vectors.items() if own.shape == vectors[ids].shape and roles[path] != "cu_seqlens"
-        ]
+        return [path for path in vectors if vectors[path].shape == vectors[ids].shape and roles[path] != "cu_seqlens"]
 
     def _time_major(self) -> list[str]:
         fetched, samples = self.fetched, self.samples

@@ -77,9 +77,8 @@ class Guess:
         # The user's come first, and so win.
         self._fields = {path: fields[path] for path in (*stated, *fields)}
         self._roles = {path: stated.get(path) or role_by_name(path) for path in fields}
-        self.streams = self._find_streams(
-            encoder_decoder, first=[path for path in fields if fields[path].shape[1:]][:1]
-        )
+        first = [path for path in fields if fields[path].shape[1:]][:1]
+        self.streams = self._find_streams(encoder_decoder, first)
 
     def _stream(self, tokens: str, side: int, paths: list[str]) -> TokenFields:
         stream, shape = TokenFields(tokens, side), self._fields[tokens].shape

@@ -1,8 +1,7 @@
 """Digests the rows of outputs and results, and the decisions that a job may take from them."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -14,22 +13,27 @@ RANKED_CLASSES = 3
 SORTED_CLASSES = 16  # with more, picking the best three is quicker than sorting
 
 
-def encode_values(jobs: list[Values]) -> Iterator[Output]:
+def encode_values(jobs: list["Values"]) -> Iterator[Output]:
     for job in jobs:
         for kind, name, digests in job.digests():
             yield "values", (kind, *job.place, job.owner, name, digests)
 
 
+@dataclass
 class Values:
     """A snapshot whose row digests go in the `values` table."""
 
+    kind: str
+    place: tuple[int, int]
+    owner: int
+    name: str
+    parts: list[Snapshot]
+    is_whole: bool = True  # and not one block of a long column
+    index_limit: int = 0
     encoder = staticmethod(encode_values)
 
-    def __init__(self, kind: str, place: tuple[int, int], owner: int, name: str, parts: list[Snapshot]) -> None:
-        self.kind, self.place, self.owner, self.name, self.parts = kind, place, owner, name, parts
-        self.size = sum(part.size for part in parts)
-        self.index_limit = 0
-        self.is_whole = True  # and not one block of a long column
+    def __post_init__(self) -> None:
+        self.size = sum(part.size for part in self.parts)
 
     def ready(self) -> bool:
         return all(part.ready() for part in self.parts)

@@ -99,6 +99,7 @@ class Batch:
     shapes: str = ""
     rows: int = -1
     samples: int = -1
+    real: dict[str, Any] = field(default_factory=dict)  # by token field: which positions are no padding, or None
 
     def sample_rows(self) -> list[int] | range:
         """The row that holds each sample."""

@@ -6,7 +6,7 @@ from collections.abc import Generator, Iterator
 import numpy as np
 
 from ranktrace.encode.records import Batch, Structure
-from ranktrace.encode.sequences import encode_sequences, layout_of
+from ranktrace.encode.sequences import encode_sequences
 from ranktrace.format.arrow import build, offsets_of
 from ranktrace.format.digest import digest_rows, digest_texts
 from ranktrace.format.events import TokenCap
@@ -26,9 +26,10 @@ def _encode_tokens(
     for stream in structure.streams:
         columns = encode_sequences(group, stream, keep_tokens=not recording.tokens_capped)
         yield "sequences", build("sequences", len(columns["row"]), columns | {"pass_id": first.source.about.id})
-        has_plain_mask = stream.mask is not None and "float" not in first.fields[stream.mask].dtype
-        is_alike = (stream.tokens, stream.mask) == (parts.tokens, parts.mask)
-        is_alike &= layout_of(first, stream).padding == ("mask" if has_plain_mask else None)
+        is_unpadded_alike = first.real[stream.tokens] is None
+        if stream.mask is not None:
+            is_unpadded_alike = "float" not in first.fields[stream.mask].dtype
+        is_alike = is_unpadded_alike and (stream.tokens, stream.mask) == (parts.tokens, parts.mask)
         if is_alike and len(columns["row"]) == sum(batch.rows for batch in group):
             digests = columns["digest"]
     return digests

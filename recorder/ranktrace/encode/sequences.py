@@ -1,25 +1,15 @@
 """Encodes the token rows of many batches at once. All rows are laid end to end, so no step loops over tokens."""
 
-import dataclasses
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from ranktrace.encode.records import Batch
+from ranktrace.format import tables
 from ranktrace.format.arrow import Lists, offsets_of
 from ranktrace.format.digest import digest_bytes
 from ranktrace.format.events import TokenFields
-from ranktrace.format.tables import (
-    CHOSEN,
-    DECODER,
-    LABELS,
-    LOSS_MASK,
-    NO_LABELS,
-    PLAIN,
-    REJECTED,
-    SHIFT_LABELS,
-    SPARE_NUMBERS,
-)
 from ranktrace.tensors.field_names import STACKED_PAIR_MASK
 
 _INT32 = np.iinfo(np.int32)
@@ -54,32 +44,28 @@ def _narrow(values: np.ndarray) -> np.ndarray:
     return np.clip(values, _INT32.min + 1, _INT32.max).astype(np.int32)
 
 
-class Layout(NamedTuple):
-    """How one batch marks its padding and segments. Only batches that agree on it are encoded together."""
-
-    padding: str | None  # by a `mask`, an `additive` or `inverse` one, the samples' `extents`, or `lengths`
-    numbered: bool = False  # its mask holds 1, 2, 3
-
-
-def layout_of(batch: Batch, stream: TokenFields) -> Layout:
-    tokens, fetched = batch.fields[stream.tokens], batch.fetched
+def find_padding(batch: Batch, stream: TokenFields) -> tuple[bool, bool]:
+    """Notes which positions are real. Batches are encoded together only if they agree on the two facts returned:
+    whether anything tells the padding, and whether the mask numbers segments, as 1, 2, 3."""
+    tokens, fetched, real, highest = batch.fields[stream.tokens], batch.fetched, None, 0
     if stream.mask is not None:
         mask = batch.fields[stream.mask].array()
         highest = mask.max(initial=0)
         # An additive mask is 0 where tokens are real.
-        is_additive = highest == 0 and (mask.dtype.kind == "f" or mask.any())
-        return Layout("additive" if is_additive else "mask", bool(highest > 1))
-    if stream.padding_mask is not None:
-        return Layout("inverse")
-    is_exact = fetched is not None and fetched.field == stream.tokens and fetched.exact
-    places = fetched.places if fetched and is_exact and batch.rows == tokens.shape[0] else None
-    if places and sum(place.length for place in places if place) < tokens.shape[0] * tokens.shape[1]:
-        return Layout("extents")
-    if stream.lengths is not None:
-        padding = tokens.array()[np.arange(tokens.shape[1]) >= batch.fields[stream.lengths].array()[:, None]]
+        real = mask == 0 if highest == 0 and (mask.dtype.kind == "f" or mask.any()) else mask != 0
+    elif stream.padding_mask is not None:
+        real = batch.fields[stream.padding_mask].array() == 0
+    elif fetched and fetched.places and fetched.exact and fetched.field == stream.tokens:
+        real = np.zeros(tokens.shape, bool)
+        for row, start, length in filter(None, fetched.places):
+            real[row, start : start + length] = True
+        real = None if real.all() else real  # the samples may have come padded
+    if real is None and stream.lengths is not None:
+        real = np.arange(tokens.shape[1]) < batch.fields[stream.lengths].array()[:, None]
         # The name alone is weak evidence: the padding may be on the left, or the lengths of something else.
-        return Layout("lengths" if not padding.size or np.ptp(padding) == 0 else None)
-    return Layout(None)
+        real = real if real.all() or np.ptp(tokens.array()[~real]) == 0 else None
+    batch.real[stream.tokens] = real
+    return real is not None, highest > 1
 
 
 class _Pieces:
@@ -87,7 +73,6 @@ class _Pieces:
 
     def __init__(self, deliveries: list[Batch], stream: TokenFields) -> None:
         self._deliveries, self._stream = deliveries, stream
-        self.layout = layout_of(deliveries[0], stream)
         shapes = np.array([delivery.fields[stream.tokens].shape for delivery in deliveries])
         rows = shapes[:, 0]
         self.batch_offsets = offsets_of(rows * shapes[:, 1])
@@ -97,10 +82,9 @@ class _Pieces:
         self.batch = np.repeat([delivery.number for delivery in deliveries], rows)
         self.side = np.full(len(self.row), stream.side)
         self.slot = self.row.copy()
-        self.extents: list[tuple[int, int]] = []  # where the samples lie
         cuts: list[tuple[int, int, int]] = []
-        for delivery, first, count, (_, width) in zip(deliveries, first_rows.tolist(), rows.tolist(), shapes.tolist()):
-            self._assign(delivery, first, count, width, cuts)
+        for delivery, first, count in zip(deliveries, first_rows.tolist(), rows.tolist()):
+            self._assign(delivery, first, count, cuts)
         if first_row := deliveries[0].first_row:  # a block of a large batch
             self.row += first_row
             self.slot[self.slot >= 0] += first_row
@@ -112,25 +96,20 @@ class _Pieces:
                 np.insert(v, after + 1, v[after]) for v in (self.row, self.batch, self.side)
             )
 
-    def _assign(self, delivery: Batch, first: int, rows: int, width: int, cuts: list[tuple[int, int, int]]) -> None:
+    def _assign(self, delivery: Batch, first: int, rows: int, cuts: list[tuple[int, int, int]]) -> None:
         fetched, samples, own = delivery.fetched, delivery.samples, slice(first, first + rows)
-        located_here = fetched is not None and fetched.field == self._stream.tokens
         if fetched and fetched.places and len(delivery.fields[fetched.field or ""].shape) and delivery.rows == rows:
             last_row = -1
-            for (row, start, length), slot in sorted(
-                (place, slot) for slot, place in enumerate(fetched.places) if place
-            ):
-                at = int(self.row_offsets[first + row]) + start
+            for (row, start, _), slot in sorted((place, slot) for slot, place in enumerate(fetched.places) if place):
                 if row != last_row:
                     self.slot[first + row] = slot
-                elif located_here:
-                    cuts.append((first + row, at, slot))
+                elif fetched.field == self._stream.tokens:
+                    cuts.append((first + row, int(self.row_offsets[first + row]) + start, slot))
                 last_row = row
-                self.extents.append((at, at + length))
         elif rows == 2 * samples and ((fetched and fetched.paired) or self._stream.loss_mask == STACKED_PAIR_MASK):
             self.slot[own] %= samples
-            if self._stream.side == PLAIN:
-                self.side[own] = np.repeat([CHOSEN, REJECTED], samples)
+            if self._stream.side == tables.PLAIN:
+                self.side[own] = np.repeat([tables.CHOSEN, tables.REJECTED], samples)
         elif rows != samples:
             self.slot[own] = 0 if samples == 1 else -1
 
@@ -138,24 +117,6 @@ class _Pieces:
         if path is None:
             return None
         return np.concatenate([delivery.fields[path].array() for delivery in self._deliveries], axis=None)
-
-    def real(self, mask: Any) -> np.ndarray | None:
-        """Which positions are not padding; None if nothing tells."""
-        total = int(self.offsets[-1])
-        match self.layout.padding:
-            case "mask":
-                return mask != 0
-            case "additive":
-                return mask == 0
-            case "inverse":
-                return self.field(self._stream.padding_mask) == 0
-            case "extents":
-                edges = np.diff([0, *(edge for extent in self.extents for edge in extent), total])
-                return np.repeat(np.arange(len(edges)) % 2 == 1, edges)
-            case "lengths":
-                ends = self.row_offsets[:-1] + self.field(self._stream.lengths)
-                return np.arange(total) < np.repeat(ends, np.diff(self.row_offsets))
-        return None
 
     def cu_starts(self) -> tuple[np.ndarray, np.ndarray]:
         """Where `cu_seqlens` starts segments, and by how much it overruns each piece."""
@@ -180,11 +141,10 @@ class _Pieces:
 def encode_sequences(deliveries: list[Batch], stream: TokenFields, keep_tokens: bool) -> dict[str, Any]:
     """The columns of the `sequences` table."""
     pieces = _Pieces(deliveries, stream)
-    padded, mask = pieces.field(stream.tokens), pieces.field(stream.mask)
-    ignore = deliveries[0].circumstances.ignore
-    real = pieces.real(mask)
-    known = real is not None
-    if stream.side == DECODER and real is None:
+    padded, ignore = pieces.field(stream.tokens), deliveries[0].circumstances.ignore
+    known = deliveries[0].real[stream.tokens] is not None
+    real = np.concatenate([batch.real[stream.tokens] for batch in deliveries], axis=None) if known else None
+    if stream.side == tables.DECODER and real is None:
         real = (padded >= 0) & (padded != ignore)
     real = None if real is None or real.all() else real
     offsets = pieces.offsets if real is None else offsets_of(_count(real, pieces.offsets))
@@ -208,32 +168,29 @@ def encode_sequences(deliveries: list[Batch], stream: TokenFields, keep_tokens: 
         "constant_tail": np.minimum(lengths, offsets[1:] - run_starts[np.searchsorted(run_starts, offsets[1:]) - 1]),
         "digest": np.array([digest_bytes(data[start:end]) for start, end in zip(edges, edges[1:])], np.uint64),
         "tokens": Lists(offsets, tokens) if keep_tokens else None,
-        "label_kind": NO_LABELS,
+        "label_kind": tables.NO_LABELS,
         "ignore": ignore,
     }
     # Padding is left out, but the model embeds it too.
     if real is not None:
         columns["padding_max"] = _narrow(_reduce(np.maximum, padded * ~real, pieces.offsets))
-    if stream.side != DECODER and lowest < 0:
+    if stream.side != tables.DECODER and lowest < 0:
         columns["negative_ids"] = _count(padded < 0, pieces.offsets)
     columns |= _label_columns(pieces, stream, padded, real, offsets, ignore)
     if stream.spare:
-        choices = [dataclasses.replace(stream, **_choice(role, path)) for role, path in stream.spare]
+        choices = [replace(stream, **_choice(role, path)) for role, path in stream.spare]
         columns["spare"] = _spare([_label_columns(pieces, each, padded, real, offsets, ignore) for each in choices])
 
     # A boundary at the start of a row is implied. One at the start of a joined sample is not.
     row_starts = offsets[np.searchsorted(pieces.offsets, pieces.row_offsets)]
     if (positions := pieces.field(stream.positions)) is not None and len(tokens):
-        columns["position_starts"] = _by_piece(
-            np.flatnonzero(_changes(np.diff(unpadded(positions)) <= 0, row_starts)), offsets
-        )
-    segments = pieces.field(stream.segments)
-    if segments is None and pieces.layout.numbered:
-        segments = mask
+        restarts = _changes(np.diff(unpadded(positions)) <= 0, row_starts)
+        columns["position_starts"] = _by_piece(np.flatnonzero(restarts), offsets)
+    is_numbered = stream.mask and deliveries[0].fields[stream.mask].array().max(initial=0) > 1
+    segments = pieces.field(stream.segments or (stream.mask if is_numbered else None))
     if segments is not None and len(tokens):
-        columns["segment_starts"] = _by_piece(
-            np.flatnonzero(_changes(np.diff(unpadded(segments)) != 0, row_starts)), offsets
-        )
+        changes = _changes(np.diff(unpadded(segments)) != 0, row_starts)
+        columns["segment_starts"] = _by_piece(np.flatnonzero(changes), offsets)
     if stream.cu_seqlens is not None:
         starts, columns["overflow"] = pieces.cu_starts()
         if real is not None:
@@ -252,7 +209,7 @@ def _spare(choices: list[dict[str, Any]]) -> Lists:
     values = [
         np.broadcast_to(numbers, len(rows))
         for own, labelled in zip(choices, runs)
-        for numbers in (np.diff(labelled.offsets), *(own[name] for name in SPARE_NUMBERS))
+        for numbers in (np.diff(labelled.offsets), *(own[name] for name in tables.SPARE_NUMBERS))
     ]
     owners = np.concatenate([np.tile(rows, len(values)), *(np.repeat(rows, np.diff(own.offsets)) for own in runs)])
     joined = np.concatenate([*values, *(own.values for own in runs)])
@@ -266,10 +223,10 @@ def _label_columns(
     loss_mask = pieces.field(stream.loss_mask)
     if labels is None and loss_mask is None:
         return {}
-    kind = LOSS_MASK if labels is None else SHIFT_LABELS if stream.shift_labels else LABELS
+    kind = tables.LOSS_MASK if labels is None else tables.SHIFT_LABELS if stream.shift_labels else tables.LABELS
     labels = padded if labels is None else labels
     labelled = labels >= 0
-    if ignore >= 0 and kind != LOSS_MASK:
+    if ignore >= 0 and kind != tables.LOSS_MASK:
         labelled &= labels != ignore
     if loss_mask is not None:
         labelled &= loss_mask != 0

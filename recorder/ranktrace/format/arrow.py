@@ -71,7 +71,7 @@ class Encoder:
     """Encodes one table in memory. Whoever takes the bytes appends them to a file."""
 
     def __init__(self, table: str, level: int = 1) -> None:
-        self._sink = _Sink()
+        self._sink = io.BytesIO()  # pyarrow counts its own position, so this may be emptied
         options = pa.ipc.IpcWriteOptions(compression=pa.Codec("zstd", level), use_threads=False)
         self._writer = pa.ipc.new_file(self._sink, BARE[table], options=options)
         self.size = 0
@@ -83,16 +83,8 @@ class Encoder:
         self._writer.close()
 
     def take(self) -> bytes:
-        data = b"".join(self._sink.parts)
-        self._sink.parts.clear()
+        data = self._sink.getvalue()
+        self._sink.seek(0)
+        self._sink.truncate()
         self.size += len(data)
         return data
-
-
-class _Sink(io.RawIOBase):
-    def __init__(self) -> None:
-        self.parts: list[Any] = []
-        self.write = self.parts.append  # type: ignore[method-assign, assignment, unused-ignore]
-
-    def writable(self) -> bool:
-        return True

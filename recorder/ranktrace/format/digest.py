@@ -129,9 +129,8 @@ def digest_pieces(pieces: Iterable[Any]) -> int:
 def digest_text(text: str) -> int:
     if len(text) <= BLOCK_WORDS:
         return digest_bytes(text.encode(errors="replace"))
-    return digest_pieces(
-        text[at : at + BLOCK_WORDS].encode(errors="replace") for at in range(0, len(text), BLOCK_WORDS)
-    )
+    pieces = (text[at : at + BLOCK_WORDS] for at in range(0, len(text), BLOCK_WORDS))
+    return digest_pieces(piece.encode(errors="replace") for piece in pieces)
 
 
 def digest_texts(texts: Iterable[str]) -> np.ndarray:

@@ -4,11 +4,11 @@ The recorder writes these classes, and the reader gives them back. It refuses an
 bundle holds only what is declared here, as it is declared. A key with a default may be absent, as a new one must be.
 """
 
-from dataclasses import dataclass, field
-from typing import Annotated, TypeVar
+import json
+from dataclasses import dataclass, field, fields, is_dataclass
+from typing import Annotated, Any, TypeVar
 
-from ranktrace.format.privacy import Privacy
-from ranktrace.format.tables import LARGEST_WORLD
+from ranktrace.format.tables import LARGEST_WORLD, Privacy
 
 Value = TypeVar("Value")
 Public = Annotated[Value, Privacy.PUBLIC]
@@ -78,25 +78,25 @@ class SamplerLayer:
     pads_stream: Public[bool] = False  # it fills a stream's last step with samples from the start
 
 
-@dataclass(kw_only=True)
+@dataclass
 class PassBegan(Event):
     """An iteration of a loader: where it was made, its datasets and its sampler chain."""
 
     id: Public[Number]
     loader: Public[int]
     site: Public[str]
-    step: Public[int]
-    phase: Public[str | None]
-    tokenizer: Public[int | None]
     length: Public[Count | None]
     roots: Public[list[Root]]
-    view: Renamed[Number | None]
     source: Public[str]  # `loader`; `dispatch`, where one rank fetches for all; or `model`, where there is no loader
     stream: Public[bool]
-    chain: Public[list[SamplerLayer]]
-    batch_size: Public[int | None]
-    drop_last: Public[bool]
-    workers: Public[int]
+    step: Public[int] = 0
+    phase: Public[str | None] = None
+    tokenizer: Public[int | None] = None
+    view: Renamed[Number | None] = None
+    chain: Public[list[SamplerLayer]] = field(default_factory=list)
+    batch_size: Public[int | None] = None
+    drop_last: Public[bool] = False
+    workers: Public[int] = 0
     skipped: Public[int] = 0
     feeds: Public[list[int]] = field(default_factory=list)
     convention: Reduced[str | None] = None  # in a bundle: how labels relate to tokens, which its counts no longer show
@@ -320,6 +320,8 @@ class Frame:
     library: Public[bool]
     source: Private[str] = ""
     locals: Reduced[dict[str, Local]] = field(default_factory=dict)
+    # Where its code mentions the last batch: the line, whether after `**`, and any attribute and literal key after it.
+    batch_uses: Private[list[tuple[int, bool, str, str]]] = field(default_factory=list)
 
 
 @dataclass
@@ -339,9 +341,9 @@ class Raised(Event):
     place: Public[Place]
     type: Public[str] = ""
     message: Private[str] = ""
-    signs: Public[list[str]] = field(default_factory=list)
     frames: Public[list[Frame]] = field(default_factory=list)
     index: Reduced[int | None] = None
+    signs: Public[list[str]] = field(default_factory=list)  # the analyzer reads these two from the keys above
     misuse: Public[Misuse | None] = None
     samples: Reduced[list[int]] = field(default_factory=list)
     worker: Public[int] = -1
@@ -406,3 +408,10 @@ EVENTS: dict[str, type[Event]] = {
     "end": End,
 }
 KINDS = {declaration: kind for kind, declaration in EVENTS.items()}
+
+
+def to_json(event: Event) -> str:
+    def plain(value: Any) -> Any:
+        return {key.name: getattr(value, key.name) for key in fields(value)} if is_dataclass(value) else int(value)
+
+    return json.dumps(event, default=plain)

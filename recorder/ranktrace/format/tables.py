@@ -2,11 +2,10 @@
 
 import math
 import re
+from enum import Enum
 from typing import NamedTuple
 
 import pyarrow as pa
-
-from ranktrace.format.privacy import Privacy
 
 FORMAT_VERSION = 2
 CONTENTS_VERSION = 2  # of the way in which `samples.content` and `tag` are made
@@ -33,6 +32,17 @@ SPARE_NUMBERS = ("label_kind", "labels", "same", "next", "last_label", "label_ma
 ENDING_NAME = re.compile(r"end|eo[mst]|stop|return|call", re.IGNORECASE)
 
 Bounds = tuple[float, float]
+
+
+class Privacy(Enum):
+    """What a default bundle may hold of a column or of an event's key. Each declares one; there is no default."""
+
+    PUBLIC = "kept"
+    TIME = "counted from the start of the run"
+    RENAMED = "renamed; equal values stay equal"
+    REDUCED = "reduced to structure"  # by the analyzer's function for that column or key; with none, it is left out
+    DIGEST = "0, or a number that tells only which sample it is"
+    PRIVATE = "left out"
 
 
 class Column(NamedTuple):
@@ -81,18 +91,14 @@ TABLES: dict[str, Table] = {
         shapes=Column(pa.string(), PUBLIC, "The shape of each field, as JSON.", ANY),
         rows=Column(pa.int32(), PUBLIC, "Rows in the batch.", COUNT),
         samples=Column(pa.int32(), PUBLIC, "Samples fetched for it.", COUNT),
-        linked=Column(
-            pa.bool_(), PUBLIC, "Whether each sample was found in its row, and not merely assumed to be there."
-        ),
+        linked=Column(pa.bool_(), PUBLIC, "Whether each sample was found in its row, and not only assumed."),
     ),
     "samples": _table(
         "One row for each delivery of a sample.",
         pass_id=_PASS,
         batch=_BATCH,
         slot=Column(pa.int32(), PUBLIC, "Its place among the samples fetched for the batch.", ANY),
-        row=Column(
-            pa.int32(), PUBLIC, "The batch row that holds it; -1 if unknown, -2 if the collator removed it.", ANY
-        ),
+        row=Column(pa.int32(), PUBLIC, "The batch row that holds it; -1 if unknown, -2 if it was removed.", ANY),
         position=Column(pa.int64(), REDUCED, "The index that the sampler drew; -1 in a stream.", ANY),
         part=Column(pa.int32(), PUBLIC, "Which of the pass's root datasets holds it.", ANY),
         sample=Column(pa.int64(), REDUCED, "Its index in that root dataset; -1 in a stream.", ANY),
@@ -113,15 +119,11 @@ TABLES: dict[str, Table] = {
         padding=Column(pa.int32(), PUBLIC, "Padding positions; null when no mask or length tells them apart."),
         constant_tail=Column(pa.int32(), REDUCED, "Length of the final run of one repeated token."),
         digest=Column(pa.uint64(), DIGEST, "Digest of the real tokens."),
-        tokens=Column(
-            _POSITIONS, REDUCED, f"The real token ids; null past the token cap. A bundle blanks them to {BLANK}."
-        ),
+        tokens=Column(_POSITIONS, REDUCED, f"Real token ids; null past the cap. A bundle blanks them to {BLANK}."),
         padding_max=Column(pa.int32(), REDUCED, "The largest id in the padding; null or 0 where there is none."),
         negative_ids=Column(pa.int32(), REDUCED, "Positions whose id is negative, padding included; null for none."),
         label_kind=Column(pa.int8(), PUBLIC, "0 no labels, 1 labels, 2 `shift_labels`, 3 only a loss mask.", (0, 3)),
-        labelled=Column(
-            _POSITIONS, REDUCED, "Start and end, in turn, of each run of positions whose label is not ignored."
-        ),
+        labelled=Column(_POSITIONS, REDUCED, "Start and end, in turn, of each run of labels that are not ignored."),
         labels=Column(pa.int32(), REDUCED, "Real positions whose label is not ignored."),
         same=Column(pa.int32(), REDUCED, "Of those, how many equal the token at their position."),
         next=Column(pa.int32(), REDUCED, "Of those, how many equal the following token, or have none after them."),
@@ -153,12 +155,7 @@ TABLES: dict[str, Table] = {
         joined=Column(pa.bool_(), PUBLIC, "Whether a `Join` context was open.", ANY),
         pass_id=_PASS_IF_ANY,
         batch=_BATCH_IF_ANY,
-        matched=Column(
-            pa.bool_(),
-            PUBLIC,
-            "True if an argument was a tensor of that batch; false if it is only the latest batch.",
-            ANY,
-        ),
+        matched=Column(pa.bool_(), PUBLIC, "Whether it was given a tensor of that batch, else only the latest.", ANY),
     ),
     "collectives": _table(
         "A row on entering each gather, broadcast, barrier or all-reduce of the job's own, and a row on leaving it.",

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from ranktrace.capture.predictions import record_column, record_values
+from ranktrace.encode.predictions import Values
 from ranktrace.format.events import Group
 from ranktrace.runtime import stacks, state
 from ranktrace.runtime.patching import Watch, watch
@@ -58,7 +59,7 @@ def install(torch: ModuleType) -> None:
     }
     for name, operation in operations.items():
         parameters = list(inspect.signature(getattr(module, name)).parameters)
-        watch(module, name, functools.partial(_collective, parameters, *operation), torch.distributed)
+        watch(module, name, functools.partial(_collective, parameters, operation), torch.distributed)
     watch(module, "init_process_group", _group_joined, torch.distributed)
     watch(torch.distributed.Work, "wait", _waited)
 
@@ -147,7 +148,7 @@ def _is_digested(recording: Recording, group: int, site: str, op: str, sends: bo
 
 def _record_sent(recording: Recording, number: int, sent: Any, is_tensor: bool) -> None:
     if is_tensor:
-        record_values(recording, "sent", recording.place, number, "", [_as_rows(sent)])
+        record_values(recording, Values("sent", recording.place, number, "", [_as_rows(sent)]))
     may_be_predictions = not is_tensor or (recording.latest is not None and not recording.latest.owner.trains)
     if may_be_predictions and state.thread.scoring is None:
         for column in itertools.islice(columns_of(sent), 4):
@@ -155,16 +156,9 @@ def _record_sent(recording: Recording, number: int, sent: Any, is_tensor: bool) 
 
 
 def _collective(
-    parameters: list[str],
-    op: str,
-    sends: str | None,
-    receives: str | None,
-    recording: Recording,
-    /,
-    *args: Any,
-    **kwargs: Any,
+    parameters: list[str], operation: tuple[Any, ...], recording: Recording, /, *args: Any, **kwargs: Any
 ) -> Watch:
-    thread = state.thread
+    thread, (op, sends, receives) = state.thread, operation
     if thread.in_collective or thread.wrapper is not None or (op == "all_reduce" and thread.in_model):
         return
     frame = caller(_PLUMBING)
@@ -197,7 +191,7 @@ def _collective(
                 slots = [_as_rows(slot) for slot in received]
             else:
                 slots = [_as_rows(received, 1 if op == "broadcast" else len(ranks))]
-            record_values(recording, "received", place, number, "", slots)
+            record_values(recording, Values("received", place, number, "", slots))
 
     if is_tensor and sent.is_cpu:
         _write_if_new(recording, site, (op, *form[:2]))

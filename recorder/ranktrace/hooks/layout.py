@@ -17,17 +17,14 @@ def install_join(module: ModuleType) -> None:
     watch(module.Join, "__exit__", _join_left)
 
 
-def _record_mesh(recording: Recording, mesh: Any) -> None:
+def _mesh_made(recording: Recording, mesh: Any, /, *args: Any, **kwargs: Any) -> Watch:
+    if (yield).error is not None or not kwargs.get("_init_backend", True):
+        return
     names = getattr(mesh, "mesh_dim_names", None)
     # A slice of a mesh says nothing new.
     is_whole = names and recording.group_rank and mesh.size() == recording.group_rank[1]
     if is_whole and recording.is_new("mesh", *mesh.mesh_dim_names, *mesh.shape):
         recording.event(Mesh(list(mesh.mesh_dim_names), list(mesh.shape), mesh.mesh.flatten().tolist()))
-
-
-def _mesh_made(recording: Recording, mesh: Any, /, *args: Any, **kwargs: Any) -> Watch:
-    if (yield).error is None and kwargs.get("_init_backend", True):
-        _record_mesh(recording, mesh)
 
 
 def _join_entered(recording: Recording, join: Any) -> None:

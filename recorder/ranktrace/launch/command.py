@@ -6,14 +6,13 @@ import os
 import re
 import shlex
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NoReturn
 
 from ranktrace.launch import LaunchError
 from ranktrace.launch.libraries import require_libraries
 from ranktrace.launch.running import die_by_signal, launch
-from ranktrace.launch.tokenizer_files import read_tokenizer
 from ranktrace.settings import DEFAULT_TOKEN_CAP, FIELD_ROLES, Settings, __version__
 
 SUMMARY = "Run COMMAND, unedited, and record where its samples go. Exits with its status."
@@ -73,12 +72,14 @@ def _say(text: str) -> None:
         print(f"ranktrace: {text}", file=sys.stderr, flush=True)
 
 
-def record(arguments: Sequence[str]) -> NoReturn:
+def record(arguments: Sequence[str], read_tokenizer: Callable[[Path], object] | None = None) -> NoReturn:
     parser = _parser()
     options = parser.parse_args(arguments)
     command = options.command[1:] if options.command[:1] == ["--"] else options.command
     if not command:
         parser.error("give the COMMAND to run")
+    if options.tokenizer and read_tokenizer is None:
+        parser.error("this install has only the recorder: give --tokenizer to `ranktrace check` instead")
     settings = Settings(
         os.path.abspath(options.output),
         run_id=options.run_id,
@@ -90,7 +91,7 @@ def record(arguments: Sequence[str]) -> NoReturn:
     )
     try:
         require_libraries(command)
-        status = launch(command, settings, options.tokenizer and read_tokenizer(options.tokenizer))
+        status = launch(command, settings, options.tokenizer and read_tokenizer and read_tokenizer(options.tokenizer))
     except LaunchError as error:
         _say(str(error))
         sys.exit(REFUSED)

@@ -15,7 +15,7 @@ from ranktrace.settings import NEEDED_LIBRARIES
 _PYTHON = re.compile(r"python[\d.]*t?(\.exe)?", re.IGNORECASE)
 _PATIENCE_SECONDS = 60
 # pyarrow 26 and later refuse to load beside numpy 1, and do not tell pip so.
-_PYARROW_FOR_NUMPY_1 = "pyarrow<26"
+_BESIDE_NUMPY_1 = {"pyarrow": "pyarrow<26"}
 
 # Prints the libraries that do not load. Another Python matters only if it could train, and could run the recorder.
 _PROBE = """
@@ -48,12 +48,6 @@ def _python_of(program: str) -> str:
     return shutil.which(named) or sys.executable
 
 
-def _mending(problems: dict[str, str], numpy_version: str) -> list[str]:
-    if numpy_version.startswith("1."):
-        return ["--upgrade", *(_PYARROW_FOR_NUMPY_1 if name == "pyarrow" else name for name in problems)]
-    return ["--upgrade", *problems]
-
-
 def require_libraries(command: Sequence[str]) -> None:
     python = _python_of(command[0])
     probe = [python, "-c", _PROBE, sys.prefix + sys.version, *NEEDED_LIBRARIES]
@@ -64,7 +58,8 @@ def require_libraries(command: Sequence[str]) -> None:
         return  # nothing is known against it, and a rank that cannot record says so itself
     if problems:
         name, why = next(iter(problems.items()))
-        mend = shlex.join([python, "-m", "pip", "install", *_mending(problems, numpy_version)])
+        pins = _BESIDE_NUMPY_1 if numpy_version.startswith("1.") else {}
+        mend = shlex.join([python, "-m", "pip", "install", "--upgrade", *(pins.get(each, each) for each in problems)])
         raise LaunchError(
             f"recording needs {name}, which does not load ({why}). The job was not started. To mend it, run: {mend}"
         )

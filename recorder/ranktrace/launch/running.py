@@ -110,7 +110,7 @@ def _write_status(settings: Settings, started: float, status: int) -> None:
         _write_launch(settings, started, status)
 
 
-def launch(command: Sequence[str], settings: Settings, tokenizer: dict[str, object] | None = None) -> int:
+def launch(command: Sequence[str], settings: Settings, tokenizer: object = None) -> int:
     """Returns the command's exit status, which is negative if a signal ended it."""
     started = time.time()
     try:

@@ -19,9 +19,6 @@ class Outcome(NamedTuple):
 Watch = Generator[None, Outcome, None]
 Watcher = Callable[..., Watch | None]
 
-# What stands in the place of each function that was wrapped, and the original.
-replaced: list[tuple[Any, Any]] = []
-
 _WRAPPER_CODE: dict[int, CodeType] = {}  # by id, because two functions' code may compare equal
 _skip_code: Callable[[CodeType], None] | None = None
 _set_eval_frame: Callable[[Any], Any] | None = None
@@ -56,7 +53,6 @@ def replace(owner: Any, name: str, wrap: Callable[[Any], Callable[..., Any]], *a
         guard.missing_hooks.append(f"{getattr(owner, '__name__', owner)}.{name}")
         return
     wrapper = stand_in(wrap(original), original)
-    replaced.append((wrapper, original))
     for holder in (owner, *also):
         if holder is owner or getattr(holder, name, None) is original:
             setattr(holder, name, wrapper)

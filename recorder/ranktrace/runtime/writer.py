@@ -13,8 +13,7 @@ from typing import Any, Protocol
 import pyarrow as pa
 
 from ranktrace.format.arrow import Encoder, build_from_rows
-from ranktrace.format.events import KINDS, End, Event, Flush, Gap
-from ranktrace.format.keys import to_json
+from ranktrace.format.events import KINDS, End, Event, Flush, Gap, to_json
 from ranktrace.runtime import guard
 
 FLUSH_SECONDS = 0.8

@@ -20,9 +20,8 @@ def mapping_of(value: Any) -> dict[Any, Any] | None:
 
 
 def attributes_of(value: Any) -> dict[str, Any]:
-    if isinstance(value, (type, ModuleType)) or (
-        callable(value) and not hasattr(type(value), "__len__") and not dataclasses.is_dataclass(value)
-    ):
+    is_function = callable(value) and not hasattr(type(value), "__len__") and not dataclasses.is_dataclass(value)
+    if is_function or isinstance(value, (type, ModuleType)):
         return {}
     try:
         return object.__getattribute__(value, "__dict__")

@@ -177,16 +177,6 @@ def _digest_narrow(block: torch.Tensor) -> np.ndarray:
     return _host_copy(block).digests()
 
 
-def _copy_tokens(tensor: torch.Tensor, room: int) -> HostCopy | None:
-    """Large rows of ids are copied at half their size."""
-    if tensor.dtype is not torch.int64 or not 0 < tensor.nbytes <= min(2 * room, 2 * COPY_BYTES):
-        return None
-    lowest, highest = torch.aminmax(tensor)
-    if lowest < -(2**31) or highest >= 2**31:
-        return None
-    return HostCopy(tuple(tensor.shape), "int64", host_bytes(tensor.int()), "int32")
-
-
 def _take_tensor(tensor: torch.Tensor, room: int) -> Snapshot:
     dtype = dtype_name(tensor.dtype)
     if not is_plain(tensor):
@@ -199,9 +189,8 @@ def _take_tensor(tensor: torch.Tensor, room: int) -> Snapshot:
         return Snapshot(shape, dtype)
     is_wide = math.prod(shape[1:]) > LANES and shape[0] > 0
     if len(shape) == 2 and not tensor.dtype.is_floating_point:  # these may be tokens
-        if tensor.is_cpu and tensor.nbytes > min(room, COPY_BYTES) and (copy := _copy_tokens(tensor, room)):
-            return copy
-        fits = tensor.nbytes <= min(room, 2 * COPY_BYTES)
+        # On the host, larger ones are copied a block of rows at a time.
+        fits = tensor.nbytes <= min(room, COPY_BYTES if tensor.is_cpu and shape[0] > 1 else 2 * COPY_BYTES)
     else:
         fits = not is_wide and tensor.nbytes <= min(room, COPY_BYTES)
     if tensor.is_cuda and is_wide and not fits:

@@ -10,11 +10,10 @@ import pyarrow as pa
 import pytest
 
 from ranktrace.format import events
-from ranktrace.format.keys import keys_of
-from ranktrace.format.privacy import Privacy
-from ranktrace.format.tables import PUBLIC, REDUCED, TABLES, Column
+from ranktrace.format.tables import PUBLIC, REDUCED, TABLES, Column, Privacy
 from ranktrace_analyzer import Trace
 from ranktrace_analyzer.bundling.bundle import write_bundle
+from ranktrace_analyzer.reading.keys import keys_of
 from ranktrace_analyzer.redaction import tables, tokens
 from tests.analyzer.reading.editing import edit_events, read_table, write_bytes, write_table
 from tests.support.commands import assert_refused, ranktrace

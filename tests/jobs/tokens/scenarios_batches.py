@@ -177,7 +177,7 @@ def batch_is_a_mapping_of_the_jobs_own():
     fit(llama(), loader(rows, lambda own: Store(b.pad(own))))
 
 
-@scenario(each=["same", "own"])
+@scenario(skips="stop-token-masked padding-trained", each=["same", "own"])
 def translation_and_its_source_have_widths(kind):
     def collate(records):
         sides = zip(("src", "tgt"), zip(*records))

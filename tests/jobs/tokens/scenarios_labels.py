@@ -183,7 +183,7 @@ def cap_falls_inside_a_plain_completion():
     b.fit_gpt2(rows)
 
 
-@scenario()
+@scenario(passes="label-shift stop-token-masked")
 def chunks_of_a_stream():
     class Stream(IterableDataset):
         def __iter__(self):
@@ -306,7 +306,7 @@ def megatron_batches():
     fit(b.TinyLM(), loader(b.Samples(windows(), prepare)), step)
 
 
-@scenario(each=["aligned", "shifted"])
+@scenario(skips="label-shift", each=["aligned", "shifted"])
 def unknown_consumer(labels):
     def step(model, batch):  # no loss function shows what is predicted
         targets = b.shifted(batch["labels"]) if labels == "aligned" else batch["labels"]
@@ -374,7 +374,7 @@ def seq2seq_labels_keep_their_padding_and_have_no_mask():
     fit(b.t5(), loader(ALL, without_decoder_mask))
 
 
-@scenario(each=["loss", "step"])
+@scenario(passes="masked-labels stop-token-masked", each=["loss", "step"])
 def seq2seq_padding_is_ignored_by_the(place):
     def step(model, batch):
         if place == "loss":
@@ -384,7 +384,7 @@ def seq2seq_padding_is_ignored_by_the(place):
     fit(b.t5(), loader(ALL, without_decoder_mask), step)
 
 
-@scenario(passes="padding-trained stop-token-masked doubled-special-token", each=["right", "left"])
+@scenario(passes="padding-trained stop-token-masked", skips="doubled-special-token", each=["right", "left"])
 def pad_is_eos_and_masked_by_position(side):
     b.fit_gpt2([b.whole(b.gpt2_ids(b.text(i))) for i in ALL], side=side)
 

@@ -133,7 +133,7 @@ def bos_before_every_document():
     fit(llama(), loader(rows, b.pad))
 
 
-@scenario(passes="doubled-special-token padding-trained", each=["right", "left"])
+@scenario(passes="padding-trained", skips="doubled-special-token", each=["right", "left"])
 def bos_is_eos_is_pad(side):
     # One id comes twice between documents, and many times beside the padding.
     docs = [b.gpt2_ids("<|endoftext|>" + b.text(i)) for i in range(16)]

@@ -45,22 +45,22 @@ def look(how, function):
 
 
 def introspects(*modules):
-    from ranktrace.runtime import patching, state
+    from ranktrace.runtime import guard
 
     for module in modules:
         importlib.import_module(module)
     differences = [
         (repr(original), name)
-        for wrapper, original in patching.replaced
+        for wrapper, original in REPLACED
         for name, how in LOOKS.items()
         if look(how, wrapper) != look(how, original)
     ]
     differences += [
-        (repr(wrapper), "copy") for wrapper, _ in patching.replaced if copy.deepcopy(wrapper) is not wrapper
+        (repr(wrapper), "copy") for wrapper, _ in REPLACED if copy.deepcopy(wrapper) is not wrapper
     ]
     named = (torch.load, DataLoader.__init__, np.save, sys.exit, nn.functional.cross_entropy)
     pickled = all(pickle.loads(pickle.dumps(function)) is function for function in named)
-    say(wrapped=len(patching.replaced), differences=differences, missing=state.missing_hooks, pickled=pickled)
+    say(wrapped=len(REPLACED), differences=differences, missing=guard.missing_hooks, pickled=pickled)
 
 
 def chooses_options_by_signature():

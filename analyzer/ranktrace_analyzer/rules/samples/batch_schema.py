@@ -13,6 +13,7 @@ from ranktrace_analyzer.findings.wording import count_of, join_words
 from ranktrace_analyzer.reading.run import Run
 from ranktrace_analyzer.rules.rule import rule
 
+_MISUSE_ERRORS = ("KeyError", "TypeError", "AttributeError", "ValueError")
 _NOT_ARRAYS = ("list", "str", "NoneType")
 
 
@@ -89,8 +90,19 @@ def _fixed_fields(run: Run, use: Use) -> set[str]:
     return {path for path, _, _ in use.structure.fields} - data_paths(run, use.structure)
 
 
+def _may_have_misused(run: Run, loader: Loader) -> bool:
+    """Whether the job failed on one of its batches, in a way that a wrong structure could cause."""
+    for failure in fatal_failures(run):
+        epoch = epoch_of_pass(run).get((failure.event.rank, failure.event.place[0]))
+        if epoch and epoch.loader is loader and not failure.fetch and failure.event.type in _MISUSE_ERRORS:
+            return True
+    return False
+
+
 def _constancy(run: Run, loader: Loader, uses: list[Use]) -> Outcome:
     usual, total = uses[0], sum(use.count for use in uses)
+    if _may_have_misused(run, loader):
+        return Skipped(f"the run failed on a {loader.name} batch, at a line that was not seen to use it", loader.name)
     if any(_fixed_fields(run, use) != _fixed_fields(run, usual) for use in uses):
         return Skipped(f"{loader.name} batches have entries that come and go, which may be right", loader.name)
     if total < 2:

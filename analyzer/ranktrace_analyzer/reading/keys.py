@@ -1,11 +1,10 @@
-"""Reads the declaration of an event, or of a part of one, and writes one as JSON."""
+"""Reads the declaration of an event, or of a part of one."""
 
 import dataclasses
 import functools
-import json
 from typing import Annotated, Any, NamedTuple, get_args, get_origin, get_type_hints
 
-from ranktrace.format.privacy import Privacy
+from ranktrace.format.tables import Privacy
 
 
 class Key(NamedTuple):
@@ -30,15 +29,3 @@ def keys_of(declaration: Any) -> dict[str, Key]:
         default = field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
         keys[field.name] = Key(hint, privacy, default)
     return keys
-
-
-def _plain(value: Any) -> Any:
-    if not dataclasses.is_dataclass(value):
-        return int(value)  # one of numpy's integers
-    keys = keys_of(value.__class__)
-    return {name: own for name, key in keys.items() if (own := getattr(value, name)) != key.default}
-
-
-def to_json(event: Any) -> str:
-    """Without the keys that have their defaults."""
-    return json.dumps(event, default=_plain)

@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from ranktrace.format.made_up import render_all
-from ranktrace.launch import LaunchError
+from ranktrace_analyzer.errors import RanktraceError
 
 
 def _renderings(source: str, special: dict[str, str]) -> dict[str, str]:
-    from jinja2.sandbox import ImmutableSandboxedEnvironment  # torch depends on it
+    from jinja2.sandbox import ImmutableSandboxedEnvironment
 
     environment = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
@@ -37,5 +37,5 @@ def read_tokenizer(path: Path) -> dict[str, Any]:
         if "model" not in json.loads(text):
             raise ValueError("it is no tokenizer.json")
     except (OSError, ValueError, TypeError, KeyError, AttributeError) as error:
-        raise LaunchError(f"cannot read the tokenizer at {path}: {error}") from None
+        raise RanktraceError(f"cannot read the tokenizer at {path}: {error}") from None
     return {"json": text, "special": special, "renderings": _renderings(source, special) if source else {}}

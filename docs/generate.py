@@ -1,7 +1,8 @@
 """Writes the pages that are made from the code: `make docs`."""
 
+from dataclasses import is_dataclass
 from pathlib import Path
-from typing import get_args, is_typeddict
+from typing import get_args
 
 import pyarrow as pa
 
@@ -54,7 +55,7 @@ def _type_name(kind):
 
 def _parts(hint):
     """The declared parts inside a type."""
-    if is_typeddict(hint):
+    if is_dataclass(hint):
         yield hint
         for key in keys_of(hint).values():
             yield from _parts(key.type)

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from ranktrace_analyzer import Trace
-from tests.support.disguises import DISGUISES
+from tests.support.disguises import all_at_once
 from tests.support.forking import record_forked
 from tests.support.truth import assert_bundle_agrees, assert_not_deceived, assert_truth
 from traces.cases import tomllib
@@ -29,10 +29,9 @@ def test_verdict_is_the_truth(case, tmp_path):
     assert_bundle_agrees(trace, report, tmp_path / "bundle.zip")
 
 
-@pytest.mark.parametrize("disguise", DISGUISES)
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case["name"])
-def test_a_disguise_makes_no_pass_and_no_finding(case, disguise, tmp_path):
-    _, report = checked(case, tmp_path, disguise=DISGUISES[disguise])
+def test_a_disguise_makes_no_pass_and_no_finding(case, tmp_path):
+    _, report = checked(case, tmp_path, disguise=all_at_once)
     assert_not_deceived(report, case["finds"], case.get("allows", ()))
 
 

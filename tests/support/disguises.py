@@ -150,4 +150,11 @@ def rearranged():
         yield
 
 
+@contextlib.contextmanager
+def all_at_once():
+    """For jobs whose batches are tuples, and so have no field names of their own to lose."""
+    with rearranged(), _with_classes_renamed():
+        yield
+
+
 DISGUISES = {"renamed": renamed, "rearranged": rearranged}

@@ -43,9 +43,17 @@ def _choose(run: Run, loader: Loader, stream: TokenFields, given: Mapping[str, s
             return _Choice(dataclasses.replace(stream, labels=path, shift_labels=None), at)
         if role == "loss_mask" and is_named(path, given.get(role)):
             return _Choice(dataclasses.replace(stream, loss_mask=path), at)
-    spare = [(at, path) for at, (role, path) in enumerate(stream.spare) if role == "loss_mask"]
-    masks = [(at, path) for at, path in spare if not is_named(path, given.get("ignore"))]
+    spare = [(at, *own) for at, own in enumerate(stream.spare) if not is_named(own[1], given.get("ignore"))]
     consumer, labelling = consumer_of(run, loader), labellings(run).get(loader, UNKNOWN_LABELLING)
+    # What the loss was seen to take goes before what a name suggests.
+    usual = consumer.targets[stream.shift_labels or stream.labels or stream.tokens]
+    for at, role, path in [] if "labels" in given else spare:
+        if role == "labels" and consumer.targets[path] > usual:
+            return _Choice(dataclasses.replace(stream, labels=path, shift_labels=None), at)
+    masks = [(at, path) for at, role, path in spare if role == "loss_mask"]
+    rivals = [path for _, role, path in spare if role == "labels"]
+    if rivals and not usual and "labels" not in given:
+        return _Choice(dataclasses.replace(stream, open_mask=rivals[0]))
     if not masks or stream.loss_mask or consumer.takes_labels_as_given:
         return _Choice(stream)
     (at, path), has_labels = masks[0], bool(stream.labels or stream.shift_labels)

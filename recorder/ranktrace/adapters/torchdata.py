@@ -30,7 +30,7 @@ def _iterator_built(recording: Recording, loader: Any) -> Watch:
 
 
 def _state_saved(recording: Recording, loader: Any) -> None:
-    # Accelerate asks at every batch, whether or not the job will save.
+    # A loader that wraps this one may ask at every batch, whether or not the job will save.
     if state.thread.wrapper is None and recording.latest is not None:
         note_state(recording, StateSaved, None, loader=True)
 

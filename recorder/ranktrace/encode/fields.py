@@ -60,11 +60,12 @@ def _are_bounds(value: Snapshot, size: int) -> bool:
     return bool(bounds[0] == 0 and bounds[-1] == size and (np.diff(bounds) >= 0).all())
 
 
-def _copies(labels: np.ndarray, tokens: np.ndarray) -> bool:
-    """Whether labels are the start of each row of tokens, and so no decoder's."""
-    if len(labels) != len(tokens) or not 1 < labels.shape[1] < tokens.shape[1]:
+def _copies(field: Snapshot, tokens: Snapshot) -> bool:
+    """Whether a field holds labels that are the start of each row of tokens, and so no decoder's."""
+    if field.shape[0] != tokens.shape[0] or not 1 < field.shape[1] < tokens.shape[1]:
         return False
-    is_copy = (labels == tokens[:, : labels.shape[1]]) | (labels < 0)
+    labels = field.array()
+    is_copy = (labels == tokens.array()[:, : labels.shape[1]]) | (labels < 0)
     return bool((labels < 0).any() and (labels > 0).any() and is_copy.all())
 
 
@@ -129,6 +130,7 @@ class Guess:
             return []
         stream = self._stream(tokens, PLAIN, list(fields))
         labels = next((path for path in fields if _is_matrix(fields[path]) and roles[path] == "labels"), None)
+        labels = labels or next((path for path in matrices if _copies(fields[path], fields[tokens])), None)
         has_decoder = encoder_decoder or any(leaf_name(path).startswith("decoder_") for path in fields)
         if labels is None or (not has_decoder and fields[labels].shape == fields[tokens].shape):
             return [stream]
@@ -136,7 +138,7 @@ class Guess:
         mask = next((path for path in fields if leaf_name(path) == "decoder_attention_mask"), None)
         if mask and fields[mask].shape == fields[labels].shape:
             decoder.mask = mask
-        if not has_decoder and _copies(fields[labels].array(), fields[tokens].array()):
+        if not has_decoder and _copies(fields[labels], fields[tokens]):
             decoder.copy_of = tokens
         return [stream, decoder]
 

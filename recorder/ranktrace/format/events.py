@@ -127,7 +127,7 @@ class TokenFields:
     lengths: Reduced[str | None] = None
     copy_of: Reduced[str | None] = None
     spare: Private[list[tuple[str, str]]] = field(default_factory=list)  # the role and path of each in `spare`
-    open_mask: Reduced[str | None] = None  # set by the analyzer: a field that may or may not mask the loss
+    open_mask: Reduced[str | None] = None  # set by the analyzer: a field that may or may not decide what is trained
     inferred_mask: Public[bool] = False  # likewise: `loss_mask` was a spare field, and nobody named it
 
 

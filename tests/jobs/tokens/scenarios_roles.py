@@ -135,7 +135,7 @@ def reasoning_is_trained():
     b.fit_chat("qwen", with_source("qwen", chats))
 
 
-@scenario(passes=HEALTHY_CHAT, each=["chatml", "llama2"])
+@scenario(passes=HEALTHY_CHAT.removesuffix(" role-unknown"), each=["chatml", "llama2"])
 def left_padded_chat(family):
     b.fit_chat(family, b.sft_rows(family), side="left")
 

@@ -8,6 +8,7 @@ import pickle
 import sys
 import threading
 import traceback
+import types
 import typing
 import warnings
 import weakref
@@ -44,23 +45,33 @@ def look(how, function):
         return type(error).__name__
 
 
+def stand_ins():
+    """Each function that stands in the place of a library's, with its original."""
+    from ranktrace.runtime.disguise import _Native
+
+    for each in gc.get_objects():
+        if issubclass(type(each), _Native):
+            yield each, each.__wrapped__
+        elif type(each) is types.FunctionType and "__prepare_scriptable__" in vars(each):
+            yield each, each.__prepare_scriptable__()
+
+
 def introspects(*modules):
     from ranktrace.runtime import guard
 
     for module in modules:
         importlib.import_module(module)
+    replaced = list(stand_ins())
     differences = [
         (repr(original), name)
-        for wrapper, original in REPLACED
+        for wrapper, original in replaced
         for name, how in LOOKS.items()
         if look(how, wrapper) != look(how, original)
     ]
-    differences += [
-        (repr(wrapper), "copy") for wrapper, _ in REPLACED if copy.deepcopy(wrapper) is not wrapper
-    ]
+    differences += [(repr(wrapper), "copy") for wrapper, _ in replaced if copy.deepcopy(wrapper) is not wrapper]
     named = (torch.load, DataLoader.__init__, np.save, sys.exit, nn.functional.cross_entropy)
     pickled = all(pickle.loads(pickle.dumps(function)) is function for function in named)
-    say(wrapped=len(REPLACED), differences=differences, missing=guard.missing_hooks, pickled=pickled)
+    say(wrapped=len(replaced), differences=differences, missing=guard.missing_hooks, pickled=pickled)
 
 
 def chooses_options_by_signature():

@@ -112,8 +112,14 @@ def passes(run: Run) -> dict[tuple[int, int], Pass]:
     for each in found.values():
         each.phase = _phase(each)
     if not any(each.phase != "unused" for each in found.values()):
-        _guess_phases([each for each in found.values() if each.batches])
+        meant = [each for each in found.values() if not _is_glance(each)] or list(found.values())
+        _guess_phases([each for each in meant if each.batches])
     return found
+
+
+def _is_glance(each: Pass) -> bool:
+    """A job may look at one batch of a loader, to learn a shape."""
+    return each.batches <= 1 and not each.finished and not each.shuffles
 
 
 def _guess_phases(delivering: list[Pass]) -> None:

@@ -24,6 +24,7 @@ class Consumer:
     losses: list[Loss] = field(default_factory=list)  # whose target was the batch's labels
     token_losses: list[Loss] = field(default_factory=list)  # its tokens
     class_losses: list[Loss] = field(default_factory=list)  # one class a sample
+    targets: Counter[str] = field(default_factory=Counter)  # by field: how often a loss or a model took it as labels
     all_classes: set[int] = field(default_factory=set)  # of every loss, whatever its target
     lookups: Counter[int] = field(default_factory=Counter)  # by its rows: how often an embedding got the batch's tokens
     embeds: bool = False  # some embedding was called
@@ -100,6 +101,8 @@ def _consumers(run: Run) -> dict[Loader, Consumer]:
             continue
         consumer, batch = found[epoch.loader], (probe.rank, probe.pass_id, probe.batch)
         related = {kind: how for path, how in probe.relations.items() for kind in names if path in names[kind]}
+        if probe.given_to in ("loss", "model"):
+            consumer.targets.update(probe.relations.keys())
         if probe.given_to == "input" and "tokens" in related:
             consumer.inputs.add(related["tokens"])
             whole_inputs.add(batch)

@@ -76,7 +76,12 @@ def _finding(run: Run, faulty: list[tuple[Epoch, Tally]]) -> Finding:
     if len(tally.missing_samples):
         notes.insert(0, f"never read: {name_numbers('sample', tally.missing_samples.tolist(), 12)}")
     severity: Severity = "warning" if sampling.custom else "error"
-    if sampling.named_for_repeats and tally.within + tally.across:
+    # Repeated augmentation spends an epoch on several views of fewer samples.
+    are_views = len(tally.repeated) == tally.length - tally.missing and not tally.same_content
+    if sampling.custom and sampling.splits and are_views:
+        severity = "note"
+        notes.append("each of the others goes to several ranks, with a different content on each")
+    elif sampling.named_for_repeats and tally.within + tally.across:
         severity = "note"
         notes.append("others come more than once, as the sampler's name suggests")
     return Finding(

@@ -76,8 +76,8 @@ def _doubting_masks(run: Run, scan: Scan, outcomes: Iterator[Outcome]) -> Iterat
             note = f"`{inferred}` was taken for the loss mask; if it is none, check with `--field ignore={inferred}`"
             yield dataclasses.replace(outcome, severity=severity, notes=[*outcome.notes, note])
         elif isinstance(outcome, Verified) and unsure:
-            remedy = f"say so with `--field loss_mask={unsure}`, or else `--field ignore={unsure}`"
-            yield skipped(scan, f"has a field, `{unsure}`, that may mask the loss", remedy)
+            remedy = f"give its role: `--field loss_mask={unsure}`, or `labels=` or `ignore=`"
+            yield skipped(scan, f"has a field, `{unsure}`, that may decide what is trained", remedy)
         else:
             yield outcome
 

@@ -1,0 +1,339 @@
+"""Each threshold, on either side. A function says how a value is judged; it is true of the first and not the second."""
+
+import re
+from collections import Counter
+from pathlib import Path
+from types import SimpleNamespace as Stub
+from unittest import mock
+
+import numpy as np
+import polars as pl
+import pytest
+import torch
+
+import ranktrace_analyzer
+from ranktrace_analyzer.derived.ranks import endings
+from ranktrace_analyzer.derived.results import matching
+from ranktrace_analyzer.derived.samples import agreement, spread, tally
+from ranktrace_analyzer.derived.tokens import shapes
+from ranktrace_analyzer.derived.tokens.conventions import LabelCounts, convention_of
+from ranktrace_analyzer.derived.tokens.counts import Counts
+from ranktrace_analyzer.derived.tokens.scan import scans
+from ranktrace_analyzer.derived.tokens.scanned import Scan
+from ranktrace_analyzer.derived.tokens.vocabulary import Vocabulary
+from ranktrace_analyzer.rules.samples import train_eval_leak
+from ranktrace_analyzer.rules.tokens import masked_labels, sample_mutated, token_out_of_range
+from tests.jobs.tokens import builders as b
+from tests.support import written
+from tests.support.recorded import faults, reason, record
+
+SIDES = {}
+# Capacities and layouts, which judge nothing.
+SIZES = {
+    "ANCHOR", "BINS", "BLOCK_BYTES", "ENDS_TURN", "LONGEST_MARKER", "LONGEST_NAME", "MOST_TURNS", "PART_SHIFT",
+    "RECENT_EPOCHS", "SHOWN_RANKS", "SHOWN_SAMPLES", "SIGNS_A_WORD", "SPACE", "SPECIAL", "STOP",
+}  # fmt: skip
+
+
+def sides(name, holds, fails):
+    def register(judge):
+        SIDES[f"{name}-{judge.__name__}-{holds}"] = (judge, holds, fails)
+        return judge
+
+    return register
+
+
+# Tokens
+
+
+@sides("UNLIKELY_BITS", 12, 11)
+def growth_is_no_chance(grown, folder):
+    return sample_mutated._is_one_sided(grown, 0)
+
+
+@sides("FEWEST_EVEN", 3, 2)
+def even_growth_is_found(growing, folder):
+    def prepare(record):
+        number, ids = record
+        if number < growing:
+            ids.insert(1, 20)
+        return b.whole(ids)
+
+    data = b.Samples([(i, b.document(i)) for i in b.ALL], prepare)
+    return "sample-mutated" in faults(record(folder, lambda: b.fit(b.llama(), b.loader(data, b.pad), epochs=2)))
+
+
+def fit_unmasked(rows):
+    data = [{name: torch.tensor(values) for name, values in row.items()} for row in rows]
+    return lambda: b.fit(b.llama(pad_token_id=None), b.loader(data))
+
+
+@sides("SHORTEST_PADDING", 4, 3)
+def trained_stops_are_padding(stops, folder):
+    rows = [b.whole(b.document(i, 17 - stops) + [b.EOS] * (stops - 1)) for i in b.ALL]
+    return "padding-trained" in faults(record(folder, fit_unmasked(rows)))
+
+
+@sides("LONG_TAIL", 8, 7)
+def an_untrained_tail_is_padding(repeats, folder):
+    ids = [b.document(i, 12) for i in b.ALL]
+    rows = [{"input_ids": own + [77] * repeats, "labels": own + [b.IGNORE] * repeats} for own in ids]
+    return scans(record(folder, fit_unmasked(rows)).run)[0].counts.tokens == 12 * b.N
+
+
+@sides("OPENED_ROWS", 18, 17)
+def a_models_bos_is_believed(opened, folder):
+    rows = [b.whole(b.document(i)[i >= opened :]) for i in range(20)]
+    trace = record(folder, lambda: b.fit(b.llama(), b.loader(rows, b.pad)))
+    return reason(trace, "doubled-special-token").startswith("passed")
+
+
+@sides("MANY_CUT", 3, 2)
+def cut_replies_are_a_warning(cut, folder):
+    def job():
+        chats = [
+            [b.say("user", b.question(i)), b.say("assistant", b.answer(i) * (9 if i < cut else 1))] for i in range(20)
+        ]
+        b.fit_chat("mistral", [b.cut(b.sft("mistral", chat), end=40) for chat in chats])
+
+    return "answer-truncated" in faults(record(folder, job))
+
+
+@sides("PROMPTS_AMONG_DOCUMENTS", 24, 25)
+def documents_without_targets_are_faults(bare, folder):
+    signs = Counter({masked_labels.DOCUMENT: 100, masked_labels.NO_TARGET_IN_DOCUMENT: bare})
+    showing = mock.Mock(return_value=pl.DataFrame(schema={"side": pl.Int8}))
+    masked_labels._without_target(Stub(chunked=True, counts=Counts(signs=signs), showing=showing))
+    return masked_labels.NO_TARGET_IN_DOCUMENT in showing.call_args_list[0].args
+
+
+@sides("LAG", 3, 4)
+def a_bad_id_ended_the_run(batches_later, folder):
+    passes = {(0, 0): Stub(called=5 + batches_later)}
+    with mock.patch.multiple(token_out_of_range, has_failed=lambda run: True, passes=lambda run: passes):
+        return token_out_of_range._ended_run(None, pl.DataFrame({"rank": [0], "pass_id": [0], "batch": [5]}))
+
+
+def convention(classes=0, **counts):
+    consumer = Stub(models=[], losses=[Stub(classes=classes)], embeddings=400, causal=False)
+    return convention_of(LabelCounts(labelled=1, **counts), consumer, trains=True)
+
+
+@sides("FITTING_LABELS", 95, 94)
+def labels_are_aligned(same, folder):
+    return convention(length=100, labels=100, fresh_labels=100, fresh_same=same) == "aligned"
+
+
+@sides("TOKENS_A_CLASS", 99, 100)
+def a_head_classifies(classes, folder):
+    return convention(classes, length=100, labels=100, fresh_labels=100) == "classification"
+
+
+@sides("MOST_MASKED", 49, 50)
+def labels_are_masked_lm(labels, folder):
+    return convention(length=100, labels=labels, fresh_labels=labels, same=5, fresh_same=5) == "masked LM"
+
+
+@sides("SIZE_SLACK", 9000, 8999)
+@sides("MOST_SPARE_ROWS", 12_024, 12_025)
+def a_tokenizer_fits_an_embedding(rows, folder):
+    return Vocabulary.fits(Stub(size=10_000), rows)
+
+
+def chunked(full, inside_turn):
+    counts = Counts(rows=100, turns=1, signs=Counter({shapes.STARTS_INSIDE_TURN: inside_turn}))
+    scan = Stub(
+        sliced=False, labelling=Stub(convention="aligned"), longest_rows=full, _lengths=range(100), counts=counts
+    )
+    return Scan.chunked.func(scan)
+
+
+@sides("FULL_CHUNKS", 60, 59)
+def full_rows_are_chunks(full, folder):
+    return chunked(full, 100)
+
+
+@sides("CUT_STARTS", 26, 25)
+def rows_that_start_in_a_turn_are_chunks(inside_turn, folder):
+    return chunked(100, inside_turn)
+
+
+@sides("WHOLLY_TRAINED_PADDING", 89, 90)
+def labels_slip_into_padding(labels, folder):
+    return Scan.slips_into_padding.fget(Stub(counts=Counts(padding=100, padding_labels=labels, most_padding_labels=5)))
+
+
+# Samples
+
+
+@sides("NOTABLE_SHARE", 10, 9)
+def a_leak_is_notable(leaked, folder):
+    return train_eval_leak._is_notable(leaked, 1000, by_chance=0)
+
+
+@sides("TIMES_CHANCE", 33, 32)
+def a_leak_is_beyond_chance(leaked, folder):
+    return train_eval_leak._is_notable(leaked, 1000, by_chance=10)
+
+
+def fit_points(numbers):
+    model = torch.nn.Linear(2, 1)
+    b.fit(model, b.loader(torch.tensor([[number, 1.0] for number in numbers])), lambda model, x: model(x).mean() / 1e6)
+    return model
+
+
+@sides("NEARLY_ALL", 94, 95)
+def evaluating_much_of_the_training_set_is_a_leak(shared, folder):
+    def job():
+        model = fit_points(range(100)).eval()
+        with torch.no_grad():
+            for x in b.loader(torch.tensor([[number, 1.0] for number in range(shared)]), shuffle=False):
+                model(x)
+
+    return "train-eval-leak" in faults(record(folder, job))
+
+
+@sides("FEWEST_ALIKE", (8, 8), (7, 7))
+@sides("NEARLY_ALL", (90, 100), (89, 100))
+def copies_of_one_sample_are_found(counts, folder):
+    copies, size = counts
+    return "duplicate-samples" in faults(
+        record(folder, lambda: fit_points([0] * copies + [*range(1, size - copies + 1)]))
+    )
+
+
+@sides("MOST_STEPS_A_BATCH", 8, 9)
+def steps_on_one_batch_were_seen(steps, folder):
+    def job():
+        copies = (x.clone() for x in b.loader(torch.rand(16, 2)) for _ in range(steps))
+        b.fit(torch.nn.Linear(2, 1), copies, lambda model, x: model(x).mean())
+
+    return not record(folder, job).check().doubts
+
+
+@sides("MOST_WARM_UP_STEPS", 8, 9)
+def steps_before_the_first_batch_are_a_warm_up(steps, folder):
+    def job():
+        loader = b.loader(torch.rand(16, 2))
+        model = torch.nn.Linear(2, 1)
+        for batches in (torch.rand(steps, 4, 2), loader):
+            b.fit(model, batches, lambda model, x: model(x).mean())
+
+    return not record(folder, job).check().doubts
+
+
+def revisits(home, away, disagreeing):
+    """Each index is visited twice: by one rank, or by two."""
+    position = np.arange(home + away)
+    second = {"rank": position >= home, "content": 1 + ((position >= home) & (position < home + disagreeing))}
+    frames = [
+        pl.DataFrame({"position": position, "rank": np.zeros_like(position), "content": np.ones_like(position)}),
+        pl.DataFrame({"position": position} | {name: own.astype(int) for name, own in second.items()}),
+    ]
+    with mock.patch.object(agreement, "deliveries", lambda run, frame, *columns: frame):
+        return agreement._revisits(None, frames, "content")[0] > 0
+
+
+@sides("FEWEST_REVISITS", (4, 4, 4), (3, 4, 4))
+@sides("FEWEST_REVISITS", (9, 4, 4), (9, 3, 3))
+@sides("DISAGREEING_SHARE", (9, 100, 40), (9, 100, 39))
+def ranks_disagree(counts, folder):
+    return revisits(*counts)
+
+
+@sides("AGREEING_TAGS", 95, 94)
+def labels_show_shared_samples(agreeing, folder):
+    shared = pl.DataFrame({"has_content": False, "tag": range(1, 101), "one_tag": np.arange(100) < agreeing})
+    return tally._relation(None, None, shared) == "shared"
+
+
+@sides("MOST_PADDING", 24, 25)
+def repeats_are_padding_whatever_they_hold(repeats, folder):
+    index = np.tile(np.arange(repeats), 2)
+    frame = pl.DataFrame({"rank": np.repeat([0, 1], repeats), "sample": index, "tag": 0, "content": 1})
+    counted, sampling = Stub(delivered=100, relation=None), Stub(padding_budget=100, splits=False)
+    with mock.patch.multiple(tally, deliveries=lambda *_: frame, sampling_of=lambda *_: sampling):
+        tally._count_repeats(None, None, counted, [0, 1], pl.col("sample"), index)
+    return counted.relation is None
+
+
+def two_readers(shared, each, clashes=0):
+    """So many contents go to both readers, at opposite ends of their shares. Others go twice to the first."""
+    common = np.arange(1, shared + 1)
+    first = [*common, *np.repeat(np.arange(clashes) + 5000, 2), *range(10_000, 10_000 + each)][:each]
+    second = [*range(20_000, 20_000 + each - shared), *common[::-1]]
+    return pl.DataFrame({"reader": np.repeat([0, 1], each), "content": np.array(first + second, np.uint64)})
+
+
+@sides("FEWEST_CONTENTS", (4, 10), (3, 10))
+@sides("SUSPICIOUS_SHARE", (6, 20), (5, 20))
+@sides("NOT_CHANCE", (14, 1000), (13, 1000))
+@sides("DEVIATIONS", (22, 1000, 1), (21, 1000, 1))
+def shared_contents_are_no_chance(counts, folder):
+    return spread._find_spread(two_readers(*counts), "content", 2) is not None
+
+
+@sides("PLAIN_SHARE", 40, 39)
+def neighbouring_repeats_are_too_many(shared, folder):
+    contents = np.arange(1, 201, dtype=np.uint64).reshape(2, 100)
+    places = np.linspace(1, 99, shared).astype(int)
+    contents[1, places] = contents[0, places]
+    frame = pl.DataFrame({"reader": np.repeat([0, 1], 100), "content": contents.ravel()})
+    return spread.find_spread(frame, "content", 2) is not None
+
+
+@sides("EARLY_REPEATS", (10, 0), (11, 0))
+@sides("FIRST_ROUND", (11, 90), (11, 89))
+def a_stream_starts_over(repeats, folder):
+    count, at = repeats
+    frame = pl.DataFrame(
+        {"content": [*range(100), *[0] * 200], "at": [*range(100), *[at] * count, *[500] * (200 - count)]}
+    )
+    return spread._starts_over(frame, "content")
+
+
+# Ranks and results
+
+
+@sides("LONG_STALL_SECONDS", 30, 29)
+def a_rank_is_stuck(seconds, folder):
+    job = written.Job(folder, 1)
+    job.event(0, "stall", seconds=seconds, frames=[{"file": "job.py", "line": 9, "function": "main", "library": False}])
+    with mock.patch.object(endings, "failures_of", lambda *_: []):
+        stall = job.trace().run.processes[0].all(endings.Stall)
+        process = Stub(cut=False, ended=False, last_time=0, all=lambda kind: stall)
+        return endings.doing_instead(Stub(processes={0: process}), 0, None, 0, gave_up=False) is not None
+
+
+@sides("BITS_FOR_RIGHT_ORDER", ("dataset", 7), ("dataset", 6))  # 7! is 12.3 bits, and 6! is 9.5
+@sides("BITS_FOR_WRONG_ORDER", ("share", 9), ("share", 8))  # 18.5 and 15.3
+def classes_decide_an_order(case, folder):
+    pattern, rows = case
+    return matching._is_decisive(None, np.arange(rows), Stub(kind="top"), pattern, given_ids=False)
+
+
+@sides("DISTINCT_SHARE", 90, 89)
+def values_tell_samples_apart(distinct, folder):
+    return matching.tells_apart(Stub(original=np.arange(100), distinct=100), Stub(at=lambda rows: rows % distinct))
+
+
+@sides("FEWEST_ALIKE_ROWS", 8, 7)
+def equal_rows_show_where_a_result_came_from(size, folder):
+    digests = np.zeros(size, np.uint64)
+    channel = Stub(kind="top", at=digests.__getitem__, digests=digests)
+    stand_ins = {"_pairs": lambda *_: [("result", digests, channel)], "arrangements": lambda *_: [("share", digests)]}
+    with mock.patch.multiple(matching, **stand_ins):
+        return bool(list(matching._arranged(None, range(size), None, 0, given_ids=False)))
+
+
+@pytest.mark.parametrize("name", SIDES)
+def test_either_side(name, tmp_path):
+    judge, holds, fails = SIDES[name]
+    assert (bool(judge(holds, tmp_path / "holds")), bool(judge(fails, tmp_path / "fails"))) == (True, False)
+
+
+def test_every_threshold_is_tried():
+    package = Path(ranktrace_analyzer.__file__).parent
+    text = "".join(path.read_text("utf-8") for own in ("rules", "derived") for path in (package / own).rglob("*.py"))
+    named = {name for names in re.findall(r"^([A-Z][A-Z_, ]+) = \d", text, re.MULTILINE) for name in names.split(", ")}
+    assert named - SIZES == {name.partition("-")[0] for name in SIDES}

@@ -52,7 +52,7 @@ def _choose(run: Run, loader: Loader, stream: TokenFields, given: Mapping[str, s
             return _Choice(dataclasses.replace(stream, labels=path, shift_labels=None), at)
     masks = [(at, path) for at, role, path in spare if role == "loss_mask"]
     rivals = [path for _, role, path in spare if role == "labels"]
-    if rivals and not usual and "labels" not in given:
+    if rivals and not (usual or masks or "labels" in given):
         return _Choice(dataclasses.replace(stream, open_mask=rivals[0]))
     if not masks or stream.loss_mask or consumer.takes_labels_as_given:
         return _Choice(stream)

@@ -170,12 +170,10 @@ def encode_sequences(deliveries: list[Batch], stream: TokenFields, keep_tokens: 
         "tokens": Lists(offsets, tokens) if keep_tokens else None,
         "label_kind": tables.NO_LABELS,
         "ignore": ignore,
+        # Padding is left out, but the model embeds it too.
+        "padding_max": 0 if real is None else _narrow(_reduce(np.maximum, padded * ~real, pieces.offsets)),
+        "negative_ids": _count(padded < 0, pieces.offsets) if stream.side != tables.DECODER and lowest < 0 else 0,
     }
-    # Padding is left out, but the model embeds it too.
-    if real is not None:
-        columns["padding_max"] = _narrow(_reduce(np.maximum, padded * ~real, pieces.offsets))
-    if stream.side != tables.DECODER and lowest < 0:
-        columns["negative_ids"] = _count(padded < 0, pieces.offsets)
     columns |= _label_columns(pieces, stream, padded, real, offsets, ignore)
     if stream.spare:
         choices = [replace(stream, **_choice(role, path)) for role, path in stream.spare]

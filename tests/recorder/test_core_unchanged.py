@@ -1,6 +1,7 @@
 """A job cannot tell that it is recorded by looking at functions, warnings, threads, its objects or its children."""
 
 import glob
+import importlib.util
 import json
 import os
 import sys
@@ -21,7 +22,8 @@ def both(lab, job):
 def test_every_wrapped_function_looks_like_its_original(lab, libraries):
     if libraries:
         pytest.importorskip("lightning")
-    modules = [name for name in INSTALLERS if libraries or name.startswith("torch.")]
+    installed = [name for name in INSTALLERS if importlib.util.find_spec(name.partition(".")[0])]
+    modules = [name for name in installed if libraries or name.startswith("torch.")]
     (facts,) = lab.record(*RUN_JOB, "unchanged:introspects", *modules).finish().said
     assert (facts["differences"], facts["missing"], facts["pickled"]) == ([], [], True)
     assert facts["wrapped"] >= (75 if libraries else 35)

@@ -1,6 +1,7 @@
 """Launchers, nodes, restarts and resumes: which processes belong to one run."""
 
 import json
+import os
 import shutil
 import socket
 import sys
@@ -61,8 +62,9 @@ def test_runs_that_reuse_an_id_one_after_another_are_not_joined(lab, monkeypatch
     runs = [lab.trace(run=number).run for number in (1, 2)]
     assert [[event["length"] for event in run.events("pass")] for run in runs] == [[24, 24], [40, 40]]
     # With a node of each lost, only time keeps them apart. Here minutes of it are scaled down to nothing.
-    for run, rank in zip(runs, (1, 0)):
-        shutil.rmtree(lab.folder / "trace" / run.processes[rank].folder)
+    by_start = [sorted((lab.folder / "trace").glob(f"rank-{rank}-*"), key=os.path.getmtime) for rank in (0, 1)]
+    for folder in (by_start[1][0], by_start[0][1]):
+        shutil.rmtree(folder)
     monkeypatch.setattr(attempts, "ID_SLACK_SECONDS", 0)
     assert lab.trace().recordings == 2
 
@@ -85,7 +87,9 @@ def test_a_torchrun_restart_is_an_attempt_of_its_own(lab):
     assert (trace.recordings, [run.ranks for run in trace.attempts]) == (1, [[0, 1], [0, 1]])
     report = trace.check()
     assert [(finding.rule, finding.attempt, finding.ranks) for finding in report.faults] == [("crash", 1, [1])]
-    assert "dropped-samples" in passed(report)
+    # The first attempt finished no epoch, so only the second is vouched for.
+    (result,) = (each for each in report.rules if each.rule == "dropped-samples")
+    assert (result.status, len(result.coverage)) == ("skipped", 1)
 
 
 def test_accelerate_launch(lab):
@@ -139,3 +143,16 @@ def test_the_parameter_gathers_of_fsdp1_are_ignored(lab):
     assert [job.said for job in plain] == [job.said for job in recorded]
     assert "duplicate-samples" in passed(assert_clean(lab.trace()))
     assert set(lab.trace().table("collectives").collect()["op"].drop_nulls()) == {"barrier"}
+
+
+def test_a_location_is_never_a_console_script(lab):
+    library, script = lab.folder / "site-packages" / "framework.py", lab.folder / "bin" / "framework-cli"
+    texts = {
+        library: "import torch\n\ndef main():\n    list(torch.utils.data.DataLoader(range(8), 4))\n",
+        script: f"import sys\nsys.path.append({str(library.parent)!r})\nfrom framework import main\nmain()\n",
+    }
+    for path, text in texts.items():
+        path.parent.mkdir()
+        path.write_text(text)
+    lab.record(sys.executable, str(script)).finish()
+    assert [event["site"] for event in lab.trace().run.events("pass")] == ["framework.py:4"]

@@ -6,7 +6,7 @@ import os
 import pytest
 
 from ranktrace.settings import Settings
-from tests.recorder.harness import Lab, Server, assert_clean, faults, finish, passed
+from tests.recorder.harness import Lab, Server, assert_clean, assert_inconclusive, faults, finish, passed
 
 
 @pytest.fixture(scope="module")
@@ -56,7 +56,9 @@ def test_the_repeated_prompts_of_grpo_raise_no_alarm(lab):
     finish(lab.ranks(2, "stacks:grpo"))
     prompts = [sample for rank in (0, 1) for batch in lab.batches(rank=rank) for sample in batch]
     assert len(prompts) >= 4 * len(set(prompts)) == 48
-    assert "dropped-samples" in passed(assert_clean(lab.trace()))
+    # It trains on completions that the step generates, and no loader delivers.
+    report = assert_inconclusive(lab.trace())
+    assert "dropped-samples" in passed(report) and "the tokens that the step makes" in report.doubts[0]
 
 
 @pytest.mark.parametrize("stateful", [False, True])

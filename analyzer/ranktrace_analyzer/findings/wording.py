@@ -70,6 +70,11 @@ def letter(number: int) -> str:
     return chr(ord("a") + number % 26) + ("" if number < 26 else str(number // 26))
 
 
+def all_of(total: int, noun: str, singular: str, plural: str) -> str:
+    """`all 20 samples have`, or `the one sample has`."""
+    return f"the one {noun} {singular}" if total == 1 else f"all {count_of(total, noun)} {plural}"
+
+
 def some_of(part: int, whole: str, total: int) -> str:
     """`all 20 samples`, or `18 of 20 samples`, where `whole` is `20 samples`."""
     if part == total:

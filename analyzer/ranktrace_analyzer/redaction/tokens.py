@@ -159,7 +159,7 @@ def _last_labels(rows: Rows, embeddings: int | None) -> np.ndarray:
 def _tails(rows: Rows, shown: np.ndarray) -> np.ndarray:
     """A final run of one token is kept only where it is padding, or is shown anyway."""
     ends, tails = rows.offsets[1:], rows.column("constant_tail")
-    is_kept = rows.end < ends
+    is_kept = (rows.end < ends) | (rows.unmasked & rows.labelled & (rows.targets == 0) & (tails >= ends - rows.start))
     if len(shown):
         is_kept |= rows.vocabulary.kinds(shown.take(ends - 1, mode="clip")) & SPECIAL != 0
     return np.where(is_kept, tails, np.minimum(ends - rows.start, 1)).astype(np.int32)

@@ -38,8 +38,8 @@ def _role_by_value(values: np.ndarray, tokens: np.ndarray) -> str | None:
             if at_edges and np.ptp(tokens[padding]) == 0:
                 return role
         return "spare_mask"
-    if values.dtype.kind != "i":
-        return "ignored"
+    if values.dtype.kind != "i":  # weights may be above 1
+        return "spare_mask" if values.min() == 0 else "ignored"
     kept = values > 0
     same, following = (values == tokens)[kept].sum(), (values[:, :-1] == tokens[:, 1:])[kept[:, :-1]].sum()
     if values.min() < 0 or 2 * max(same, following) > kept.sum():
@@ -91,10 +91,8 @@ class Guess:
                 role = role if value.dtype in INTEGERS else None
             elif value.shape != shape:
                 role = "cu_seqlens" if role is None and shape[0] == 1 and _are_bounds(value, shape[1]) else None
-            elif role is None:
+            elif role is None or not (value.dtype in INTEGERS or role.endswith(("mask", "ignore", "ignored"))):
                 role = self._role_of_unnamed(value.array(), self._fields[tokens].array(), stream)
-            elif value.dtype not in INTEGERS and not role.endswith("mask"):
-                role = None
             self._assign(stream, role, path)
         return stream
 

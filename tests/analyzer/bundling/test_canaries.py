@@ -123,7 +123,7 @@ def test_bundle_that_is_cut_to_size_holds_no_canary(trace, tokenizer, tmp_path):
 def test_canaries_are_found_in_the_trace_itself(trace, tokenizer, tmp_path):
     zipped = shutil.make_archive(tmp_path / "run", "zip", trace.path)
     expected = {*WORDS, "text as ids", "system prompt as ids", "a guess", "a cipher"}
-    assert leaks(zipped, tokenizer) == expected - {"system prompt"}  # that is never recorded as text
+    assert leaks(zipped, tokenizer) == expected
 
 
 def test_a_bundle_that_is_unzipped_inside_its_trace_changes_nothing(trace, tmp_path):

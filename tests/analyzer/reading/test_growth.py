@@ -1,9 +1,9 @@
 """The format can grow: a reader passes over what it does not know, and a bundle leaves that out."""
 
+import dataclasses
 import json
 import shutil
 import zipfile
-from typing import TypedDict
 
 import polars as pl
 import pyarrow as pa
@@ -110,14 +110,15 @@ def test_a_token_that_format_1_called_special_for_its_name_is_no_longer_shared(t
 
 
 def test_a_column_or_a_key_cannot_be_declared_without_its_privacy():
-    class Careless(TypedDict):
+    @dataclasses.dataclass
+    class Careless:
         loss: float
 
     with pytest.raises(TypeError, match="Careless.loss does not declare its privacy"):
         keys_of(Careless)
     with pytest.raises(TypeError):
         Column(pa.float64(), about="The loss.")
-    declared = [each for each in vars(events).values() if hasattr(each, "__required_keys__")]
+    declared = [each for each in vars(events).values() if dataclasses.is_dataclass(each)]
     assert set(events.EVENTS.values()) < set(declared)
     assert all(isinstance(key.privacy, Privacy) for each in declared for key in keys_of(each).values())
 

@@ -2,7 +2,7 @@
 
 from ranktrace_analyzer.checking.checker import Report, RuleResult
 from ranktrace_analyzer.findings.evidence import Coverage, Lines, Order, Strip, Table, Token
-from ranktrace_analyzer.findings.outcomes import Finding
+from ranktrace_analyzer.findings.outcomes import Finding, Skipped, Verified
 
 MARKUP = (
     '"\'></textarea></title></svg></pre><script>document.title = "ran"</script><img src=x onerror=alert(1)>'
@@ -24,7 +24,8 @@ def evidence_of(text):
 def report_of(text):
     finding = Finding(text, "error", [0], text, [3], where=text, evidence=evidence_of(text), notes=[text], help=text)
     finding.rule = text
-    return Report([finding], [RuleResult(text, "passed", [text], [text])], [text], [text], attempts=2)
+    result = RuleResult(text, "passed", [Verified(text, text, 1, 1)], [Skipped(text, text, text)])
+    return Report([finding], [result], [text], [text], attempts=2, seen=[text])
 
 
 def huge_report(findings=700):
@@ -36,5 +37,5 @@ def huge_report(findings=700):
         Finding(f"fault {number} " + "of many " * 40, ranks=list(range(1024)), evidence=evidence, rule="some-rule")
         for number in range(findings)
     ]
-    results = [RuleResult("some-rule", "failed", [f"fact {number} " * 20 for number in range(2000)])]
+    results = [RuleResult("some-rule", "failed", [Verified(f"fact {number} " * 20) for number in range(2000)])]
     return Report(found, results, [f"doubt {number}" for number in range(2000)])

@@ -5,9 +5,11 @@ import shutil
 import pytest
 from playwright.sync_api import sync_playwright
 
+from ranktrace.format.events import PassBegan
 from ranktrace_analyzer import Trace
 from ranktrace_analyzer.rendering.html import render_html
 from ranktrace_analyzer.rendering.markdown import render_markdown
+from ranktrace_analyzer.showing.pictures import overview
 from tests.analyzer.rendering.hostile import MARKUP, report_of
 from tests.support.commands import ranktrace
 from traces.cases import FOLDER
@@ -89,10 +91,11 @@ def test_the_button_copies_the_markdown_that_check_prints(visit, tmp_path):
 
 def test_recorded_text_is_shown_and_never_obeyed(visit, tmp_path):
     report, run = report_of(MARKUP), Trace(FOLDER / "masked-packs/broken.zip").run
-    run.info["versions"] = {MARKUP: MARKUP}
-    for event in (*run.events("pass"), *run.processes[0].events("model")):
-        event |= {"site": MARKUP, "kind": MARKUP}
-    (path := tmp_path / "page.html").write_bytes(render_html(report, run, True).encode())
+    run.info.versions = {MARKUP: MARKUP}
+    for event in run.all(PassBegan):
+        event.site = MARKUP
+    (shown := overview(run)).facts["model"] = MARKUP
+    (path := tmp_path / "page.html").write_bytes(render_html(report, shown, True).encode())
     page = visit(path)
     assert page.title().startswith("ranktrace") and "1337" not in page.content()
     assert [page.locator(name).count() for name in ("#planted", "img", "script", "article figure")] == [0, 0, 1, 5]

@@ -93,15 +93,17 @@ def test_markdown_refuses_a_cut_bundle_whose_findings_quote_text(trace, tmp_path
 
 
 def test_one_empty_batch_shows_among_thousands(trace):
-    (loader,), _ = overview(Trace(trace).run)
+    (loader,) = overview(Trace(trace).run).pictures
     assert len(loader.heat.columns) == 80
     assert [loader.heat.columns[column] for _, column, shade, _ in loader.heat.cells if shade == 0] == ["1,226-1,250"]
 
 
 def test_a_page_stays_small_and_says_what_it_left_out():
-    page = render_html(huge_report(), Trace(FOLDER / "masked-packs/broken.zip").run, False)
+    page = render_html(huge_report(), overview(Trace(FOLDER / "masked-packs/broken.zip").run), False)
     assert len(page.encode()) < 1_500_000
-    assert "word2500" in page and "more findings" in page and "which <code>ranktrace check</code> lists" in page
+    assert (
+        "word2500" in page and "more findings" in page and "which <code>ranktrace check --verbose</code> lists" in page
+    )
 
 
 def test_nothing_is_overwritten_without_force(tmp_path):

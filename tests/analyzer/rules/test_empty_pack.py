@@ -62,8 +62,10 @@ def job(layout, empty):
 @pytest.mark.parametrize("empty", [[0, 1, 2], [6, 7, 8]], ids=["first", "later"])
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_a_batch_with_no_token(layout, empty, tmp_path):
-    found = faults(record(tmp_path, job(layout, empty)))["empty-pack"]
-    assert (found.severity, found.count, found.samples) == ("error", 1, empty)
+    trace = record(tmp_path, job(layout, empty))
+    for view in (trace, trace.redacted()):
+        found = faults(view)["empty-pack"]
+        assert (found.severity, found.count, found.samples) == ("error", 1, empty)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

@@ -9,11 +9,11 @@ from tests.support.recorded import faults, reason, record
 MASKED = [2, 5]
 
 
-def masked_by(name, dtype, masked):
+def masked_by(name, dtype, masked, weight=1):
     def collate(indices):
         rows = [b.document(i) for i in indices]
         kept = [[k >= 4 and i not in masked for k in range(len(row))] for i, row in zip(indices, rows)]
-        return b.pad([b.whole(row) for row in rows]) | {name: b.stack(kept, 0).to(dtype)}
+        return b.pad([b.whole(row) for row in rows]) | {name: (weight * b.stack(kept, 0)).to(dtype)}
 
     def step(model, batch):
         losses = b.loss_on_next(model(batch["input_ids"]), batch["labels"], reduction="none")
@@ -39,3 +39,9 @@ def test_a_batch_that_is_too_large_to_copy(masked, tmp_path):
     (result,) = (report := trace.check(select="masked-labels")).rules
     assert [finding.samples for finding in report.faults] == ([masked] if masked else [])
     assert masked or (result.status, result.coverage[0].checked) == ("passed", 600)
+
+
+@pytest.mark.parametrize(("name", "weight"), [("tgt_w", 0.5), ("positions", 1.0), ("scale", 2.5)])
+def test_weights_whatever_their_name_suggests(name, weight, tmp_path):
+    trace = record(tmp_path, masked_by(name, torch.float32, MASKED, weight))
+    assert faults(trace)["masked-labels"].samples == MASKED

@@ -90,11 +90,13 @@ def test_few_class_predictions_decide_nothing(tmp_path):
     assert "ranktrace.results" in next(each for each in report.rules if each.rule == "result-order").reason
 
 
-@pytest.mark.parametrize("options", [{"how": "scored"}, {"ids": np.concatenate(strided(30, 3))}])
-def test_order_is_free_with_ids_or_for_a_metric(tmp_path, options):
+@pytest.mark.parametrize(
+    ("options", "expected"), [({"how": "scored"}, "skipped"), ({"ids": np.concatenate(strided(30, 3))}, "passed")]
+)
+def test_order_is_free_with_ids_or_for_a_metric(tmp_path, options, expected):
     shares = strided(30, 3)
     report = Job(tmp_path, 3).evaluate(shares).save(logits(np.concatenate(shares)), **options).check()
-    assert not report.findings and status(report, "result-order") == "passed"
+    assert not report.findings and status(report, "result-order") == expected
 
 
 def test_scored_columns_must_agree(tmp_path):

@@ -34,7 +34,7 @@ from tests.support.recorded import bundled, faults, reason, record
     ],
 )
 def test_a_finding_says_why_and_marks_its_tokens(name, words, marked, tmp_path):
-    finding = faults(record(tmp_path, SCENARIOS[name]))[SCENARIOS[name].rule]
+    finding = faults(record(tmp_path, SCENARIOS[name]))[SCENARIOS[name].finds[0]]
     assert words in finding.message
     text = "".join(token.text for token in finding.evidence[0].tokens if token.marked)
     assert text.strip() == marked.strip() if marked else text
@@ -124,7 +124,7 @@ def test_an_index_that_names_another_record_is_no_overwrite(tmp_path):
             data.records.reverse()
 
     trace = record(tmp_path, job)
-    assert "different orders" in reason(trace, "role-overwritten")
+    assert "may be another record" in reason(trace, "role-overwritten")
     assert not {"role-overwritten", "sample-mutated"} & faults(trace).keys()
 
 
@@ -136,7 +136,7 @@ def test_a_rising_length_limit_is_no_mutation(tmp_path):
             samples.prepare = lambda ids, limit=limit: b.whole(ids[:limit])
             b.fit(model, b.loader(samples, b.pad))
 
-    assert reason(record(tmp_path, job), "sample-mutated").startswith("passed")
+    assert reason(record(tmp_path, job), "sample-mutated").endswith("as a rising length limit does")
 
 
 def test_prompts_for_generation_need_no_reply(tmp_path):

@@ -29,5 +29,5 @@ def unread_tokens(run: Run, loader: Loader) -> Skipped | None:
         return Skipped(f"{reason}: they have a third dimension, or were too many to copy", loader.name)
     if consumer.embeds and any(map(_holds_only_texts, uses)):
         reason = f"the {loader.name} loader delivers text or lists, and the tokens that the step makes were not read"
-        return Skipped(reason, loader.name, "make the rows of tokens in the dataset or the collator")
+        return Skipped(reason, loader.name, "if it can, let the dataset or the collator make them")
     return None

@@ -19,14 +19,14 @@ from ranktrace_analyzer.derived.tokens.unread import unread_tokens
 from ranktrace_analyzer.derived.tokens.vocabulary import SPECIAL
 from ranktrace_analyzer.findings.evidence import Table
 from ranktrace_analyzer.findings.outcomes import Finding, Outcome, Verified
-from ranktrace_analyzer.findings.wording import agree, count_of, name_ranks
+from ranktrace_analyzer.findings.wording import agree, all_of, count_of, name_ranks
 from ranktrace_analyzer.reading.run import Run
 from ranktrace_analyzer.rules.rule import rule
 from ranktrace_analyzer.rules.tokens.faulty_rows import FaultyRows
 
 _PLAN = re.compile(r"batch|pack|bin|plan|step|bucket|group", re.IGNORECASE)
 EMPTY_SEGMENT = Sign()
-ONLY_FILLER = Sign()  # the row is one untrained or special token throughout
+ONLY_FILLER = Sign()  # the row is one token throughout: a special one, or an untrained one that no mask calls real
 
 _BATCH = ("rank", "pass_id", "batch")
 _SMALL_DATA = "use more data, fewer ranks or a smaller batch, or keep a short last step by dealing it out to the ranks"
@@ -40,7 +40,8 @@ def _emptiness(block: Block) -> Found:
     sizes = np.diff(rows.offsets)
     is_constant = (sizes > 1) & (rows.column("constant_tail") >= sizes)
     if is_constant.any():
-        is_filler = rows.landmarks.are(rows.offsets[1:] - 1, SPECIAL) | (rows.labelled & (rows.targets == 0))
+        is_untrained = rows.unmasked & rows.labelled & (rows.targets == 0)
+        is_filler = rows.landmarks.are(rows.offsets[1:] - 1, SPECIAL) | is_untrained
         yield at_rows(ONLY_FILLER, rows, is_constant & is_filler)
 
 
@@ -173,7 +174,8 @@ def _filled(run: Run, loader: Loader, scan: Scan | None) -> Outcome:
     if unread := unread_tokens(run, loader):
         return unread
     what = "something" if scan is None else "tokens"
-    return Verified(f"all {count_of(loader.batches, 'batch')} hold {what}", loader.name, loader.batches, loader.batches)
+    statement = f"{all_of(loader.batches, 'batch', 'holds', 'hold')} {what}"
+    return Verified(statement, loader.name, loader.batches, loader.batches)
 
 
 def _empty_segments(run: Run) -> Iterator[Finding]:

@@ -23,14 +23,14 @@ _PIECE = 1_000_000
 _CANDIDATES = 256  # the witness is the shortest of the first few, which are quick to read again
 
 
-def _total(run: Run, scan: Scan) -> tuple[int, str]:
+def total_of(run: Run, scan: Scan) -> tuple[int, str]:
     samples = None if scan.counts.unplaced_rows else census(run, scan.loader).samples
     return (samples, scan.noun) if samples else (scan.counts.rows, "row")
 
 
 def how_many(run: Run, scan: Scan) -> str:
     """`23 samples`, `50 packs`, or `400 rows` where samples have no indices."""
-    return count_of(*_total(run, scan))
+    return count_of(*total_of(run, scan))
 
 
 class FaultyRows:
@@ -72,7 +72,7 @@ class FaultyRows:
     def subject(self, singular: str = "", plural: str = "") -> str:
         """`2 of 23 samples have`, with the verb that agrees."""
         whole = how_many(self.run, self.scan)
-        if self.count > 1 and self.count == _total(self.run, self.scan)[0]:
+        if self.count > 1 and self.count == total_of(self.run, self.scan)[0]:
             return f"all {whole} {plural}".strip()
         return f"{self.count:,} of {whole} {agree(self.count, singular, plural)}".strip()
 

@@ -9,10 +9,10 @@ from ranktrace_analyzer.derived.tokens import shapes
 from ranktrace_analyzer.derived.tokens.scanned import KEY, Scan
 from ranktrace_analyzer.derived.tokens.signs import Block, Found, Marks, Sign, detector, shows
 from ranktrace_analyzer.findings.outcomes import Finding, Outcome, Verified
-from ranktrace_analyzer.findings.wording import count_of, percent
+from ranktrace_analyzer.findings.wording import all_of, count_of, percent
 from ranktrace_analyzer.reading.run import Run
 from ranktrace_analyzer.rules.rule import rule
-from ranktrace_analyzer.rules.tokens.faulty_rows import FaultyRows, how_many
+from ranktrace_analyzer.rules.tokens.faulty_rows import FaultyRows, total_of
 from ranktrace_analyzer.rules.tokens.judging import inapplicable, judge_scans, skipped, verified, without_labels
 from ranktrace_analyzer.rules.tokens.padding_trained import PADDING_TRAINED
 
@@ -148,11 +148,11 @@ def _verified(run: Run, scan: Scan) -> Verified:
     if not scan.labelling.generative:
         return verified(scan, f"every batch has targets ({share})", counts.labelled_rows)
     least, bare = scan.rows.select(targets.filter(targets > 0).min(), bare=(targets == 0).sum()).row(0)
-    subject, others = f"all {how_many(run, scan)}", ""
+    subject, others = all_of(*total_of(run, scan), "has", "have"), ""
     if bare:
-        subject = f"{counts.labelled_rows - bare:,} of {count_of(counts.labelled_rows, 'row')}"
+        subject = f"{counts.labelled_rows - bare:,} of {count_of(counts.labelled_rows, 'row')} have"
         others = "; the others are fillers, or have under two tokens"
-    statement = f"{subject} have targets ({share}, at least {least or 0:,} a {scan.noun}){others}"
+    statement = f"{subject} targets ({share}, at least {least or 0:,} a {scan.noun}){others}"
     # An encoder's rows have no labels of their own.
     checked = counts.rows if scan.labelling.convention == "seq2seq" else counts.labelled_rows
     return verified(scan, f"labels are not all masked: {statement}", checked, is_headline=scan.loader.phase == "train")

@@ -10,6 +10,15 @@ from torch.utils.data import DataLoader, DistributedSampler, default_collate
 
 
 @scenario
+def one_rank_reads_and_broadcasts(rank):
+    learner, loader = Learner(classifier()), DataLoader(Points(range(48)), 4)
+    for x, y in loader if rank == 0 else [(torch.empty(4, 8), torch.empty(4, dtype=torch.long)) for _ in range(12)]:
+        dist.broadcast(x, 0)
+        dist.broadcast(y, 0)
+        learner.step(x, y)
+
+
+@scenario
 def no_batches(rank):
     Learner().fit(sharded(Points(range(18)), batch_size=8, drop_last=True))
 

@@ -61,7 +61,10 @@ def unseen_steps(run: Run) -> int:
     copies: Counter[int] = Counter()  # steps on tensors that no loader delivered, which may be copies on a device
     strays: Counter[int] = Counter()  # those among them whose last batch was not for training
     loaderless: Counter[int] = Counter()  # steps that were taken before the training loader existed
-    counts = _learning_steps(run).group_by("rank", "pass_id").agg(pl.len(), copies=(~pl.col("matched")).sum())
+    # A rank may be sent its batches. The sender's own steps then tell whether those were seen.
+    received = run.table("collectives", "op", "root", "step").filter(pl.col("root") != pl.col("rank"), op="broadcast")
+    own = _learning_steps(run).join(received, ["rank", "step"], "anti")
+    counts = own.group_by("rank", "pass_id").agg(pl.len(), copies=(~pl.col("matched")).sum())
     for rank, pass_id, count, copied in counts.iter_rows():
         steps[rank] += count
         copies[rank] += copied

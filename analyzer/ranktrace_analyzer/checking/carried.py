@@ -53,14 +53,18 @@ def _optional(value: Any, kind: type) -> Any:
     return None if value is None else kind(value)
 
 
-def _verified(fields: dict[str, Any]) -> Verified:
+def _verified(fields: dict[str, Any] | str) -> Verified:
+    if isinstance(fields, str):  # before 0.3.0, a bundle carried only the words
+        return Verified(fields, carried=True)
     checked, total = (_optional(fields[name], int) for name in ("checked", "of"))
     basis: Any = "sampled" if fields["basis"] == "sampled" else "observed"
     loader = _optional(fields["loader"], str)
     return Verified(str(fields["statement"]), loader, checked, total, basis, bool(fields["is_headline"]), carried=True)
 
 
-def _skipped(fields: dict[str, Any]) -> Skipped:
+def _skipped(fields: dict[str, Any] | str) -> Skipped:
+    if isinstance(fields, str):
+        return Skipped(fields)
     kind = Skipped if fields["applies"] else Inapplicable
     return kind(str(fields["reason"]), _optional(fields["loader"], str), str(fields["remedy"]))
 

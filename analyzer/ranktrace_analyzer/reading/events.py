@@ -32,7 +32,7 @@ def _integer(allowed: range, value: Any) -> int:
 
 
 def _either(kinds: tuple[Any, ...]) -> Reader:
-    (other,) = (kind for kind in kinds if kind not in (NoneType, bool))
+    other = next((kind for kind in kinds if kind not in (NoneType, bool)), bool)
     read = _reader(other)
     return lambda value: value if type(value) in kinds and type(value) is not other else read(value)
 

@@ -10,7 +10,7 @@ from ranktrace.format.events import Event, PassBegan, Tokenizer
 from ranktrace.format.tables import ENDING_NAME, FORMAT_VERSION
 from ranktrace_analyzer.errors import RanktraceError
 
-_FORMAT_1_LIBRARIES = {
+_FIRST_LIBRARIES = {
     "torch",
     "torchdata",
     "accelerate",
@@ -43,20 +43,21 @@ def _set_endings_apart(tokenizer: Tokenizer) -> None:
 
 
 def _describe_samplers(began: PassBegan) -> None:
-    """In format 1 no adapter said which samplers were its library's."""
-    for layer in began.chain:
-        layer.known = layer.package in _FORMAT_1_LIBRARIES
+    """Before 0.3.0 no adapter said which samplers were its library's."""
+    for layer in (layer for layer in began.chain if layer.known is None):
+        layer.known = layer.package in _FIRST_LIBRARIES
         layer.pads_stream = "IterableDatasetShard" in (layer.kind, *layer.bases)
 
 
 # By the format that it starts from, and the kind of event.
 _STEPS: dict[tuple[int, type], Callable[[Any], None]] = {
     (1, Tokenizer): _set_endings_apart,
-    (1, PassBegan): _describe_samplers,
 }
 
 
 def migrate(version: int, event: Event) -> None:
+    if isinstance(event, PassBegan):
+        _describe_samplers(event)
     for earlier in range(version, FORMAT_VERSION):
         if step := _STEPS.get((earlier, type(event))):
             step(event)

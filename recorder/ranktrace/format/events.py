@@ -74,7 +74,7 @@ class SamplerLayer:
     bases: Public[list[str]]
     package: Public[str]
     settings: Reduced[dict[str, int | bool]]
-    known: Public[bool] = False  # it is torch's, or of a library that has an adapter
+    known: Public[bool | None] = None  # it is torch's, or of a library that has an adapter
     pads_stream: Public[bool] = False  # it fills a stream's last step with samples from the start
 
 

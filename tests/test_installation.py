@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import subprocess
 import sys
 import zipfile
@@ -10,7 +11,9 @@ from pathlib import Path
 import pytest
 import torch
 
+from ranktrace.format.events import TokenizerFile
 from ranktrace.settings import NEEDED_LIBRARIES
+from ranktrace_analyzer import Trace
 from tests.support.commands import ranktrace
 from traces.cases import FOLDER, examples
 from traces.record import record
@@ -91,10 +94,10 @@ def test_records_beside_modules_named_like_its_folders(installed, tmp_path):
     (tmp_path / "job.py").write_text(JOB)
     done = run(tmp_path, [installed], "record", "-o", "run", sys.executable, "job.py")
     assert done.stdout.splitlines()[0] == f"mine mine {installed / 'ranktrace' / '__init__.py'}"
-    assert "read all 8" in run(tmp_path, [installed], "check", "run").stdout
+    assert "all 8 samples" in run(tmp_path, [installed], "check", "run").stdout
 
 
-def test_the_wheel_alone_runs_every_command_on_a_fine_tune_that_was_recorded_elsewhere(wheel, tmp_path):
+def test_the_wheel_alone_runs_every_command_on_a_fine_tune_that_was_recorded_elsewhere(wheel, tmp_path, monkeypatch):
     record(next(example for example in examples() if str(example) == "sharegpt-roles/broken"), tmp_path / "run")
     laptop = Environment(tmp_path)
     laptop.output(f"pip install --quiet --no-compile {wheel}")
@@ -107,6 +110,12 @@ def test_the_wheel_alone_runs_every_command_on_a_fine_tune_that_was_recorded_els
     assert checked == ranktrace("check", tmp_path / "run").output and "\N{HORIZONTAL ELLIPSIS}" not in text
     assert json.loads(laptop.output("ranktrace check run --format json", 1))["verdict"] == "faults"
     assert "role-unknown" in laptop.output("ranktrace check run --format markdown --text", 1)
+    (file,) = Trace(tmp_path / "run").run.all(TokenizerFile)
+    (tmp_path / "tokenizer.json").write_text(file.json, "utf-8")
+    options = "--tokenizer tokenizer.json --role 'user=<|im_start|>human' --role 'assistant=<|im_start|>gpt'"
+    named = laptop.run(f"ranktrace check run --verbose {options}").stdout
+    monkeypatch.chdir(tmp_path)
+    assert "role-order" in named and named == ranktrace("check", "run", "--verbose", *shlex.split(options)).output
     assert "train loader" in laptop.output("ranktrace show run")
     assert "rank 0" in laptop.output("ranktrace show run --step 1 --rank 0")
     assert "may QUOTE" in laptop.output("ranktrace report run --text -o quoting.html")
@@ -139,4 +148,4 @@ def test_the_recorder_alone_records_beside_numpy_1_or_says_what_mends_it(tmp_pat
         cluster.output(done.stderr.partition("run: ")[2])
         done = cluster.run(command)
     assert done.stdout.startswith("numpy 1."), done.stderr
-    assert "read all 8" in ranktrace("check", tmp_path / "run").output
+    assert "all 8 samples" in ranktrace("check", tmp_path / "run").output

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from ranktrace.format.events import RoleMarker, Template, Tokenizer
-from ranktrace_analyzer.derived.tokens.vocabulary import LONGEST_MARKER, runnable
+from ranktrace_analyzer.derived.tokens.vocabulary import LONGEST_MARKER
 from ranktrace_analyzer.interpreting.templates import Headers, learn
 from ranktrace_analyzer.reading.events import changed
 
@@ -21,11 +21,10 @@ class Codec(NamedTuple):
 
 
 def whole_codec(tokenizer: Any) -> Codec:
-    """Of a `tokenizers.Tokenizer`."""
-    running = runnable(tokenizer)
+    """Of what `load_tokenizer` gave."""
     return Codec(
-        lambda text: running.encode(text, add_special_tokens=False).ids,
-        lambda token: running.decode([token], skip_special_tokens=False),
+        lambda text: tokenizer.encode(text, add_special_tokens=False).ids,
+        lambda token: tokenizer.decode([token], skip_special_tokens=False),
         {token: entry.content for token, entry in tokenizer.get_added_tokens_decoder().items()},
     )
 

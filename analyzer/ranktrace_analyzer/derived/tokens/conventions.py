@@ -42,7 +42,7 @@ UNKNOWN_LABELLING = Labelling("unknown", None, False, False, False)
 
 @dataclass
 class LabelCounts:
-    length: int = 0
+    length: int = 0  # of the rows that have labels
     labels: int = 0
     same: int = 0  # labels that equal their own token
     next: int = 0
@@ -107,7 +107,7 @@ def labellings(run: Run) -> dict[Loader, Labelling]:
             ignore = ignore_value(consumer_of(run, loader))
             counts = pl.col("labels", "same", "next").cast(pl.Int64)
             sums = rows.select(
-                pl.col("length").cast(pl.Int64).sum(),
+                pl.col("length").filter(kind > 0).cast(pl.Int64).sum(),
                 counts.sum(),
                 (counts if ignore is None else counts.filter(pl.col("ignore") == ignore)).sum().name.prefix("fresh_"),
                 labelled=(kind > 0).sum(),

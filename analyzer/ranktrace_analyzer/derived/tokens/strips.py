@@ -14,7 +14,7 @@ from ranktrace_analyzer.derived.loaders.epochs import epoch_of_pass
 from ranktrace_analyzer.derived.tokens.conventions import UNKNOWN_LABELLING, labellings
 from ranktrace_analyzer.derived.tokens.rows import Rows
 from ranktrace_analyzer.derived.tokens.turns import Turns
-from ranktrace_analyzer.derived.tokens.vocabulary import Vocabulary, load_tokenizer, runnable, vocabularies
+from ranktrace_analyzer.derived.tokens.vocabulary import Vocabulary, load_tokenizer, vocabularies
 from ranktrace_analyzer.findings.evidence import HIDDEN, Strip, Token
 from ranktrace_analyzer.findings.roles import ROLE_NAMES
 from ranktrace_analyzer.reading.run import Run, derived
@@ -31,8 +31,7 @@ def _tokenizer(run: Run, vocabulary: Vocabulary) -> Any:
     numbers = {(key[0], each.number) for key, each in vocabularies(run).items() if each == vocabulary}
     files = run.all(TokenizerFile) if vocabulary.size is not None else []
     text = next((event.json for event in files if (event.rank, event.id) in numbers), None)
-    loaded = None if text is None else load_tokenizer(text)
-    return None if loaded is None else runnable(loaded)
+    return None if text is None else load_tokenizer(text)
 
 
 def decoder(run: Run, vocabulary: Vocabulary) -> Callable[[list[int]], list[str]]:

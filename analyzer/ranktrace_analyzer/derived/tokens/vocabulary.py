@@ -128,11 +128,14 @@ def vocabularies(run: Run) -> dict[tuple[int, int], Vocabulary]:
 
 @functools.lru_cache(4)
 def load_tokenizer(text: str) -> Any:
-    """A `tokenizers.Tokenizer` that neither pads nor truncates; None if it does not load."""
+    """A tokenizer of the `tokenizers` library that neither pads nor truncates; None if it does not load."""
     from tokenizers import Tokenizer as Loadable
 
     try:
-        loaded = Loadable.from_str(text)
+        loaded: Any = Loadable.from_str(text)
+        if hasattr(loaded, "compile"):  # from 1.0 on, only what that gives can encode and decode
+            loaded.padding = loaded.truncation = None
+            return loaded.compile()
         loaded.no_padding()
         loaded.no_truncation()
         return loaded
@@ -140,7 +143,3 @@ def load_tokenizer(text: str) -> Any:
         raise
     except BaseException:  # the library raises bare exceptions, and panics
         return None
-
-
-def runnable(tokenizer: Any) -> Any:
-    return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer  # from 1.0 on, only that decodes

@@ -25,11 +25,15 @@ def timed(steps):
     time.sleep(1)  # set-up is over, for the recorder's writer too
     wall, cpu = time.perf_counter(), time.process_time()
     yield
-    if DEVICE == "cuda":
+    if torch.cuda.is_initialized():
         torch.cuda.synchronize()
     wall = time.perf_counter() - wall
     time.sleep(1)  # so that the writer's work on the last batches is counted
-    os.write(1, f"\nLOOP {json.dumps({'wall': wall, 'cpu': time.process_time() - cpu, 'steps': steps})}\n".encode())
+    cost = {"wall": wall, "cpu": time.process_time() - cpu, "steps": steps}
+    if torch.cuda.is_initialized():
+        cost["device"] = torch.cuda.max_memory_allocated()
+        cost["pinned"] = torch.cuda.host_memory_stats().get("allocated_bytes.peak", 0)
+    os.write(1, f"\nLOOP {json.dumps(cost)}\n".encode())
 
 
 class Windows(torch.utils.data.Dataset):

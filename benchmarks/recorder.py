@@ -43,11 +43,21 @@ def overhead(command, work, pairs):
     steps = loops["bare"][0].get("steps")
     step = f"; {1000 * seconds / steps:,.1f} ms a step" if steps else ""
     yield slowdown(loops["recorded"], loops["bare"]) + step
+    for memory in {"device", "pinned"} & loops["bare"][0].keys():
+        bare, recorded = (max(loop[memory] for loop in loops[side]) / 1e6 for side in ("bare", "recorded"))
+        yield f"peak {memory} memory {bare:,.0f} MB, and {recorded - bare:+,.0f} MB when recorded"
 
 
 def _job(name):
     launcher = [*TORCHRUN, "--nproc-per-node", RANKS[name]] if RANKS[name] > 1 else [sys.executable]
     return [*launcher, "-m", "benchmarks.jobs", name]
+
+
+def _on_gpu(name, work, pairs):
+    if shutil.which("nvidia-smi"):
+        yield from overhead([sys.executable, "-m", "benchmarks.gpu_jobs", name], work, pairs or 3)
+    else:
+        yield "needs a GPU"
 
 
 def _probe(name, work, pairs):
@@ -56,3 +66,4 @@ def _probe(name, work, pairs):
 
 SUITES = {f"record/{name}": functools.partial(overhead, _job(name)) for name in RANKS}
 SUITES |= {f"record/{name}": functools.partial(_probe, name) for name in ("snapshot", "memory", "stalled", "size")}
+SUITES |= {f"gpu/{name}": functools.partial(_on_gpu, name) for name in ("resnet50", "llama", "llama_evaluation")}

@@ -67,7 +67,8 @@ def _keys_by_privacy(declaration):
     """A cell for each of what is kept, what is changed and what is left out."""
     cells = {Privacy.PUBLIC: [], Privacy.REDUCED: [], Privacy.PRIVATE: []}
     for name, key in keys_of(declaration).items():
-        cells.get(key.privacy, cells[Privacy.REDUCED]).append(name if key.is_required else f"{name}?")
+        privacy = Privacy.PRIVATE if key.privacy is Privacy.LOSS else key.privacy
+        cells.get(privacy, cells[Privacy.REDUCED]).append(name if key.is_required else f"{name}?")
     return " | ".join(", ".join(names) for names in cells.values())
 
 
@@ -81,7 +82,8 @@ def trace_format():
     heads = "Keys that a bundle keeps | Reduces or renames | Leaves out |"
     lines += [
         "## Event kinds\n",
-        "A key with `?` may be absent.\n",
+        "A key with `?` may be absent. A bundle holds `scoring`, `gradients`, `attention` and `contrast` events only "
+        "with `--losses`, and then whole.\n",
         f"| Kind | Meaning | {heads}\n|---|---|---|---|---|",
     ]
     lines += [f"| `{kind}` | {each.__doc__} | {_keys_by_privacy(each)} |" for kind, each in EVENTS.items()]

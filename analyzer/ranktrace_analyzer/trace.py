@@ -66,6 +66,7 @@ class Trace:
         manifest = self._read_manifest(names, processes) if self.is_bundle else {}
         self._format = manifest.get("format", FORMAT_VERSION)
         self.text_was_chosen = self.is_bundle and manifest.get("text") != "none"
+        self.losses_were_chosen = bool(manifest.get("losses"))
         self.holds_text = not self.is_bundle or self.text_was_chosen or self._format == 1
         # What a bundle that was cut to size says of the full run.
         self.carried: dict[str, Any] | None = manifest.get("cut")
@@ -91,15 +92,20 @@ class Trace:
         """The last attempt that delivered batches, or else the last."""
         return next((run for run in reversed(self.attempts) if run.all(PassBegan)), self.attempts[-1])
 
-    def redacted(self) -> "Trace":
-        """This trace as a default bundle shows it: its findings quote no sample, id, message, source line or path."""
+    def redacted(self, losses: bool = False) -> "Trace":
+        """This trace as a default bundle shows it: its findings quote no sample, id, message, source line or path.
+
+        With `losses`, as a bundle that was made with `--losses` shows it.
+        """
         if self.carried is not None and self.text_was_chosen:
             raise RanktraceError(
                 f"{self.path} was cut to size with text in its findings; --text shows them as they are"
             )
+        if self.carried is not None and self.losses_were_chosen and not losses:
+            raise RanktraceError(f"{self.path} was cut to size with losses in its findings; --text shows them")
         from ranktrace_analyzer.redaction.views import Redaction  # only some commands need it
 
-        views = Redaction([*self.attempts[0].earlier, *self.attempts]).unquoted
+        views = Redaction([*self.attempts[0].earlier, *self.attempts], losses=losses).unquoted
         redacted = copy.copy(self)
         redacted.attempts, redacted.holds_text = views[-len(self.attempts) :], False
         redacted.carried = self.shareable_cut()

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from ranktrace_analyzer import Trace
-from tests.support.disguises import all_at_once
+from tests.support.disguises import all_at_once, as_on_a_gpu
 from tests.support.forking import record_forked
 from tests.support.truth import assert_bundle_agrees, assert_not_deceived, assert_truth
 from traces.cases import tomllib
@@ -33,6 +33,12 @@ def test_verdict_is_the_truth(case, tmp_path):
 def test_a_disguise_makes_no_pass_and_no_finding(case, tmp_path):
     _, report = checked(case, tmp_path, disguise=all_at_once)
     assert_not_deceived(report, case["finds"], case.get("allows", ()))
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case["name"])
+def test_copying_and_prefetching_change_no_verdict(case, tmp_path):
+    _, report = checked(case, tmp_path, disguise=as_on_a_gpu)
+    assert_truth(report, case["finds"], case.get("allows", ()), case.get("samples"))
 
 
 def test_every_healthy_case_pins_a_rule():

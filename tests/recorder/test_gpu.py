@@ -1,41 +1,79 @@
-"""The CUDA path. Skipped without a GPU; one is enough."""
+"""The CUDA path: on a GPU if there is one, and otherwise on the stand-in. One GPU is enough."""
 
 import pytest
 import torch
 
-from ranktrace.tensors.snapshot import take
-from tests.recorder.harness import assert_clean, finish, passed, wait_for
+from tests.recorder.harness import assert_clean, faults, finish, passed
 from tests.recorder.test_core_digests import random_tensor
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
-DEVICE = "cuda"
+needs_a_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="the stand-in cannot show this")
+
+
+def recorded_as_it_runs_bare(lab, *job):
+    """In a hook, the error of a synchronisation would become a warning and a gap."""
+    plain, recorded = finish([lab.fork(*job, trace=trace) for trace in (None, "trace")])
+    assert recorded.said == plain.said and not recorded.warnings
+    return recorded
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_recording_never_synchronises(lab, dtype):
-    plain, job = finish([lab.fork("on_device:trains_and_predicts", dtype, trace=trace) for trace in (None, "trace")])
-    # In a hook, the error of a synchronisation would become a warning and a gap.
-    assert job.said == plain.said and not job.warnings
-    assert "result-order" in passed(assert_clean(lab.trace()))
+    recorded_as_it_runs_bare(lab, "on_device:trains_and_predicts", dtype)
+    assert {"result-order", "non-finite"} <= passed(assert_clean(lab.trace()))
 
 
-def test_digests_are_those_of_the_host():
-    for seed in range(120):
-        tensor = random_tensor(seed)
-        taken = take(tensor.to(DEVICE))
-        wait_for(taken.ready)
-        assert taken.digests().tolist() == take(tensor).digests().tolist(), seed
+def test_digests_are_those_of_the_host_and_logits_stay_on_the_device(lab):
+    torch.save([random_tensor(seed) for seed in range(120)], lab.folder / "tensors.pt")
+    assert lab.fork("on_device:digests", "tensors.pt", trace=None).status == 0
 
 
-def test_logits_stay_on_the_device():
-    logits = torch.randn(2, 256, 50257, device=DEVICE, dtype=torch.bfloat16)
-    taken = take(logits)
-    wait_for(taken.ready)
-    assert not taken.has_array and taken.size < logits.nbytes / 100
-    assert taken.digests().tolist() == take(logits.cpu()).digests().tolist()
-
-
-@pytest.mark.parametrize("backend, world", [("nccl", 1), ("gloo", 2)])
+@pytest.mark.parametrize("backend, world", [pytest.param("nccl", 1, marks=needs_a_gpu), ("gloo", 2)])
 def test_gathers_of_device_tensors(lab, backend, world):
     assert not any(job.warnings for job in finish(lab.ranks(world, "on_device:gathers", backend)))
     assert {"result-order", *["gather-corrupt"] * (world > 1)} <= passed(assert_clean(lab.trace()))
+    gathers = lab.trace().table("collectives").filter(op="all_gather").collect()
+    assert set(gathers["queued"]) == {backend == "nccl"}
+
+
+def test_a_prefetching_loop_is_followed_to_each_samples_loss(lab):
+    recorded_as_it_runs_bare(lab, "on_device:prefetches_and_resumes", 20)
+    report = assert_clean(lab.trace())
+    assert {"resume-replay", "label-shift", "mask-ignored", "loss-scale"} <= passed(report)
+    assert [(each.rule, each.samples) for each in report.findings] == [("loss-spike", [301])]
+
+
+def test_a_prefetching_loop_that_resumes_one_batch_late(lab):
+    lab.fork("on_device:prefetches_and_resumes", 21).finish()
+    assert [(each.rule, each.samples) for each in lab.trace().check().faults] == [("resume-replay", [80, 81, 82, 83])]
+
+
+def test_a_replayed_graph_is_a_call_a_backward_pass_and_a_step(lab):
+    job = recorded_as_it_runs_bare(lab, "on_device:replays")
+    report = lab.trace().check()
+    assert [(each.rule, each.samples) for each in report.faults] == [("masked-labels", [41])]
+    assert report.faults[0].where.endswith("batch 10, step 12") and not report.doubts
+    assert lab.trace().table("losses").collect().sort("step")["value"].to_list()[1:] == job.values("loss")
+
+
+@needs_a_gpu
+@pytest.mark.parametrize("how", ["bfloat16", "scaler", "scaler checkpointed", "compiled"])
+def test_mixed_precision_on_packs_is_clean(lab, how):
+    recorded_as_it_runs_bare(lab, "on_device:mixed_precision", how)
+    seen = {"non-finite"} | ({"loss-scale", "mask-ignored"} if how != "compiled" else set())
+    assert seen | ({"pack-boundary"} if " " not in how and how != "compiled" else set()) <= passed(
+        assert_clean(lab.trace())
+    )
+
+
+@needs_a_gpu
+@pytest.mark.parametrize("how", ["ones", "ones checkpointed"])
+def test_fused_attention_that_crosses_packs(lab, how):
+    lab.fork("on_device:mixed_precision", how).finish()
+    assert faults(lab.trace().check()) == {"pack-boundary"}
+
+
+@needs_a_gpu
+def test_a_bad_token_is_named_though_the_device_fails(lab):
+    (job,) = lab.ranks(1, "on_device:bad_token")
+    assert job.status != 0
+    assert [each.samples for each in lab.trace().check().faults if each.rule == "token-out-of-range"] == [[881]]

@@ -72,3 +72,12 @@ def test_lightning_resumed_in_the_middle_of_an_epoch(lab, stateful):
     assert len(before & after) == (0 if stateful else 16)
     assert [finding.samples for finding in report.faults] == ([sorted(before & after)] if before & after else [])
     assert "resume-replay" in faults(report) | passed(report)
+
+
+@pytest.mark.parametrize("stack, ranks", [("Trainer", 2), ("TRL", 1), ("Lightning", 1)])
+def test_a_spike_and_a_nan_are_traced_to_their_samples_under_accumulation(lab, stack, ranks):
+    job = "stacks:spikes_and_fails", stack
+    assert not any(each.warnings for each in finish(lab.ranks(ranks, *job) if ranks > 1 else [lab.fork(*job)]))
+    report = lab.trace().check(select=["non-finite", "loss-spike", "loss-scale", "mask-ignored"])
+    assert [(each.rule, each.samples) for each in report.findings] == [("non-finite", [229]), ("loss-spike", [161])]
+    assert passed(report) == {"loss-scale", "mask-ignored"}

@@ -157,4 +157,31 @@ def all_at_once():
         yield
 
 
+def _copied(batch):
+    if torch.is_tensor(batch):
+        return batch.to("cpu", copy=True)
+    if type(batch) is dict:
+        return {name: _copied(value) for name, value in batch.items()}
+    return type(batch)(map(_copied, batch)) if type(batch) in (list, tuple) else batch
+
+
+def as_on_a_gpu():
+    """The job gets a copy of every batch, as `.to(device)` makes one, after the next has been read."""
+    iterate = DataLoader.__iter__
+
+    def prefetched(batches):
+        ahead = []
+        try:
+            for batch in batches:
+                ahead.append(_copied(batch))
+                if len(ahead) > 1:
+                    yield ahead.pop(0)
+        except Exception:  # the job meets it where it would have
+            yield from ahead
+            raise
+        yield from ahead
+
+    return mock.patch.object(DataLoader, "__iter__", lambda loader: prefetched(iterate(loader)))
+
+
 DISGUISES = {"renamed": renamed, "rearranged": rearranged}

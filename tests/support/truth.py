@@ -4,7 +4,10 @@ from ranktrace_analyzer import Trace
 from ranktrace_analyzer.bundling.bundle import write_bundle
 from ranktrace_analyzer.findings.outcomes import NEEDS_VALUES
 
-MAY_NEED_VALUES = {"result-duplicates", "result-missing", "result-order", "train-eval-leak", "token-out-of-range"}
+MAY_NEED_VALUES = {
+    *("result-duplicates", "result-missing", "result-order", "train-eval-leak", "token-out-of-range"),
+    *("loss-spike", "contrastive-targets"),
+}
 
 
 def named_samples(report):

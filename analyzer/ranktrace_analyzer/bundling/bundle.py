@@ -25,6 +25,7 @@ from ranktrace_analyzer.trace import Trace
 
 DEFAULT_LIMIT = 25_000_000  # what GitHub takes as an attachment
 _FEWEST_BYTES_A_SAMPLE = 4
+_FREQUENT_EVENTS = {"loss", "scoring", "gradients", "attention", "contrast", "random", "result", "metric"}
 
 Text = Literal["none", "findings", "all"]
 
@@ -34,6 +35,7 @@ class Bundle:
     size: int
     text: Text
     text_samples: int  # how many samples' text it holds, under `findings`
+    has_losses: bool
     left_out: str | None  # set if it was cut to size
 
 
@@ -47,21 +49,24 @@ def _runs_to_keep(trace: Trace) -> list[Run]:
 def _cuts(judged: list[Run], written: list[Run], report: Report) -> Iterator[tuple[Cut, int]]:
     """Ever smaller selections, each with how many samples of a finding it keeps."""
     twins = dict(zip(judged, written))
-    for most, kinds in ((50, set(EVENTS)), (3, set(EVENTS) - {"loss", "random", "result", "metric"})):
+    for most, kinds in ((50, set(EVENTS)), (3, set(EVENTS) - _FREQUENT_EVENTS)):
         places = samples_in_findings(judged, report.findings, most, 2).places
         yield Cut(Selection(places={(twins[run], rank): own for (run, rank), own in places.items()}), kinds), most
     yield Cut(Selection(), {"process", "end"}), 0
 
 
 class _Writing:
-    def __init__(self, trace: Trace, text: Text, limit: int | None, on_step: Callable[[str], None]) -> None:
+    def __init__(
+        self, trace: Trace, text: Text, losses: bool, limit: int | None, on_step: Callable[[str], None]
+    ) -> None:
         self._trace, self._text, self._limit, self._on_step = trace, text, limit, on_step
         self._kept_text = Selection(everything=text == "all")
         if text == "findings":
             findings = trace.check(on_rule=on_step).findings
             self._kept_text = samples_in_findings(trace.attempts, findings, MOST_SAMPLES, None)
-        self._redaction = Redaction(_runs_to_keep(trace), self._kept_text if self._kept_text.has_any else None)
-        self._manifest = {"format": FORMAT_VERSION, "text": text}
+        self._redaction = Redaction(_runs_to_keep(trace), self._kept_text if self._kept_text.has_any else None, losses)
+        self._has_losses = losses and (trace.losses_were_chosen or any(run.has_losses for run in trace.attempts))
+        self._manifest = {"format": FORMAT_VERSION, "text": text, "losses": self._has_losses}
 
     def write(self, file: IO[bytes]) -> Bundle:
         batches = [run.table("batches", "samples")["samples"] for run in self._trace.attempts]
@@ -79,7 +84,7 @@ class _Writing:
     def _finish(self, file: IO[bytes], extra: dict[str, Any]) -> Bundle:
         add_manifest(file, self._manifest | extra, self._limit)
         left_out = extra["cut"]["left_out"] if "cut" in extra else None
-        return Bundle(file.tell(), self._text, self._kept_text.samples, left_out)
+        return Bundle(file.tell(), self._text, self._kept_text.samples, self._has_losses, left_out)
 
     def _whole(self, file: IO[bytes]) -> Bundle:
         write_runs(file, self._redaction.bundled, self._limit, None, self._on_step)
@@ -112,14 +117,17 @@ def write_bundle(
     text: Text = "none",
     limit: int | None = DEFAULT_LIMIT,
     on_step: Callable[[str], None] = lambda step: None,
+    losses: bool = False,
 ) -> Bundle:
     """The file appears whole or not at all."""
     if trace.carried is not None and trace.text_was_chosen and text != "all":
         raise RanktraceError(f"{trace.path} was cut to size with text in its findings; bundle the trace itself")
+    if trace.carried is not None and trace.losses_were_chosen and not losses:
+        raise RanktraceError(f"{trace.path} was cut to size with losses in its findings; bundle the trace itself")
     try:
         with tempfile.TemporaryDirectory(dir=path.parent, prefix=".ranktrace-") as scratch:
             with open(Path(scratch, "bundle.zip"), "w+b") as file:
-                bundle = _Writing(trace, text, limit, on_step).write(file)
+                bundle = _Writing(trace, text, losses, limit, on_step).write(file)
             os.replace(file.name, path)
     except OSError as error:
         raise RanktraceError(f"cannot write {path}: {error.strerror}") from None

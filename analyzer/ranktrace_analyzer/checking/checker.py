@@ -33,7 +33,7 @@ def _shareable(full: list[Outcome], bundled: list[Outcome]) -> list[Outcome]:
     if not _of_kind(Finding, bundled):
         findings = [finding for finding in findings if finding.severity != "note"]
     if findings:
-        return list(findings)
+        return [*findings, *(outcome for outcome in _of_kind(Inapplicable, full) if outcome in bundled)]
     if _of_kind(Finding, bundled) or (_of_kind(Verified, bundled) and not _of_kind(Verified, full)):
         return [Skipped(NEEDS_VALUES)]
     return bundled

@@ -7,6 +7,7 @@ import click
 
 from ranktrace_analyzer.commands.options import (
     force_option,
+    losses_option,
     reading_options,
     refuse_to_overwrite,
     trace_argument,
@@ -33,6 +34,10 @@ def _disclosure(bundle: "Bundle") -> dict[str, str]:
     else:
         lines["It ALSO discloses"] = f"the text, labels and ids of {whose[bundle.text]}, and the tokenizer"
         lines["It does not hold"] = _NEVER
+    if bundle.has_losses:
+        lines["With --losses, it discloses"] = "the loss of each batch and sample, its weights, and gradient norms"
+    else:
+        lines["It does not hold"] = f"losses; {lines['It does not hold']}"
     if bundle.left_out:
         lines["It was cut to size"] = f"it carries the full run's findings, but {printable(bundle.left_out)}"
     return lines
@@ -51,6 +56,7 @@ def _disclosure(bundle: "Bundle") -> dict[str, str]:
 @click.option(
     "--max-size", type=click.FloatRange(0), default=25, show_default=True, metavar="MB", help="0 for no limit."
 )
+@losses_option
 @reading_options
 @force_option
 def bundle(
@@ -58,6 +64,7 @@ def bundle(
     output: Path,
     text: "Text",
     max_size: float,
+    losses: bool,
     force: bool,
     **reading: Any,
 ) -> None:
@@ -68,7 +75,7 @@ def bundle(
     refuse_to_overwrite(output, force)
     with progress("bundling") as step:
         opened = Trace(trace, **reading)
-        written = write_bundle(opened, output, text, int(max_size * 1e6) or None, step)
+        written = write_bundle(opened, output, text, int(max_size * 1e6) or None, step, losses)
     size = f"{written.size / 1e6:,.1f} MB" if written.size >= 1e6 else f"{written.size / 1e3:,.0f} kB"
     click.echo(f"Wrote {printable(str(output))} ({size}).")
     for title, entry in _disclosure(written).items():

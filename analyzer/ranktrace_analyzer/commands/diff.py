@@ -12,7 +12,7 @@ from ranktrace_analyzer.commands.progress import progress
 @click.argument("b", type=click.Path(path_type=Path))
 @click.option("--format", "style", type=click.Choice(["text", "json"]), default="text", show_default=True)
 def diff(a: Path, b: Path, style: str) -> None:
-    """Show where two runs first part, and in what: settings, samples, order, tokens, masks and results.
+    """Show where two runs first part, and in what: settings, samples, order, tokens, masks, results and losses.
 
     Exits 0 if equal, 1 if different, 2 if it cannot read a trace, and 3 if inconclusive.
     """

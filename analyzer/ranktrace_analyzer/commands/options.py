@@ -52,6 +52,7 @@ after_option = click.option(
     "--after", type=click.Path(path_type=Path), metavar="EARLIER", help="The trace that this run resumed."
 )
 text_option = click.option("--text", is_flag=True, help="Quote sample text and exception messages in what is shared.")
+losses_option = click.option("--losses", is_flag=True, help="Include the losses and gradient norms.")
 force_option = click.option("--force", is_flag=True, help="Overwrite the output file.")
 
 

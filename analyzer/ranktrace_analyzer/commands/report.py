@@ -7,6 +7,7 @@ import click
 from ranktrace_analyzer.commands.options import (
     after_option,
     force_option,
+    losses_option,
     reading_options,
     refuse_to_overwrite,
     text_option,
@@ -18,7 +19,7 @@ from ranktrace_analyzer.findings.wording import printable
 
 _REDACTED = (
     "It is redacted: it quotes no sample text, label, sample id, exception message, source line or path, and shows "
-    "nothing that a default bundle would not."
+    "nothing that a bundle with the same options would not."
 )
 _WITH_TEXT = "It may QUOTE {}. Read it before you post it."
 
@@ -27,6 +28,7 @@ _WITH_TEXT = "It may QUOTE {}. Read it before you post it."
 @trace_argument
 @click.option("-o", "--output", type=click.Path(path_type=Path), default="ranktrace-report.html", show_default=True)
 @text_option
+@losses_option
 @after_option
 @reading_options
 @force_option
@@ -34,6 +36,7 @@ def report(
     trace: Path,
     output: Path,
     text: bool,
+    losses: bool,
     after: Path | None,
     force: bool,
     **reading: Any,
@@ -50,7 +53,7 @@ def report(
     refuse_to_overwrite(output, force)
     with progress("reporting") as step:
         opened = Trace(trace, after=after, **reading)
-        shown = opened if text or opened.text_was_chosen else opened.redacted()
+        shown = opened if text or opened.text_was_chosen else opened.redacted(losses)
         checked = shown.check(on_rule=step)
         step("drawing")
         page = render_html(checked, overview(shown.run), shown.holds_text).encode()
@@ -66,6 +69,8 @@ def report(
         click.echo(_WITH_TEXT.format(what))
     else:
         click.echo(textwrap.fill(_REDACTED if opened.is_bundle else f"{_REDACTED} --text adds the quotations.", 116))
+    if (losses or shown.holds_text) and opened.run.has_losses:
+        click.echo("It may also give losses.")
     # The page was written, whatever its verdict. Only a rule that broke is this command's failure.
     if broken := [result.rule for result in checked.rules if result.broke]:
         raise RanktraceError(f"{', '.join(broken)} failed to run; the page says why")

@@ -6,6 +6,7 @@ from collections.abc import Callable
 import polars as pl
 
 from ranktrace_analyzer.comparing.contents import compare_contents
+from ranktrace_analyzer.comparing.curves import compare_curves
 from ranktrace_analyzer.comparing.feed import Feed
 from ranktrace_analyzer.comparing.joining import Join
 from ranktrace_analyzer.comparing.profile import Profile, profile_of
@@ -119,6 +120,7 @@ def _compare(both: list[Profile], by_digest: bool, found: Compared) -> None:
         elif not pairs and any(not feed.trains for feed in a.feeds.values()):
             found.not_compared.append("final results: none was seen; `ranktrace.results` names them")
     _compare_endings(both, found)
+    compare_curves(both, by_digest and any(joined), found)
     if not any(joined):
         found.doubts.append("no sample could be compared")
 

@@ -22,6 +22,7 @@ class Profile:
     finals: list[Final]
     is_restored: bool
     feeds: dict[str, Feed] = field(default_factory=dict)
+    shifted: int = 0  # steps that were added to its own numbers
 
     @property
     def stopped(self) -> bool:
@@ -33,6 +34,7 @@ class Profile:
         return min((int(own.min()) for own in steps if len(own)), default=None)
 
     def shift(self, steps: int) -> None:
+        self.shifted += steps
         for feed in self.feeds.values():
             feed.batches = feed.batches.with_columns(pl.col("step") + steps)
         if self.failure and self.failure[1] is not None:

@@ -57,15 +57,25 @@ class Setting:
     b: Any
 
 
+@dataclass
+class Parting:
+    """Where two loss curves part."""
+
+    step: int
+    data_step: int | None  # where the training data part, if they part in a step
+    message: str
+
+
 @dataclass(repr=False)
 class Compared:
-    """Settings explain differences and are none themselves: runs that got the same data otherwise are equal."""
+    """Settings explain differences, and losses show their effect. Runs that got the same data are equal."""
 
     differences: list[Difference] = field(default_factory=list)  # the earliest first
     settings: list[Setting] = field(default_factory=list)
     same: list[str] = field(default_factory=list)
     not_compared: list[str] = field(default_factory=list)
     doubts: list[str] = field(default_factory=list)  # why the runs cannot be called equal
+    losses: Parting | None = None
 
     @property
     def first_step(self) -> int | None:

@@ -111,6 +111,10 @@ class Run:
             pa.default_memory_pool().release_unused()
         return pl.DataFrame([held[name] for name in ("rank", *names)])
 
+    @property
+    def has_losses(self) -> bool:
+        return any(process.table_sizes.get("losses") for process in self.processes.values())
+
     def shares_digests(self, other: "Run") -> bool:
         """Whether equal samples have equal digests in both."""
         is_alike = (self.digest_key, self.info.contents) == (other.digest_key, other.info.contents)

@@ -22,6 +22,7 @@ from ranktrace.format.events import (
     ResultMade,
     RoleMarker,
     SamplerLayer,
+    Scoring,
     Stall,
     Structure,
     Template,
@@ -90,6 +91,7 @@ class PublicEvents:
             SamplerLayer: self._sampler_layer,
             Structure: self._structure,
             Probe: self._loss,
+            Scoring: self._scoring,
             RoleMarker: lambda marker: {"role": public_role(marker.role)},
             Tokenizer: self._tokenizer,
             RandomStates: self._random,
@@ -98,6 +100,7 @@ class PublicEvents:
             Raised: self._failure,
         }
         self._role_paths: dict[str, str] = {}  # of the fields that hold tokens, labels or classes
+        self._mask_paths: dict[str, str] = {}
         self._usual_relations = _usual_relations(process.all(Probe))
         self.structures: dict[int, int] = {}
         self.by_kind = {kind: self._of_kind(kind) for kind in EVENTS.values() if self._is_kept(kind)}
@@ -133,7 +136,7 @@ class PublicEvents:
             value = getattr(event, name)
             if key.privacy is Privacy.REDUCED and name in reduced:
                 public[name] = reduced[name]
-            elif key.privacy is Privacy.PUBLIC:
+            elif key.privacy in (Privacy.PUBLIC, Privacy.LOSS):
                 public[name] = self._inside(value)
             elif key.privacy is Privacy.TIME:
                 public[name] = value - self._scope.start
@@ -178,6 +181,7 @@ class PublicEvents:
             streams.append(dataclasses.replace(own, **named, spare=[]))  # type: ignore[arg-type]
         roles = [path for own in event.streams for path in (own.tokens, own.labels, own.shift_labels)]
         self._role_paths |= {path: paths[path] for path in (*roles, event.class_label) if path is not None}
+        self._mask_paths |= {path: paths[path] for own in event.streams for path in (own.loss_mask, own.mask) if path}
         return {
             "id": event.id,
             "containers": {paths[path]: kind for path, kind in event.containers.items()},
@@ -196,6 +200,10 @@ class PublicEvents:
             if path in self._role_paths and (is_long or (path, how) in usual)
         }
         return {"relations": relations}
+
+    def _scoring(self, event: Scoring) -> Keys:
+        paths = self._role_paths | self._mask_paths
+        return {"overlaps": {paths[path]: own for path, own in event.overlaps.items() if path in paths}}
 
     def _tokenizer(self, event: Tokenizer) -> Keys:
         stops = {token for model in self._run.all(Model) for token in model.stop}

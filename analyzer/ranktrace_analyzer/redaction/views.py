@@ -2,16 +2,18 @@
 
 import os
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import polars as pl
 import pyarrow as pa
 
 from ranktrace.format.arrow import BARE
-from ranktrace.format.events import ProcessInfo, TokenizerFile
-from ranktrace.format.tables import TABLES, Privacy
+from ranktrace.format.events import EVENTS, ProcessInfo, TokenizerFile
+from ranktrace.format.tables import TABLES, Privacy, Table
 from ranktrace_analyzer.reading.attempts import Attempt
 from ranktrace_analyzer.reading.events import Kind
+from ranktrace_analyzer.reading.keys import keys_of
 from ranktrace_analyzer.reading.processes import Process, ProcessView, RowFilter
 from ranktrace_analyzer.reading.run import Run
 from ranktrace_analyzer.redaction import tables, tokens
@@ -23,6 +25,7 @@ from ranktrace_analyzer.redaction.scope import Scope
 from ranktrace_analyzer.redaction.selection import Selection
 
 _REDUCERS = tables.REDUCERS | {"sequences": tokens.REDUCERS}
+_KEPT = (Privacy.PUBLIC, Privacy.DIGEST, Privacy.LOSS)  # in the unquoted run
 _PLACE = ("pass_id", "batch", "slot")
 # What a sample's text is, for those who opt in to it.
 _TEXT = {"samples": ("label", "roles", "id"), "sequences": tokens.REDUCERS[-1].gives}
@@ -69,9 +72,7 @@ class _Unquoted(ProcessView):
     def chunks(self, table: str, columns: Sequence[str], where: RowFilter | None = None) -> Iterator[pa.Table]:
         if self._owner is None:
             return
-        changed = [
-            name for name in columns if name not in _with_privacy(table, columns, Privacy.PUBLIC, Privacy.DIGEST)
-        ]
+        changed = [name for name in columns if name not in _with_privacy(table, columns, *_KEPT)]
         reducers = _reducers_for(table, set(_with_privacy(table, columns, Privacy.REDUCED)))
         needed = [*changed, *(name for reducer in reducers for name in (*reducer.gives, *reducer.needs))]
         needed += _PLACE if table in _TEXT and self._scope.text.has_any else ()
@@ -135,10 +136,32 @@ class _Bundled(ProcessView):
             yield _replaced(chunk, changed, table, columns) if changed.width else chunk
 
 
+def _tells_of_losses(declaration: Any) -> bool:
+    parts = declaration.columns if isinstance(declaration, Table) else keys_of(declaration)
+    return any(part.privacy is Privacy.LOSS for part in parts.values())
+
+
+_LOSS_TABLES = {name for name, table in TABLES.items() if _tells_of_losses(table)}
+_LOSS_EVENTS = set(filter(_tells_of_losses, EVENTS.values()))
+
+
+class _WithoutLosses(ProcessView):
+    def __init__(self, inner: Process) -> None:
+        super().__init__(inner)
+        self.kinds = [kind for kind in inner.kinds if kind not in _LOSS_EVENTS]
+        self.table_sizes = {table: size for table, size in inner.table_sizes.items() if table not in _LOSS_TABLES}
+
+    def all(self, kind: type[Kind]) -> list[Kind]:
+        return [] if kind in _LOSS_EVENTS else self.inner.all(kind)
+
+    def chunks(self, table: str, columns: Sequence[str], where: RowFilter | None = None) -> Iterator[pa.Table]:
+        return iter(()) if table in _LOSS_TABLES else self.inner.chunks(table, columns, where)
+
+
 class Redaction:
     """Some runs in both stages. Only the bundled ones hold `text`, so what is judged of the others quotes none."""
 
-    def __init__(self, runs: Sequence[Run], text: Selection | None = None) -> None:
+    def __init__(self, runs: Sequence[Run], text: Selection | None = None, losses: bool = False) -> None:
         processes = [process for run in runs for process in (*run.processes.values(), *run.helpers)]
         start = min(process.info.started for process in processes)
         key, number = int.from_bytes(os.urandom(7), "little") + 2**60, Numbering()
@@ -149,7 +172,7 @@ class Redaction:
         for index, run in enumerate(runs, 1):
             scopes = [Scope(run, f"run-{index}", start, key, number, chosen) for chosen in selections]
             views = [_unquoted(scope) for scope in scopes]
-            bundled = _bundled(views[-1], views[0], key)
+            bundled = _bundled(views[-1], views[0], key, losses)
             for view in views:
                 view.as_bundle = bundled
             self.unquoted.append(views[0])
@@ -172,6 +195,6 @@ def _unquoted(scope: Scope) -> Run:
     return view
 
 
-def _bundled(run: Run, judged: Run, key: int) -> Run:
+def _bundled(run: Run, judged: Run, key: int, losses: bool) -> Run:
     ranks: dict[int, Process] = {rank: _Bundled(process, judged, rank, key) for rank, process in run.processes.items()}
-    return run.with_processes(ranks)
+    return run.with_processes(ranks if losses else {rank: _WithoutLosses(own) for rank, own in ranks.items()})

@@ -34,16 +34,20 @@ def _summary(comparison: Compared) -> str:
         where = f"step {step}" if step is not None else next(places, None)
         differences = count_of(len(comparison.differences), "difference")
         return f"{differences}; the runs part at {where}" if where else differences
-    summary = "no difference"
+    summary = "no difference in the data" if comparison.losses else "no difference"
     if comparison.not_compared or comparison.doubts:
-        summary += " in what could be compared"
+        summary += " that could be compared" if comparison.losses else " in what could be compared"
     if settings := len(comparison.settings):
         summary += f", though {count_of(settings, 'setting')} {agree(settings, 'differs', 'differ')}"
+    if comparison.losses:
+        summary += f"; the losses part at step {comparison.losses.step}"
     return summary
 
 
 def render_comparison(comparison: Compared, colour: bool = False) -> str:
     blocks = [_difference(each) for each in comparison.differences]
+    if comparison.losses:
+        blocks.append(render_section("Losses", [comparison.losses.message]))
     if comparison.settings:
         rows = {"": ["A", "B"]} | {each.name: [_value(each.a), _value(each.b)] for each in comparison.settings}
         lines = (f"  {line}".rstrip() for line in render_evidence(Table(rows)))

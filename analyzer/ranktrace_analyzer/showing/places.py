@@ -14,8 +14,8 @@ from ranktrace_analyzer.errors import RanktraceError
 from ranktrace_analyzer.findings.evidence import Evidence, Lines, Table
 from ranktrace_analyzer.findings.wording import count_of
 from ranktrace_analyzer.reading.run import Run
+from ranktrace_analyzer.showing.losses import Section, describe_loss, step_losses, visit_losses
 
-Section = tuple[str, list[Evidence]]
 _SHOWN_PLACES, _SHOWN_VERSIONS = 50, 3
 
 
@@ -25,14 +25,18 @@ def _text(run: Run, epoch: Epoch, delivery: dict) -> list[Evidence]:
 
 
 def _places(run: Run, found: list[tuple[Epoch, dict]]) -> Table:
-    rows = {"": ["rank", "step", "batch", "row", "content"]}
+    places = [(each["rank"], epoch.passes[each["rank"]].id, each["batch"], each["slot"]) for epoch, each in found]
+    visits = pl.DataFrame(places[:_SHOWN_PLACES], dict.fromkeys((*BATCH, "slot"), pl.Int32), orient="row")
+    losses = visit_losses(run, found[0][0].loader, visits) if run.has_losses else {}
+    rows = {"": ["rank", "step", "batch", "row", "content", *["loss"] * bool(losses)]}
     versions: dict[int, int] = {}
     for number, (epoch, each) in enumerate(found[:_SHOWN_PLACES]):
-        step = step_of(run, each["rank"], epoch.passes[each["rank"]].id, each["batch"])
+        step = step_of(run, *places[number][:3])
         row = {REMOVED: "removed", UNKNOWN_ROW: "?"}.get(each["row"], each["row"])
         version = f"version {versions.setdefault(each['content'], len(versions) + 1)}" if each["content"] else "unknown"
         cells = (each["rank"], step if epoch.phase == "train" else "-", each["batch"], row, version)
-        rows[f"{number + 1}. {epoch.label}"] = list(map(str, cells))
+        loss = [describe_loss(losses.get(places[number]))] if losses else []
+        rows[f"{number + 1}. {epoch.label}"] = [*map(str, cells), *loss]
     return Table(rows, caption=f"and {len(found) - _SHOWN_PLACES:,} more" if len(found) > _SHOWN_PLACES else "")
 
 
@@ -84,7 +88,7 @@ def _token_counts(run: Run, rank: int, batches: pl.DataFrame) -> dict[tuple[int,
 
 
 def step_sections(run: Run, step: int, rank: int | None) -> Iterator[Section]:
-    """With a rank, the text of its samples too."""
+    """With a rank, the text of all its samples; otherwise of those with the largest losses."""
     training = [batches_of(run, loader) for loader in loaders(run) if loader.phase == "train"]
     if not training:
         raise RanktraceError("the run has no steps: nothing was trained")
@@ -116,4 +120,5 @@ def step_sections(run: Run, step: int, rank: int | None) -> Iterator[Section]:
                 title = f"sample {name}" if name else f"batch {batch}, slot {each['slot']}"
                 texts.append((title, _text(run, epoch, each)))
     yield f"step {step}: {count_of(len(chosen), 'batch')}", [Lines(lines)]
+    yield from step_losses(run, step, rank)
     yield from (section for section in texts if section[1])

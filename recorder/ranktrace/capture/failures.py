@@ -10,6 +10,7 @@ from typing import Any
 
 from ranktrace.capture.batch_access import batch_uses
 from ranktrace.capture.conversations import id_of, record_conversations, roles_in
+from ranktrace.capture.probes import WRITE_SECONDS
 from ranktrace.format.events import Local, Raised
 from ranktrace.runtime.recording import MOST_FRAMES, Recording, describe_frame
 from ranktrace.runtime.sites import is_recorder
@@ -92,6 +93,7 @@ def record_failure(recording: Recording, error: BaseException, how: str) -> None
     """Several hooks may see one exception, and only the first records it."""
     if recording.is_new("failure", id(error), id(type(error))):
         recording.event(describe_failure(error, how, recording))
+        recording.write_now(WRITE_SECONDS)  # after an error on a device, NCCL aborts the process before it can exit
 
 
 def end_recording(recording: Recording, error: BaseException | None = None) -> None:

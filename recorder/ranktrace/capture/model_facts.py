@@ -26,6 +26,10 @@ def model_number(recording: Recording, module: Any) -> int | None:
     return None if number == _NOT_A_MODEL else number
 
 
+class Embeddings(dict[int, int]):
+    """By model: the rows of its largest embedding."""
+
+
 def _ids(*holders: Any, name: str) -> list[int]:
     values = [getattr(holder, name, None) for holder in holders]
     found = [value for entry in values for value in (entry if isinstance(entry, list) else [entry])]
@@ -46,6 +50,8 @@ def _describe(recording: Recording, module: Any, number: int) -> None:
     meshes = (getattr(weight, "device_mesh", None) for weight in torch.nn.Module.parameters(module))
     mesh = None if synced else next((mesh for mesh in meshes if mesh is not None), None)
     sizes = [each.num_embeddings for each in modules if isinstance(each, torch.nn.Embedding)]
+    if sizes:
+        recording.notes(Embeddings)[number] = max(sizes)
     described = Model(
         id=number,
         kind=type(inner if pretrained is None else pretrained).__name__,

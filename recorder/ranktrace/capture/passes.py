@@ -11,7 +11,7 @@ import torch
 
 from ranktrace.capture import tokenizer_facts
 from ranktrace.capture.datasets import LARGEST_READ_VIEW, View
-from ranktrace.capture.probes import is_probed, keep_for_probes
+from ranktrace.capture.probes import keep_copies
 from ranktrace.encode.deliveries import Delivery
 from ranktrace.encode.records import Blocks, Circumstances, Fetched, Resolved, Source, positions_of
 from ranktrace.format.arrow import build
@@ -22,7 +22,6 @@ from ranktrace.tensors.containers import flatten
 from ranktrace.tensors.contents import parts_of
 from ranktrace.tensors.snapshot import MOST_ROWS, Digested, Snapshot, take
 
-REMEMBERED_TENSORS = 512
 FIELD_BYTES = 256  # a guess at the Python objects of one snapshot
 ROW_BYTES = 128  # and at the indices, digests and table rows of one sample
 SMALL_BYTES = 2**16  # a field is always copied if it takes no more
@@ -137,20 +136,12 @@ class Pass(PassUse):
             self._put_blocks(delivery, captured.uncopied)
         recording.put(delivery, delivery.size)
         recording.delivered_rows += captured.rows
-        reference = recording.latest = BatchRef(self, self.id, number, captured.containers, tuple(captured.fields))
-        if is_probed(number):
-            keep_for_probes(recording, reference, captured.fields)
-        recording.batch_since_step = True
-        delivered = recording.delivered
+        samples = (captured.fetched and captured.fetched.count) or captured.rows
+        reference = BatchRef(self, self.id, number, captured.containers, tuple(captured.fields), samples)
+        keep_copies(recording, reference, captured.fields)
+        recording.latest, recording.batch_since_step = reference, True
         for tensor in captured.tensors if batch is None else _tensor_refs(flatten(batch)[1]):
-            key = id(tensor())
-            delivered.pop(key, None)
-            delivered[key] = (tensor, reference)
-        # Another thread may be delivering too, hence the copy.
-        entries = delivered.copy()
-        for age, (key, (tensor, _)) in enumerate(reversed(entries.items())):
-            if age >= REMEMBERED_TENSORS or tensor() is None:
-                delivered.pop(key, None)
+            recording.origins.set(tensor(), reference)
         self.note_fetch(captured.fetched)
         self._end_at_length()
 

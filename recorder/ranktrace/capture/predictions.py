@@ -12,7 +12,7 @@ from ranktrace.runtime.recording import Recording
 from ranktrace.runtime.sites import user_site
 from ranktrace.tensors.columns import MOST_COLUMNS, Column, columns_of
 from ranktrace.tensors.containers import flatten
-from ranktrace.tensors.snapshot import COPY_BYTES, Snapshot
+from ranktrace.tensors.snapshot import COPY_BYTES, Snapshot, unwrapped
 
 # A column that is far longer than the samples could fill holds pixels or weights, and would only swell the trace.
 SHORT_COLUMN = 1024  # rows; always recorded
@@ -64,7 +64,7 @@ def tensors_in(value: Any, most: int) -> Iterator[tuple[str, torch.Tensor]]:
         and path.count(".") < 2
         and not path.startswith(("past_", "hidden_states.", "attentions."))
     ]
-    return iter(found[:most])
+    return ((path, unwrapped(field)) for path, field in found[:most])
 
 
 def record_result(recording: Recording, name: str, how: str, value: Any) -> None:

@@ -9,37 +9,63 @@ import torch
 from ranktrace.encode.probes import Comparison
 from ranktrace.format.events import Probe
 from ranktrace.runtime.recording import BatchRef, Recording
+from ranktrace.tensors.field_names import INTEGERS, names_tokens
 from ranktrace.tensors.snapshot import Snapshot, take
 
 FIRST_BATCHES = 8
 LATER_INTERVAL = 128
-MOST_PER_BATCH, MOST_LOOKUPS = 6, 3
-MOST_KEPT, KEPT_BYTES = 32, 16 * 2**20
+MOST_PER_BATCH, MOST_LOOKUPS = 8, 5
+MOST_KEPT, KEPT_BYTES = 256, 16 * 2**20
+KEPT_FLOAT_BYTES = 2**20  # of one field
+EARLY_WRITES, WRITE_SECONDS = 2, 0.5  # for each field
 
 
-class _Waiting(deque[BatchRef]):
-    """The batches that keep copies of their fields, oldest first."""
+class _Kept(deque[tuple[BatchRef, int]]):
+    """The batches that keep copies of their fields, oldest first, each with the size of those."""
+
+    size = 0
 
 
-def is_probed(batch: int) -> bool:
-    return batch < FIRST_BATCHES or batch % LATER_INTERVAL == 0
+def note_use(batch: BatchRef) -> None:
+    """The first batches that are used are probed, since a resume may throw away the first that are read."""
+    if batch.is_probed is None:
+        batch.is_probed = batch.owner.used < FIRST_BATCHES or batch.owner.used % LATER_INTERVAL == 0
+        batch.owner.used += 1
 
 
-def keep_for_probes(recording: Recording, batch: BatchRef, fields: dict[str, Snapshot]) -> None:
+def keep_copies(recording: Recording, batch: BatchRef, fields: dict[str, Snapshot]) -> None:
     """A job may read many batches before it uses one, so the oldest give up their copies."""
-    batch.integers = {path: value for path, value in fields.items() if value.has_array and "int" in value.dtype}
-    waiting = recording.notes(_Waiting)
-    waiting.append(batch)
-    sizes = [sum(value.size for value in (each.integers or {}).values()) for each in list(waiting)]
-    while len(sizes) > 1 and (sum(sizes) > KEPT_BYTES or len(sizes) > MOST_KEPT):
-        sizes.pop(0)
-        waiting.popleft().integers = None
+    batch.copies, size = {}, 0
+    for path, value in fields.items():
+        if value.has_array and (value.size <= KEPT_FLOAT_BYTES or "float" not in value.dtype):
+            batch.copies[path] = value
+            size += value.size
+    kept = recording.notes(_Kept)
+    with recording.lock:  # several threads may deliver
+        kept.append((batch, size))
+        kept.size += size
+        while len(kept) > 1 and (kept.size > KEPT_BYTES or len(kept) > MOST_KEPT):
+            oldest, size = kept.popleft()
+            oldest.copies, oldest.gathered = None, ()
+            kept.size -= size
+
+
+def write_if_beyond(recording: Recording, batch: BatchRef, limit: int, dimensions: int) -> None:
+    """After an id that a device cannot look up, NCCL aborts the process before the next flush."""
+    for path, value in (batch.copies or {}).items():
+        if len(value.shape) != dimensions or value.dtype not in INTEGERS or not value.size or not value.ready():
+            continue
+        if recording.counts["early writes", path] < EARLY_WRITES:
+            ids = value.array()
+            if ids.max() >= limit or (names_tokens(path) and ids.min() < 0):
+                recording.counts["early writes", path] += 1
+                recording.write_now(WRITE_SECONDS)
 
 
 def probe(recording: Recording, batch: BatchRef, given: Any, given_to: str, **facts: Any) -> None:
-    fields = batch.integers
-    if fields is None or not isinstance(given, torch.Tensor) or given.dtype.is_floating_point:
+    if batch.copies is None or not isinstance(given, torch.Tensor) or given.dtype.is_floating_point:
         return
+    fields = {path: value for path, value in batch.copies.items() if "int" in value.dtype}
     if given_to == "embedding":
         batch.lookups += 1
     else:

@@ -1,5 +1,6 @@
 """Digests the rows of outputs and results, and the decisions that a job may take from them."""
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -48,6 +49,8 @@ class Values:
         array = np.concatenate([np.atleast_1d(part.array()) for part in self.parts])
         if array.dtype.kind == "f" and array.size:
             views = _output_views(array) if self.kind == "output" else _result_views(array)
+            if self.kind == "output" and self.parts[0].dtype in ("bfloat16", "float16"):
+                views = itertools.chain(views, _rounded_views(array, self.parts[0].dtype))
             for kind, suffix, view in views:
                 yield kind, self.name + suffix, digest_rows(view)
         elif self.kind == "result" and _may_be_indices(array, self.index_limit):
@@ -86,6 +89,29 @@ def _output_views(array: np.ndarray) -> Iterator[tuple[str, str, np.ndarray]]:
         yield "top", ">0", array > 0
         if array.min() >= 0 and array.max() <= 1:
             yield "top", ">0.5", array > 0.5
+
+
+def _rounded(values: np.ndarray, dtype: str) -> np.ndarray:
+    if dtype == "float16":
+        return values.astype(np.float16)
+    # numpy has no bfloat16, which is the upper half of a float32, rounded to the nearest even.
+    bits = values.astype(np.float32).view(np.uint32)
+    return ((bits + 0x7FFF + (bits >> 16 & 1)) & 0xFFFF0000).view(np.float32)
+
+
+def _rounded_views(array: np.ndarray, dtype: str) -> Iterator[tuple[str, str, np.ndarray]]:
+    """In 16 bits, a softmax or a sigmoid makes ties, and so other decisions than the scores would."""
+    scores = array.astype(np.float32)
+    with np.errstate(all="ignore"):
+        chances = {"~sigmoid": _rounded(1 / (1 + np.exp(-scores)), dtype)}
+        if _has_classes(array):
+            powers = np.exp(scores - scores.max(-1, keepdims=True))
+            chances["~softmax"] = _rounded(powers / powers.sum(-1, keepdims=True), dtype)
+    for name, own in chances.items() if _has_classes(array) else ():
+        yield "ranking", name, (ranking := _ranking(own))
+        yield "top", name, ranking[..., 0]
+    if array.ndim <= 2:
+        yield "top", "~sigmoid>0.5", chances["~sigmoid"] > 0.5
 
 
 def _result_views(array: np.ndarray) -> Iterator[tuple[str, str, np.ndarray]]:

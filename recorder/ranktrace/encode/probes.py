@@ -10,6 +10,12 @@ from ranktrace.runtime.writer import Output, event_row
 from ranktrace.tensors.snapshot import Snapshot
 
 
+def _is_behind(given: np.ndarray, labels: np.ndarray) -> bool:
+    """A decoder is given its labels one position late, with a pad token for each that is ignored."""
+    is_kept = labels[:, :-1] >= 0
+    return bool(is_kept.any() and (given[:, 1:] == labels[:, :-1])[is_kept].all())
+
+
 def _relation(given: np.ndarray, field: np.ndarray, is_lookup: bool) -> str | None:
     given = given.ravel()
     field = field[:, 0] if field.ndim == 3 and field.shape[1] == 1 else np.atleast_2d(field)
@@ -23,6 +29,8 @@ def _relation(given: np.ndarray, field: np.ndarray, is_lookup: bool) -> str | No
         return "shifted"
     if is_lookup and any(np.array_equal(given, part.ravel()) for part in (field[:, :-1], field.T)):
         return "same"
+    if is_lookup and given.size == field.size and _is_behind(given.reshape(field.shape), field):
+        return "behind"
     return None
 
 

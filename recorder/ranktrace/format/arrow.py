@@ -12,7 +12,8 @@ import pyarrow as pa
 
 from ranktrace.format.tables import TABLES
 
-_NUMPY_TYPES = {getattr(pa, name)().id: name for name in ("int8", "int16", "int32", "int64", "uint64", "float64")}
+_NUMBERS = ("int8", "int16", "int32", "int64", "uint64", "float32", "float64")
+_NUMPY_TYPES = {getattr(pa, name)().id: name for name in _NUMBERS}
 
 
 class Lists(NamedTuple):

@@ -15,6 +15,7 @@ Public = Annotated[Value, Privacy.PUBLIC]
 Time = Annotated[Value, Privacy.TIME]
 Renamed = Annotated[Value, Privacy.RENAMED]
 Reduced = Annotated[Value, Privacy.REDUCED]
+OfLoss = Annotated[Value, Privacy.LOSS]
 Private = Annotated[Value, Privacy.PRIVATE]
 
 Count = Annotated[int, range(2**63)]
@@ -51,6 +52,7 @@ class ProcessInfo(Event):
     missing_hooks: Public[list[str]]
     versions: Public[dict[str, str]]
     contents: Public[int] = 1  # how `samples.content` was made; digests compare only where this is equal
+    losses: Public[bool] = False  # its recorder watches backward passes
     roles: Private[dict[str, str]] = field(default_factory=dict)
     fields: Private[dict[str, str]] = field(default_factory=dict)
     master: Private[int | None] = None
@@ -100,6 +102,15 @@ class PassBegan(Event):
     skipped: Public[int] = 0
     feeds: Public[list[int]] = field(default_factory=list)
     convention: Reduced[str | None] = None  # in a bundle: how labels relate to tokens, which its counts no longer show
+
+
+@dataclass
+class LoaderMade(Event):
+    """A loader over a dataset with indices was made. It may never be read."""
+
+    loader: Public[int]
+    site: Public[str]
+    dataset: Public[int]  # equal for the loaders of one dataset object
 
 
 @dataclass
@@ -173,6 +184,64 @@ class Probe(Event):
     ignore: Public[int] = -100
     reduced: Public[bool] = True
     classes: Public[int] = 0  # of a loss; the rows of an embedding
+
+
+@dataclass
+class Overlap:
+    """How the scored positions lie against those that one field selects, at the offset at which they fit best."""
+
+    offset: OfLoss[int]
+    outside: OfLoss[Count]  # scored, and not selected
+    rows: OfLoss[list[Number]]  # in which some are
+
+
+@dataclass
+class Scoring(Event):
+    """On a sampled backward pass: which positions of a batch its loss scored, and with what weight."""
+
+    pass_id: Public[int]
+    batch: Public[int]
+    step: Public[int]
+    scored: OfLoss[Count]
+    overlaps: Reduced[dict[str, Overlap]]  # for each field that could select positions
+    weight: OfLoss[float | None]  # of all scored positions together, if each has the same
+    is_sole: OfLoss[bool]  # the loss has no other term
+    is_first: OfLoss[bool | None]  # the gradients were empty before it
+
+
+@dataclass
+class Gradients(Event):
+    """On a sampled step: whether the gradients were as its last backward pass left them, until clipped or applied."""
+
+    step: Public[int]
+    untouched: OfLoss[bool]
+
+
+@dataclass
+class Attention(Event):
+    """On a sampled batch of packs: whether the first token of each sample saw the token before it."""
+
+    pass_id: Public[int]
+    batch: Public[int]
+    boundaries: Public[Count]
+    crossed: OfLoss[Count]
+    nearly: OfLoss[Count]  # of those, how many were cut one token early or late
+    rows: OfLoss[list[Number]]  # in which some were crossed
+    masked: OfLoss[bool]  # attention was cut anywhere at all
+
+
+@dataclass
+class Contrast(Event):
+    """On a sampled batch whose loss chooses among gathered embeddings: at which of them its targets point."""
+
+    pass_id: Public[int]
+    batch: Public[int]
+    rows: Public[Count]
+    candidates: Public[Count]
+    own_candidates: OfLoss[Count]  # that this rank sent
+    foreign: OfLoss[list[Number]]  # the rows whose target is none of those
+    masked: OfLoss[list[Number]]  # the rows whose target was given no chance
+    twinned: OfLoss[list[Number]]  # the rows whose target equals another candidate
 
 
 @dataclass
@@ -290,6 +359,7 @@ class StateSaved(Event):
     file: Renamed[int]
     loader: Public[bool]
     only_weights: Public[bool] = False
+    guessed: Public[bool] = False  # no model was seen to take the batch at `place`; it was only the latest
 
 
 @dataclass
@@ -384,11 +454,16 @@ class End(Event):
 
 EVENTS: dict[str, type[Event]] = {
     "process": ProcessInfo,
+    "loader": LoaderMade,
     "pass": PassBegan,
     "pass-end": PassEnded,
     "structure": Structure,
     "model": Model,
     "loss": Probe,
+    "scoring": Scoring,
+    "gradients": Gradients,
+    "attention": Attention,
+    "contrast": Contrast,
     "tokenizer": Tokenizer,
     "template": Template,
     "tokenizer-file": TokenizerFile,

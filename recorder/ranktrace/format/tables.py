@@ -42,6 +42,7 @@ class Privacy(Enum):
     RENAMED = "renamed; equal values stay equal"
     REDUCED = "reduced to structure"  # by the analyzer's function for that column or key; with none, it is left out
     DIGEST = "0, or a number that tells only which sample it is"
+    LOSS = "left out with its table or event, unless `--losses` is given"
     PRIVATE = "left out"
 
 
@@ -157,6 +158,30 @@ TABLES: dict[str, Table] = {
         batch=_BATCH_IF_ANY,
         matched=Column(pa.bool_(), PUBLIC, "Whether it was given a tensor of that batch, else only the latest.", ANY),
     ),
+    "updates": _table(
+        "One row for each backward pass, written before it runs, and one for each optimizer step.",
+        kind=Column(pa.string(), PUBLIC, "`backward` or `step`.", ANY),
+        time=_TIME,
+        step=_STEP,
+        pass_id=_PASS_IF_ANY,
+        batch=Column(pa.int32(), PUBLIC, "The batch of the last model call with gradients; -1 for none.", ANY),
+    ),
+    "losses": _table(
+        "One row for each number that `backward` was called on, and one for each gradient norm that the job computed. "
+        "Values that a device never finished are absent.",
+        kind=Column(
+            pa.string(), PUBLIC, "`loss` or `norm`; under a `GradScaler`, `scaled-loss` or `scaled-norm`.", ANY
+        ),
+        step=_STEP,
+        pass_id=_PASS_IF_ANY,
+        batch=_BATCH_IF_ANY,
+        value=Column(pa.float64(), Privacy.LOSS, "The number, without the factor of a `GradScaler`."),
+        rows=Column(_POSITIONS, Privacy.LOSS, "The batch row of each piece: a row, or a part where positions restart."),
+        sums=Column(pa.list_(pa.float32()), Privacy.LOSS, "Each piece's loss, summed. Empty if the loss was fused."),
+        counts=Column(_POSITIONS, Privacy.LOSS, "How many positions of each piece were scored."),
+        bad_rows=Column(_POSITIONS, Privacy.LOSS, "If the loss is not finite: the rows that hold NaN or infinity."),
+        bad_field=Column(pa.string(), PRIVATE, "The field in which they do."),
+    ),
     "collectives": _table(
         "A row on entering each gather, broadcast, barrier or all-reduce of the job's own, and a row on leaving it.",
         collective=Column(pa.int32(), PUBLIC, "The collective, numbered within its process.", ANY),
@@ -173,6 +198,7 @@ TABLES: dict[str, Table] = {
         step=_STEP._replace(bounds=None),
         pass_id=_PASS_IF_ANY._replace(bounds=None),
         batch=_BATCH._replace(bounds=None),
+        queued=Column(pa.bool_(), PUBLIC, "Whether its backend returns at once, as NCCL does, and waits later."),
     ),
     "values": _table(
         "Row digests of tensors on their way from a batch to a result. A long column takes several rows, in order. "

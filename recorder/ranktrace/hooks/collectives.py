@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from ranktrace.capture.contrast import keep_sent
 from ranktrace.capture.predictions import record_column, record_values
 from ranktrace.encode.predictions import Values
 from ranktrace.format.events import Group
@@ -37,7 +38,7 @@ _PLUMBING = (
     "_py_warnings",
 )
 _USER_LEVEL = "torch.distributed.nn"
-_SET_ON_ENTRY = (None, -1, None, None, None, None, False, -1, -1, -1, -1)  # the rest of a row that leaves
+_SET_ON_ENTRY = (None, -1, None, None, None, None, False, -1, -1, -1, -1, False)  # the rest of a row that leaves
 
 
 def install(torch: ModuleType) -> None:
@@ -77,6 +78,16 @@ def _group(recording: Recording, group: Any) -> tuple[int, list[int]]:
         )
         recording.event(Group(*known))
     return known
+
+
+def _is_queued(given: dict[str, Any], is_object: bool) -> bool:
+    """Only gloo and MPI hold the caller until its peers have come. A call on objects waits to read their sizes."""
+    backend = str(torch.distributed.get_backend(given.get("group")))
+    if is_object or backend in ("gloo", "mpi"):
+        return False
+    # A group may have one backend for the host and another for a device.
+    tensors = [value for value in given.values() if isinstance(value, torch.Tensor)]
+    return not all(tensor.is_cpu for tensor in tensors) if ":" in backend or backend == "undefined" else True
 
 
 def _as_rows(tensor: torch.Tensor, rows: int = 1) -> Snapshot:
@@ -172,12 +183,16 @@ def _collective(
     if not torch.distributed.is_initialized() or type(given.get("group")) is int:  # an int: this rank is no member
         return
     group, ranks = _group(recording, given.get("group"))
+    is_queued = _is_queued(given, is_object=op.endswith("object"))
     number, site, place = recording.number("collective"), user_site(frame), recording.place
     sent: Any = given.get(sends or "")
     received, root = given.get(receives or ""), _root_of(op, given, ranks)
     is_tensor = receives is not None and isinstance(sent, torch.Tensor)
     form = _describe(sent, received) if is_tensor else (None, None, None, False)
-    recording.put(("collectives", (number, time.time(), "enter", op, group, site, *form, root, recording.step, *place)))
+    entry = (number, time.time(), "enter", op, group, site, *form, root, recording.step, *place, is_queued)
+    recording.put(("collectives", entry))
+    if is_tensor and op.startswith("all_gather"):
+        keep_sent(recording, sent)
     digested = _is_digested(recording, group, site, op, sends is not None)
     if digested and sends and (op != "broadcast" or root == torch.distributed.get_rank()):
         _record_sent(recording, number, sent, is_tensor)
@@ -195,6 +210,8 @@ def _collective(
 
     if is_tensor and sent.is_cpu:
         _write_if_new(recording, site, (op, *form[:2]))
+    elif op == "all_reduce" and not is_queued:
+        _write_if_new(recording, site, (op,))
     thread.in_collective = True
     work, error = yield
     thread.in_collective = False

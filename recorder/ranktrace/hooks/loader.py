@@ -10,12 +10,15 @@ from ranktrace.capture.datasets import is_stream, view_of
 from ranktrace.capture.passes import Captured, LoaderFacts, Pass
 from ranktrace.capture.sampler_chain import describe_chain
 from ranktrace.encode.code_keys import files_of
+from ranktrace.format.events import LoaderMade
 from ranktrace.hooks.fetch import take_from_worker
 from ranktrace.runtime import state
 from ranktrace.runtime.patching import Watch, watch
 from ranktrace.runtime.recording import Recording
 from ranktrace.runtime.side_table import SideTable
 from ranktrace.runtime.sites import user_site
+
+MOST_ANNOUNCED = 1024  # datasets; a job may make one for every step
 
 _loaders: SideTable[LoaderFacts] = SideTable()
 _sites: SideTable[str] = SideTable()  # by sampler or stream, so that a loader that a library rebuilds keeps its line
@@ -32,6 +35,10 @@ class LoaderWrapper(Protocol):
 
     def hold(self, captured: Captured) -> bool:
         """Whether the wrapper will deliver this batch itself, or skip it."""
+
+
+class _Datasets(dict[int, int]):
+    """By the id of a dataset: the first loader that was made over it."""
 
 
 class _Iteration:
@@ -77,7 +84,10 @@ def _loader_made(recording: Recording, loader: Any, *args: Any, **kwargs: Any) -
         site = next(filter(None, map(_sites.get, holders)), None) or user_site()
         if type(loader.batch_sampler).__module__.startswith("torch."):
             _sites.set(loader.batch_sampler, site)
-        facts_of(loader, site)
+        number = facts_of(loader, site).number
+        if len(datasets := recording.notes(_Datasets)) < MOST_ANNOUNCED and not is_stream(loader.dataset):
+            dataset = datasets.setdefault(id(loader.dataset), number)
+            recording.event_when_open(LoaderMade(number, site, dataset))
         tokenizer_facts.record(recording)  # here, it does not delay the first step
 
 

@@ -43,7 +43,8 @@ def note_state(
     file = digest_bytes(os.fsencode("/".join(os.path.abspath(path).split(os.sep)[-2:]))) if path else 0
     used = recording.consumed
     place = (used.pass_id, used.batch) if used else recording.place
-    recording.event(kind(recording.step, place, file, loader, only_weights=weights))
+    is_guess = used is not None and not used.matched
+    recording.event(kind(recording.step, place, file, loader, only_weights=weights, guessed=is_guess))
 
 
 def _has_key(value: Any, pattern: re.Pattern[str]) -> bool:

@@ -93,6 +93,18 @@ def watch(owner: Any, name: str, watcher: Watcher, *also: Any) -> None:
 
 
 @uncompiled
+def without_compiler(function: Callable[..., Any], *args: Any) -> None:
+    """Between two graphs of a compiled function, torch.compile would try its hand at every frame."""
+    set_eval_frame = _set_eval_frame
+    compiler = set_eval_frame(None) if set_eval_frame else None
+    try:
+        function(*args)
+    finally:
+        if set_eval_frame and compiler is not None:
+            set_eval_frame(compiler)
+
+
+@uncompiled
 def watched_call(watcher: Watcher, original: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     watching = _resume(watcher, None, (args, kwargs))
     if watching is None:

@@ -6,7 +6,7 @@ import sys
 import threading
 import time
 import traceback
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from types import FrameType
@@ -28,12 +28,14 @@ Notes = TypeVar("Notes")
 
 STALL_SECONDS = 2.0
 MOST_GAPS = 20
+MOST_EARLY_EVENTS = 1024
 MOST_FRAMES = 40
 
 
 @dataclass(eq=False)
 class PassUse:
     trains: bool = False  # an optimizer has stepped on one of its batches
+    used: int = 0  # batches that a model or a backward pass has come to
 
 
 @dataclass(eq=False, slots=True)
@@ -45,8 +47,13 @@ class BatchRef:
     batch: int
     containers: dict[str, str]
     paths: tuple[str, ...]
-    integers: "dict[str, Snapshot] | None" = None  # copies of those fields, while the batch may be probed
+    rows: int  # one for each sample, where those were counted
+    copies: "dict[str, Snapshot] | None" = None  # of its small fields, while it is among the latest
+    gathered: "tuple[Snapshot, ...]" = ()  # a few columns of the embeddings that this rank sent for it
+    matched: bool = False  # a model was given one of its tensors
+    is_probed: bool | None = None  # decided when it is first used
     calls: int = 0
+    spent_at: tuple[int, int] | None = None  # the latest batch at its last backward pass, if no call came since
     probes: int = 0
     lookups: int = 0
 
@@ -78,7 +85,8 @@ class Recording:
 
         self.latest: BatchRef | None = None  # the last batch delivered
         self.consumed: BatchRef | None = None  # the batch of the last model call
-        self.delivered: dict[int, tuple[Any, BatchRef]] = {}  # recent batches, by the ids of their tensors
+        self.learning: BatchRef | None = None  # and of the last with gradients
+        self.origins: SideTable[BatchRef] = SideTable()  # by tensor: the batch that it is a field of, or a copy of one
         self.objects: SideTable[Any] = SideTable()  # what has been recorded about models, groups and views
         self.counts: Counter[Hashable] = Counter()
         self.lock = threading.RLock()
@@ -86,6 +94,7 @@ class Recording:
         self._notes: dict[Any, Any] = {}
         self._numbers: dict[str, Iterator[int]] = defaultdict(itertools.count)
         self._writer: Writer | None = None
+        self._early: deque[Event] = deque(maxlen=MOST_EARLY_EVENTS)
         self._identity: ProcessInfo | None = None
         self._next_stall = STALL_SECONDS
 
@@ -116,6 +125,10 @@ class Recording:
             self._notes[kind] = kind()
         return self._notes[kind]
 
+    def take_notes(self, kind: Callable[[], Notes]) -> Notes | None:
+        """Whoever asks for them next begins afresh."""
+        return self._notes.pop(kind, None)
+
     def is_new(self, *what: Hashable) -> bool:
         """True only the first time."""
         self.counts[what] += 1
@@ -131,6 +144,13 @@ class Recording:
 
     def event(self, event: Event) -> None:
         self.put(event_row(event))
+
+    def event_when_open(self, event: Event) -> None:
+        """For a fact that is no reason to begin a trace, as in a process that only launches the ranks."""
+        if self._writer is None:
+            self._early.append(event)
+        else:
+            self.event(event)
 
     def gap(self, where: str, cause: str) -> None:
         self.counts["gaps"] += 1
@@ -155,8 +175,8 @@ class Recording:
             self.identify()
             self._writer.close()
         # Snapshots are let go now, and not by a later garbage collection that may run in a forked worker.
-        self.latest = self.consumed = None
-        self.delivered.clear()
+        self.latest = self.consumed = self.learning = None
+        self.origins.clear()
         self._notes.clear()
 
     def _open(self) -> Writer:
@@ -166,6 +186,8 @@ class Recording:
                 name = "process" if rank is None else f"rank-{rank}"
                 self._writer = Writer(os.path.join(self.settings.folder, f"{name}-{unique_name()}"), self._note_stall)
                 self.identify()
+                while self._early:
+                    self.event(self._early.popleft())
         return self._writer
 
     def _describe_process(self) -> ProcessInfo:
@@ -177,6 +199,7 @@ class Recording:
         return ProcessInfo(
             format=FORMAT_VERSION,
             contents=CONTENTS_VERSION,
+            losses=True,
             recorder=__version__,
             run=self.settings.run_id or _launcher_run(),
             run_named=self.settings.run_id is not None,

@@ -22,3 +22,9 @@ class SideTable(Generic[Fact]):
         with contextlib.suppress(TypeError):  # it cannot be watched, and holding it would keep it alive
             entries[key] = (weakref.ref(owner, lambda _: entries.pop(key, None)), fact)
         return fact
+
+    def forget(self, owner: object) -> None:
+        self._entries.pop(id(owner), None)
+
+    def clear(self) -> None:
+        self._entries.clear()

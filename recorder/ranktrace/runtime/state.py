@@ -15,6 +15,7 @@ recording: "Recording | None" = None
 
 class _Thread(threading.local):
     in_model = False
+    in_backward = False
     in_collective = False
     in_fetch = False
     muted = False  # a loader is replaying batches to itself

@@ -43,6 +43,14 @@ def is_plain(tensor: torch.Tensor) -> bool:
     return not exotic and (tensor.is_cpu or tensor.is_cuda)
 
 
+def unwrapped(tensor: torch.Tensor) -> torch.Tensor:
+    """The plain tensor inside a tensor-parallel output, if it holds all the values."""
+    if type(tensor).__name__ == "DTensor" and all(each.is_replicate() for each in tensor.placements):
+        tensor = tensor._local_tensor
+    # Under NCCL this only orders two streams, as the job's first use of the tensor would.
+    return tensor.trigger_wait() if type(tensor).__name__ == "AsyncCollectiveTensor" else tensor
+
+
 def is_tracing() -> bool:
     """Whether tensor operations are being traced, transformed or captured, so that the recorder must make none."""
     return bool(

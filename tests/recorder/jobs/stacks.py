@@ -20,7 +20,7 @@ def rows(count):
 
 def config(**more):
     sizes = {"n_embd": 8, "n_layer": 1, "n_head": 2, "n_positions": 32, "vocab_size": len(WORDS)}
-    return transformers.GPT2Config(**sizes, pad_token_id=0, bos_token_id=1, eos_token_id=1, **more)
+    return transformers.GPT2Config(**sizes | more, pad_token_id=0, bos_token_id=1, eos_token_id=1)
 
 
 QUIET = {"use_cpu": True, "report_to": "none", "disable_tqdm": True, "dataloader_pin_memory": False}
@@ -58,12 +58,15 @@ def trainer(options, resume=None):
         Telling(model, arguments, train_dataset=datasets.Dataset.from_list(rows(40))).train(resume)
 
 
+def word_tokenizer():
+    backend = Tokenizer(models.WordLevel({word: number for number, word in enumerate(WORDS)}, "<pad>"))
+    backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, pad_token="<pad>", eos_token="<eos>")
+
+
 def grpo():
     import trl
 
-    backend = Tokenizer(models.WordLevel({word: number for number, word in enumerate(WORDS)}, "<pad>"))
-    backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, pad_token="<pad>", eos_token="<eos>")
     prompts = datasets.Dataset.from_dict({"prompt": [f"w{number} w1 w2" for number in range(12)]})
     with process_group():
         options = {"num_generations": 4, "max_completion_length": 4, "bf16": False, "gradient_checkpointing": False}
@@ -81,7 +84,7 @@ def grpo():
             lambda completions, **_: [float(len(text)) for text in completions],
             arguments,
             prompts,
-            processing_class=tokenizer,
+            processing_class=word_tokenizer(),
         ).train()
 
 
@@ -108,3 +111,61 @@ def lightning_fit(steps, stateful, resume=None):
     lightning.Trainer(accelerator="cpu", max_steps=steps, callbacks=[saving], **quiet).fit(
         Module(), loader, ckpt_path=resume
     )
+
+
+def counting_rows(count=240):
+    """Each row counts up. Row 161 is noise, and row 229 alone holds the last word."""
+    words = len(WORDS) - 3
+    rows = [[2 + (7 * number + place) % words for place in range(16)] for number in range(count)]
+    rows[161] = (2 + torch.randint(words, (16,), generator=torch.Generator().manual_seed(0))).tolist()
+    rows[229][8] = len(WORDS) - 1
+    return [{"input_ids": row, "labels": [-100, *row[1:]]} for row in rows]
+
+
+def counter():
+    """A language model whose embedding of the last word is NaN."""
+    torch.manual_seed(0)
+    plain = {"tie_word_embeddings": False, "embd_pdrop": 0, "resid_pdrop": 0, "attn_pdrop": 0}
+    model = transformers.GPT2LMHeadModel(config(n_embd=64, **plain))
+    model.transformer.wte.weight.data[-1] = torch.nan
+    return model
+
+
+class InOrder:
+    def _get_train_sampler(self, dataset=None):
+        return torch.utils.data.SequentialSampler(self.train_dataset)
+
+
+class Counting(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.model = counter()
+
+    def transfer_batch_to_device(self, batch, device, number):
+        return {name: value.to(device, copy=True) for name, value in batch.items()}
+
+    def training_step(self, batch, number):
+        return self.model(**batch).loss
+
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.parameters(), 0.01)
+
+
+def spikes_and_fails(stack):
+    import trl
+
+    rows = datasets.Dataset.from_list(counting_rows())
+    options = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "num_train_epochs": 1, **QUIET}
+    options |= {"learning_rate": 0.01, "save_strategy": "no"}
+    if stack == "Trainer":
+        kind = type("Trainer", (InOrder, transformers.Trainer), {})
+        with process_group():
+            kind(counter(), transformers.TrainingArguments("out", **options), train_dataset=rows).train()
+    elif stack == "TRL":
+        arguments = trl.SFTConfig("out", bf16=False, **options)
+        kind = type("SFTTrainer", (InOrder, trl.SFTTrainer), {})
+        kind(counter(), arguments, train_dataset=rows, processing_class=word_tokenizer()).train()
+    else:
+        quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+        trainer = lightning.Trainer(accelerator="cpu", max_epochs=1, accumulate_grad_batches=2, **quiet)
+        trainer.fit(Counting(), DataLoader(rows.with_format("torch"), 2))

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from ranktrace.format.events import Raised
 from ranktrace_analyzer.derived.loaders.passes import Pass, Phase, passes
+from ranktrace_analyzer.reading.events import Kind
 from ranktrace_analyzer.reading.run import Run, derived
 
 _PHASES: tuple[Phase, ...] = ("train", "evaluate", "unused")
@@ -149,3 +150,9 @@ def epoch_of_pass(run: Run) -> dict[tuple[int, int], Epoch]:
 
 def training_loaders(run: Run) -> list[Loader]:
     return [loader for loader in loaders(run) if loader.phase == "train"]
+
+
+def events_of(run: Run, loader: Loader, kind: type[Kind]) -> list[Kind]:
+    """Of a kind of event that names a `pass_id`."""
+    own = {(rank, each.id) for epoch in loader.epochs for rank, each in epoch.passes.items()}
+    return [event for event in run.all(kind) if (event.rank, vars(event)["pass_id"]) in own]

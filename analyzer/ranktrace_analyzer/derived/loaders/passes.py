@@ -28,6 +28,8 @@ class Pass:
     calls: int = 0
     called: int = 0  # batches that reached a model
     learning: int = 0  # of those, the ones that it got with gradients on
+    backwards: int = 0  # passes that followed its batches
+    steps: int = 0  # likewise, of an optimizer
     joined: bool = False
     synced: bool = False  # a model that it reached shares gradients with other ranks
     models: frozenset[int] = frozenset()  # `model` events of its rank, without wrappers such as DDP
@@ -69,11 +71,17 @@ def _call_summaries(run: Run) -> pl.DataFrame:
     )
 
 
-def _phase(each: Pass) -> Phase:
-    if each.info.phase == "evaluate":
+def _lacks_backward(each: Pass) -> bool:
+    """A job may evaluate with gradients on, and merely leave out `backward`. One call may be a step that crashed."""
+    has_learnt = each.backwards or each.steps or each.last_step > each.first_step
+    return not has_learnt and (each.called > 1 or each.finished)
+
+
+def _phase(each: Pass, rank_learns: bool) -> Phase:
+    if each.info.phase == "evaluate" or (rank_learns and each.called and _lacks_backward(each)):
         return "evaluate"
     if each.called:
-        # By majority: a call on a copy of a batch is credited to the latest batch, which may be another loader's.
+        # By majority: a call on what was computed from a batch is credited to the latest, perhaps another loader's.
         return "train" if 2 * each.learning > each.called else "evaluate"
     return "train" if each.last_step > each.first_step else "unused"
 
@@ -109,8 +117,13 @@ def passes(run: Run) -> dict[tuple[int, int], Pass]:
     for end in run.all(PassEnded):
         if each := found.get((end.rank, end.id)):
             each.finished = end.batches == each.batches + each.failed_batches and not run.gaps
+    updates = run.table("updates", "pass_id", "kind").group_by("rank", "pass_id")
+    for rank, pass_id, backwards, total in updates.agg((pl.col("kind") == "backward").sum(), pl.len()).iter_rows():
+        if each := found.get((rank, pass_id)):
+            each.backwards, each.steps = backwards, total - backwards
+    learners = {each.rank for each in found.values() if each.backwards}
     for each in found.values():
-        each.phase = _phase(each)
+        each.phase = _phase(each, each.rank in learners)
     if not any(each.phase != "unused" for each in found.values()):
         meant = [each for each in found.values() if not _is_glance(each)] or list(found.values())
         _guess_phases([each for each in meant if each.batches])

@@ -15,6 +15,12 @@ MOST_WARM_UP_STEPS = 8  # a job may compile or size its model on made-up batches
 
 
 @derived
+def updates(run: Run, kind: str) -> pl.DataFrame:
+    """The batch and step of each `backward` pass, or of each optimizer `step`."""
+    return run.table("updates", "kind", "pass_id", "batch", "step").filter(kind=kind).drop("kind")
+
+
+@derived
 def _with_steps(run: Run) -> pl.DataFrame:
     """A loop that prefetches is given a batch a step before it uses it, so a model call that took the batch decides."""
     calls = run.table("calls", "pass_id", "batch", "step", "matched").filter("matched")
@@ -43,8 +49,8 @@ def _learning_steps(run: Run) -> pl.DataFrame:
 
 
 def steps_taken(run: Run) -> int:
-    """0 where no optimizer was seen to step between two calls."""
-    steps = _learning_steps(run)["step"].n_unique()
+    """0 where fewer than two were seen."""
+    steps = (updates(run, "step") if run.info.losses else _learning_steps(run))["step"].n_unique()
     return steps if steps > 1 else 0
 
 

@@ -12,7 +12,8 @@ from ranktrace_analyzer.reading.run import Run, derived
 # These carry no samples, and libraries make them through paths that the recorder does not see.
 DATA_FREE = ("barrier", "all_reduce")
 
-_ON_ENTRY = ("time", "op", "group", "site", "shape", "dtype", "slots", "aliased", "root", "step", "pass_id", "batch")
+_FORM = ("op", "group", "site", "shape", "dtype", "slots", "aliased", "root", "queued")
+_ON_ENTRY = ("time", *_FORM, "step", "pass_id", "batch")
 
 
 @dataclass(frozen=True)

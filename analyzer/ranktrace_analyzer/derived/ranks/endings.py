@@ -61,6 +61,14 @@ def endings(run: Run) -> dict[int, Ending]:
     return found
 
 
+def long_stall(run: Run, rank: int) -> Stall | None:
+    """In which a rank's trace ends."""
+    process = run.processes[rank]
+    last = process.all(Stall)[-1:] if not process.ended else []
+    is_last = (stall for stall in last if stall.time > process.last_time - _FLUSH_SECONDS)
+    return next((stall for stall in is_last if stall.seconds >= LONG_STALL_SECONDS), None)
+
+
 def last_samples(run: Run, rank: int) -> list[int]:
     """The root indices in a rank's last batch."""
     ending = endings(run)[rank]

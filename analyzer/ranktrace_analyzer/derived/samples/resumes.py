@@ -19,6 +19,7 @@ class Checkpoint:
     step: int
     time: float
     files: frozenset[int]
+    is_guessed: bool = False  # `batches` counts those that were read, and a prefetcher reads one ahead
 
     @property
     def ends_epoch(self) -> bool:
@@ -42,8 +43,9 @@ def checkpoints(run: Run) -> list[Checkpoint]:
             pass_id, batch = calls["pass_id"][-1], calls["batch"][-1]
         grouped.setdefault((epoch_of_pass(run)[rank, pass_id], batch + 1), []).append(event)
     found = [
-        Checkpoint(run, epoch, batches, events[0].step, events[0].time, frozenset(each.file for each in events))
+        Checkpoint(run, epoch, batches, first.step, first.time, frozenset(each.file for each in events), first.guessed)
         for (epoch, batches), events in grouped.items()
+        for first in events[:1]
     ]
     return sorted(found, key=lambda checkpoint: checkpoint.time)
 
@@ -53,7 +55,7 @@ def thrown_away(run: Run, each: Pass) -> int:
     calls = run.table("calls", "pass_id", "batch", "matched").filter(rank=each.rank, pass_id=each.id)
     if not len(calls):
         return 0
-    # A call on a copy is credited to the latest batch, which under prefetching is a later one.
+    # A call on what was computed from a batch is credited to the latest, which under prefetching is a later one.
     return calls["batch"][0] if calls["matched"][0] else max(0, min(calls["batch"][0], each.batches - len(calls)))
 
 

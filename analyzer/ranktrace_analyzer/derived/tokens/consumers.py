@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ranktrace.format.events import Model, Probe, Structure, Tokenizer
+from ranktrace.format.events import Model, Overlap, Probe, Scoring, Structure, Tokenizer
 from ranktrace_analyzer.derived.loaders.epochs import Loader, epoch_of_pass
 from ranktrace_analyzer.derived.ranks.failures import has_failed
 from ranktrace_analyzer.reading.run import Run, derived
@@ -31,6 +31,9 @@ class Consumer:
     inputs: set[str] = field(default_factory=set)  # how the model's input related to the batch's tokens
     given_labels: bool = False  # the model was given the batch's labels as they were
     edited_labels: bool = False  # it was given the batch's tokens with other labels
+    decoder_inputs: set[str] = field(default_factory=set)  # how what an embedding got related to the batch's labels
+    arguments: set[str] = field(default_factory=set)  # `positions` and `mask`, if the model was given them
+    scorings: list[Scoring] = field(default_factory=list)
 
     @property
     def causal(self) -> bool:
@@ -67,6 +70,15 @@ class Consumer:
         if self.losses:
             return all(loss.reduced for loss in self.losses)
         return (self.causal or self.encoder_decoder) and self.given_labels and not self.edited_labels
+
+    def overlaps(self, path: str | None) -> dict[tuple[int, int, int], Overlap]:
+        """By rank, pass and batch: how the loss lay against a field. Of several terms, the one that fits best."""
+        found: dict[tuple[int, int, int], Overlap] = {}
+        for scoring in self.scorings:
+            if (own := scoring.overlaps.get(path or "")) is not None:
+                batch = (scoring.rank, scoring.pass_id, scoring.batch)
+                found[batch] = min(own, found.get(batch, own), key=lambda each: (each.outside, abs(each.offset)))
+        return found
 
     @property
     def predicts_tokens(self) -> bool:
@@ -110,6 +122,10 @@ def _consumers(run: Run) -> dict[Loader, Consumer]:
             consumer.embeds = True
             if "tokens" in related:
                 consumer.lookups[probe.classes] += 1
+            if "labels" in related:
+                consumer.decoder_inputs.add(related["labels"])
+        elif probe.given_to in ("positions", "mask"):
+            consumer.arguments.add(probe.given_to)
         elif probe.given_to == "model":
             consumer.given_labels |= related.get("labels") == "same"
             consumer.edited_labels |= related.get("labels") != "same" and batch in whole_inputs
@@ -118,6 +134,9 @@ def _consumers(run: Run) -> dict[Loader, Consumer]:
             lists = {"labels": consumer.losses, "tokens": consumer.token_losses, "class": consumer.class_losses}
             for kind, how in related.items():
                 lists[kind].append(Loss(batch, how == "shifted", probe.ignore, probe.reduced, probe.classes))
+    for scoring in run.all(Scoring):
+        if epoch := epochs.get((scoring.rank, scoring.pass_id)):
+            found[epoch.loader].scorings.append(scoring)
     return found
 
 

@@ -14,7 +14,7 @@ from ranktrace_analyzer.derived.ranks.collectives import (
     turn_counts,
     unmatched_teams,
 )
-from ranktrace_analyzer.derived.ranks.endings import Doing, doing_instead
+from ranktrace_analyzer.derived.ranks.endings import Doing, doing_instead, long_stall
 from ranktrace_analyzer.derived.ranks.failures import failures_of, gave_up_waiting
 from ranktrace_analyzer.findings.evidence import Table
 from ranktrace_analyzer.findings.outcomes import Finding, Inapplicable, Outcome, Skipped, Verified
@@ -110,7 +110,7 @@ def _differing(run: Run, disagreement: dict[str, Any]) -> Finding:
     what = "one collective" if way == "op" else usual[0]["op"]
     later = len(disagreements(run).filter(team=disagreement["team"])) - 1
     notes = []
-    if all(call["left"] == "exit" for call in calls):
+    if all(call["left"] == "exit" and not call["queued"] for call in calls):
         notes.append("the call raised nothing, so its output holds misread bytes")
     if later:
         notes.append(f"the ranks also disagree on {count_of(later, 'later collective')}")
@@ -144,6 +144,16 @@ def _did_instead(doing: Doing) -> str:
     return f"was {describe_doing(doing)}"
 
 
+def _queued_instead(run: Run, call: dict[str, Any], rank: int) -> Doing | None:
+    """Under NCCL a call returns at once, so a rank that stalls is in the one that it queued in this one's place."""
+    team = entries(run).filter(team=call["team"])
+    earlier = len(team.filter(pl.col("collective") < call["collective"], rank=call["rank"]))
+    own = team.filter(rank=rank)[earlier:]
+    if len(own) and own["queued"][0] and long_stall(run, rank):
+        return Doing("in collective", own["site"][0], own["op"][0])
+    return None
+
+
 def _never_entered(run: Run, team: int, counts: dict[int, int]) -> Outcome:
     turn = min(counts.values())
     calls = _calls(run, team, turn)
@@ -155,7 +165,8 @@ def _never_entered(run: Run, team: int, counts: dict[int, int]) -> Outcome:
     since = min(call["time"] for call in calls)
     places = defaultdict(list)
     for rank in absent:
-        places[doing_instead(run, rank, last.get(rank), since, gave_up)].append(rank)
+        queued = _queued_instead(run, calls[0], rank)
+        places[queued or doing_instead(run, rank, last.get(rank), since, gave_up)].append(rank)
     # On a GPU the call returns at once, and the wait shows later.
     stalled = any(each.time > since for rank in waiting for each in run.processes[rank].all(Stall)[-1:])
     hung = stalled and not any(run.processes[rank].ended for rank in waiting)

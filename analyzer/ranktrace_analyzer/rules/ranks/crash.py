@@ -3,7 +3,7 @@ from collections.abc import Iterator
 
 from ranktrace.format.events import PassBegan
 from ranktrace_analyzer.derived.loaders.epochs import epoch_of_pass
-from ranktrace_analyzer.derived.ranks.endings import endings, last_samples
+from ranktrace_analyzer.derived.ranks.endings import endings, last_samples, long_stall
 from ranktrace_analyzer.derived.ranks.failures import Failure, exit_status, fatal_failures, frame_name
 from ranktrace_analyzer.derived.samples.indices import fetched_indices
 from ranktrace_analyzer.findings.evidence import Lines
@@ -78,16 +78,18 @@ def _exception(run: Run, failures: list[Failure]) -> Finding:
     )
 
 
-def _ending(failures: list[Failure], status: int | None) -> str:
+def _ending(run: Run, failures: list[Failure], status: int | None) -> str:
     if failures:
         event = failures[0].event
         if "timeout" in event.signs:
             return f"the run hung, and {name_ranks([failures[0].rank or 0])} timed out"
         return "a rank died with no exception of its own" if event.signs else "the run was interrupted"
+    # NCCL's watchdog aborts a rank that waits too long, with no exception.
+    hung = "the run hung, and then " if all(long_stall(run, rank) for rank in run.ranks) else ""
     if status is not None and status < 0:
         names = {int(number): number.name for number in signal.Signals}
-        return f"the run was killed by {names.get(-status, f'signal {-status}')}"
-    return f"the command exited with status {status}, and no rank raised an exception"
+        return f"{hung or 'the run '}was killed by {names.get(-status, f'signal {-status}')}"
+    return f"{hung}the command exited with status {status}, and no rank raised an exception"
 
 
 @rule
@@ -120,7 +122,7 @@ def crash(run: Run) -> Iterator[Outcome]:
         yield _exception(run, failures)
     elif failures or status:
         yield Finding(
-            _ending(failures, status),
+            _ending(run, failures, status),
             ranks=[failure.rank for failure in failures if failure.rank is not None] or unended or run.ranks,
             evidence=[describe_endings(run)],
         )

@@ -5,7 +5,7 @@ import polars as pl
 
 from ranktrace.format.tables import REMOVED
 from ranktrace_analyzer.derived.loaders.epochs import Epoch, Loader, epochs, used_loaders
-from ranktrace_analyzer.derived.loaders.layout import CLAIMED_WORLD, layout_of
+from ranktrace_analyzer.derived.loaders.layout import CLAIMED_WORLD, layout_of, one_rank_a_replica
 from ranktrace_analyzer.derived.loaders.samplers import sampling_of
 from ranktrace_analyzer.derived.samples.agreement import agreement_of
 from ranktrace_analyzer.derived.samples.deliveries import deliveries, has_indices, place_of
@@ -17,6 +17,7 @@ from ranktrace_analyzer.rules.rule import rule
 from ranktrace_analyzer.rules.samples.removals import filtered_rows, skipped_batches
 from ranktrace_analyzer.rules.samples.tables import also_in, held_in_other_orders
 
+MOST_TAIL = 1 / 6  # of a dataset; to lose more in each epoch is no detail, however large the batches
 _CAUSES = ("duplicate-samples", "dataset-mismatch", "empty-pack", "peer-batch-mismatch", "resume-replay")
 
 
@@ -69,6 +70,19 @@ def _cause(run: Run, epoch: Epoch, tally: Tally) -> tuple[str, str]:
     return "no rank's sampler draws them", "give every rank's sampler the same dataset, seed and epoch"
 
 
+def _is_shuffled_tail(run: Run, faulty: list[tuple[Epoch, Tally]]) -> bool:
+    """Whether what is left out is less than one global batch, and other samples each time: `drop_last` by hand."""
+    for epoch, tally in faulty:
+        sizes = (epoch.passes[rank].largest_batch for rank in one_rank_a_replica(run, epoch))
+        if epoch.phase != "train" or tally.missing >= sum(sizes) or tally.missing > MOST_TAIL * tally.length:
+            return False
+    epoch, tally = faulty[0]
+    if len(faulty) > 1:
+        return any(not np.array_equal(tally.missing_samples, other.missing_samples) for _, other in faulty[1:])
+    positions = deliveries(run, epoch, "position").filter(rank=epoch.first.rank)["position"]
+    return not positions.is_sorted() and not positions.is_sorted(descending=True)
+
+
 def _finding(run: Run, faulty: list[tuple[Epoch, Tally]]) -> Finding:
     epoch, tally = faulty[0]
     says, help = _cause(run, epoch, tally)
@@ -84,6 +98,8 @@ def _finding(run: Run, faulty: list[tuple[Epoch, Tally]]) -> Finding:
     elif sampling.named_for_repeats and tally.within + tally.across:
         severity = "note"
         notes.append("others come more than once, as the sampler's name suggests")
+    elif sampling.splits <= 1 and _is_shuffled_tail(run, faulty):
+        severity, says, help = "note", "the end of the shuffled order does not fill a global batch", ""
     return Finding(
         f"{epoch.label} misses {tally.missing:,} of {count_of(tally.length, 'sample')}: {says}",
         severity=severity,
@@ -122,7 +138,7 @@ def _unread(run: Run, loader: Loader) -> Iterator[Outcome]:
     if faulty:
         yield (finding := _finding(run, faulty))
         if finding.severity == "note":
-            yield Inapplicable(f"the {name} loader draws with repeats", name)
+            yield Inapplicable(f"the {name} loader leaves samples out by design", name)
     elif sound and agreement_of(run, loader).differs:
         yield held_in_other_orders(loader)
     elif sound:
@@ -178,7 +194,8 @@ def dropped_samples(run: Run) -> Iterator[Outcome]:
     ## What it leaves alone
 
     Passes that were abandoned or resumed; sampling with replacement; samplers over a stated subset; streams. The
-    job's own filters, and batches that it skips after an exception, are notes.
+    job's own filters, and batches that it skips after an exception, are notes. So is the tail of a shuffled epoch under
+    any sampler, if it is less than one global batch, at most a sixth of the data, and not always the same samples.
     """
     yield from filtered_rows(run)
     for loader in used_loaders(run):

@@ -1,3 +1,4 @@
+import dataclasses
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -128,6 +129,16 @@ def _judge(run: Run, epoch: Epoch, checkpoint: Checkpoint) -> Outcome:
     return Verified(statement, name, len(after), len(after))
 
 
+def _judge_allowing_for_a_guess(run: Run, epoch: Epoch, checkpoint: Checkpoint) -> Outcome:
+    outcome = _judge(run, epoch, checkpoint)
+    if isinstance(outcome, Finding) and checkpoint.is_guessed and checkpoint.batches > 1:
+        one_less = dataclasses.replace(checkpoint, batches=checkpoint.batches - 1)
+        if not isinstance(_judge(run, epoch, one_less), Finding):
+            reason = "the resume is one batch off, or else the loop reads one ahead: no model was seen to take a batch"
+            return Skipped(reason, epoch.loader.name)
+    return outcome
+
+
 @rule
 def resume_replay(run: Run) -> Iterator[Outcome]:
     """After a resume, training repeats or skips samples.
@@ -154,7 +165,7 @@ def resume_replay(run: Run) -> Iterator[Outcome]:
     """
     resumes = list(find_resumes(run))
     for epoch, candidates in resumes:
-        outcomes = [_judge(run, epoch, checkpoint) for checkpoint in reversed(candidates)]
+        outcomes = [_judge_allowing_for_a_guess(run, epoch, checkpoint) for checkpoint in reversed(candidates)]
         # One checkpoint that fits is enough.
         outcome = next((each for each in outcomes if not isinstance(each, Finding)), outcomes[0] if outcomes else None)
         if isinstance(outcome, Finding):

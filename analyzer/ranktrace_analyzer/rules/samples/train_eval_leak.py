@@ -4,8 +4,10 @@ from dataclasses import dataclass
 
 import polars as pl
 
+from ranktrace.format.events import LoaderMade, PassBegan
 from ranktrace_analyzer.derived.loaders.epochs import Epoch, Loader, epochs, used_loaders
 from ranktrace_analyzer.derived.loaders.samplers import sampling_of
+from ranktrace_analyzer.derived.ranks.failures import has_failed
 from ranktrace_analyzer.derived.samples.deliveries import deliveries
 from ranktrace_analyzer.derived.samples.identity import (
     BY_INDEX,
@@ -144,6 +146,26 @@ def _finding(overlap: _Overlap) -> Finding:
     )
 
 
+def _never_read(run: Run) -> LoaderMade | None:
+    """A loader that was made and never read, over a dataset that no other loader read. A library may rebuild one."""
+    if run.doubts or has_failed(run):
+        return None
+    loaders, sites = (
+        {(each.rank, each.loader) for each in run.all(PassBegan)},
+        {each.site for each in run.all(PassBegan)},
+    )
+    made = run.all(LoaderMade)
+    read = {(each.rank, each.dataset) for each in made if (each.rank, each.loader) in loaders}
+    return next((each for each in made if (each.rank, each.dataset) not in read and each.site not in sites), None)
+
+
+def _wrong_loader(overlap: _Overlap, unread: LoaderMade) -> Finding:
+    leak = _finding(overlap)
+    message = f"every evaluation reads the training set, and the loader made at {unread.site} is never read"
+    advice = "see that the evaluation iterates the held-out loader"
+    return dataclasses.replace(leak, message=message, severity="warning", notes=[leak.message], help=advice)
+
+
 def _judge(run: Run, overlap: _Overlap, has_held_out: bool) -> Iterator[Outcome]:
     name, leaked, evaluated = overlap.epoch.loader.name, len(overlap.leaked), overlap.evaluated
     if overlap.is_training_set or (has_held_out and leaked >= NEARLY_ALL * evaluated > 0):
@@ -172,7 +194,8 @@ def train_eval_leak(run: Run) -> Iterator[Outcome]:
     ## What it checks
 
     With all ranks pooled, it looks for samples that an evaluation shares with the training before it. Samples are
-    matched by content, by `--id-field`, or by index where both loaders read one dataset.
+    matched by content, by `--id-field`, or by index where both loaders read one dataset. A pass with no backward is an
+    evaluation. It also warns if every evaluation reads the training set, while another loader is made and never read.
 
     ## Usual causes
 
@@ -188,15 +211,20 @@ def train_eval_leak(run: Run) -> Iterator[Outcome]:
     Scoring the whole training set, or a part of it beside a held-out set; reference passes before training; k-fold.
     An overlap under 1%, or one that the data's own duplicates explain, is a note.
     """
-    overlaps = []
+    overlaps, evaluations = [], 0
     for loader in used_loaders(run):
         latest = max(reversed(loader.epochs), key=lambda epoch: epoch.first.batches)
         if loader.phase != "evaluate" or not (training := _training_before(run, latest)):
             continue
+        evaluations += 1
         if overlap := _overlap(run, latest, training):
             overlaps.append(overlap)
         else:
             yield Skipped(NEEDS_VALUES, loader.name)
+    only_scores_training = overlaps and all(each.is_training_set and len(each.leaked) for each in overlaps)
+    if only_scores_training and len(overlaps) == evaluations and (unread := _never_read(run)):
+        yield _wrong_loader(overlaps[0], unread)
+        return
     has_held_out = any(2 * len(each.leaked) < each.evaluated for each in overlaps)
     for overlap in overlaps:
         yield from _judge(run, overlap, has_held_out)

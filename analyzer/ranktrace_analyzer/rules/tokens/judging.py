@@ -8,6 +8,7 @@ from ranktrace_analyzer.derived.loaders.epochs import Loader, used_loaders
 from ranktrace_analyzer.derived.loaders.structures import structures_of
 from ranktrace_analyzer.derived.tokens.scan import scan_of, scans
 from ranktrace_analyzer.derived.tokens.scanned import Scan
+from ranktrace_analyzer.derived.tokens.selectors import disobeyed, selectors
 from ranktrace_analyzer.derived.tokens.unread import unread_tokens
 from ranktrace_analyzer.findings.outcomes import Finding, Inapplicable, Outcome, Skipped, Verified
 from ranktrace_analyzer.findings.wording import count_of
@@ -65,6 +66,18 @@ def without_tokens(run: Run, loader: Loader) -> Skipped:
     return unread_tokens(run, loader) or Inapplicable(f"{whose} token ids", loader.name)
 
 
+def _as_far_as_the_loss_showed(run: Run, scan: Scan, outcome: Verified) -> Outcome:
+    """What a batch selects is what is trained only if the loss obeys it."""
+    if ignored := disobeyed(run, scan.loader):
+        return skipped(scan, f"has a loss that scores more than `{ignored[0].path}` selects")
+    consumer = scan.consumer
+    if any(selector.overlaps for selector in selectors(run, scan.loader)):
+        return outcome
+    if consumer.losses and consumer.takes_labels_as_given:
+        return outcome
+    return dataclasses.replace(outcome, statement=f"{outcome.statement}, going by the batch alone")
+
+
 def _doubting_masks(run: Run, scan: Scan, outcomes: Iterator[Outcome]) -> Iterator[Outcome]:
     """A loss mask that nobody named is a guess, and so is passing over a field that may be one."""
     streams = [stream for use in structures_of(run, scan.loader) for stream in use.structure.streams]
@@ -78,6 +91,8 @@ def _doubting_masks(run: Run, scan: Scan, outcomes: Iterator[Outcome]) -> Iterat
         elif isinstance(outcome, Verified) and unsure:
             remedy = f"give its role: `--field loss_mask={unsure}`, or `labels=` or `ignore=`"
             yield skipped(scan, f"has a field, `{unsure}`, that may decide what is trained", remedy)
+        elif isinstance(outcome, Verified) and scan.loader.phase == "train":
+            yield _as_far_as_the_loss_showed(run, scan, outcome)
         else:
             yield outcome
 

@@ -1,7 +1,9 @@
 from collections.abc import Iterator
+from typing import Any
 
 import polars as pl
 
+from ranktrace.format.tables import DECODER
 from ranktrace_analyzer.derived.tokens.consumers import Loss
 from ranktrace_analyzer.derived.tokens.scanned import KEY, Scan
 from ranktrace_analyzer.derived.tokens.strips import decoder
@@ -72,7 +74,32 @@ def _finding(run: Run, scan: Scan, twice: bool) -> Finding:
     return faulty.finding(message, *evidence, severity=severity, help=advice, kind="twice" if twice else "never")
 
 
+def _judge_decoder(run: Run, scan: Scan) -> Outcome:
+    """A decoder's inputs are its labels, one position late or not. That is one shift, or none."""
+    inputs, losses = scan.consumer.decoder_inputs, scan.consumer.losses
+    if len(inputs) != 1 or not losses:
+        return skipped(scan, "has labels that were not seen to reach both a decoder's embedding and `cross_entropy`")
+    shifts = {loss.batch: ("behind" in inputs) + loss.shifted for loss in reversed(losses)}
+    if 1 in shifts.values():
+        statement = (
+            f"the decoder predicts its next token in the {count_of(len(shifts), 'batch')} whose loss was watched"
+        )
+        basis: Any = "observed" if len(shifts) == scan.loader.batches else "sampled"
+        return Verified(statement, scan.loader.name, len(shifts), scan.loader.batches, basis)
+    faulty = FaultyRows(run, scan, scan.rows.filter(side=DECODER))
+    if 2 in shifts.values():
+        message = "labels are shifted twice, for the decoder's inputs and again in the loss: it skips a token"
+        advice = "the decoder's inputs are already shifted: compare its logits with the labels as they are"
+    else:
+        message = "the decoder is given the very labels that it is to predict: it learns to copy its input"
+        advice = "give the decoder a start token and the labels without their last, or leave its inputs to the model"
+    return faulty.finding(message, help=advice, kind="decoder")
+
+
 def _judge(run: Run, scan: Scan) -> Iterator[Outcome]:
+    if scan.labelling.convention == "seq2seq":
+        yield _judge_decoder(run, scan)
+        return
     if not scan.labelling.causal and scan.labelling.convention != "no labels":
         yield inapplicable(scan, "has labels that are not those of next-token prediction")
         return
@@ -98,12 +125,13 @@ def label_shift(run: Run) -> Iterator[Outcome]:
 
     The batch shows whether each label is its own token or the next one. The target that the loss was given shows
     whether they are shifted after that. There must be exactly one shift. The loss is watched on the first 8 batches of
-    a pass, and on every 128th.
+    a pass, and on every 128th. In an encoder-decoder, decoder inputs that lag behind the labels are the one shift.
 
     ## Usual causes
 
     - A collator written for nanoGPT or Megatron shifts labels, and a transformers model shifts them again.
     - A custom loss replaces the model's own and leaves out the shift.
+    - An encoder-decoder is given the loss function of a causal model.
     - `shift_labels` is filled with labels that are not shifted.
 
     ## How to fix it

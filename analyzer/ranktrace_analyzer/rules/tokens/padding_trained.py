@@ -3,6 +3,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from ranktrace_analyzer.derived.tokens.scanned import Scan
+from ranktrace_analyzer.derived.tokens.selectors import scores_padding
 from ranktrace_analyzer.derived.tokens.signs import Block, Found, Sign, at_rows, detector
 from ranktrace_analyzer.derived.tokens.vocabulary import STOP
 from ranktrace_analyzer.findings.outcomes import Finding, Outcome
@@ -38,8 +39,10 @@ def _trained_padding(block: Block) -> Found:
     yield at_rows(PADDING_TRAINED, rows, rows.labelled & is_trained)
 
 
-def _reaches_loss(scan: Scan) -> bool:
+def _reaches_loss(run: Run, scan: Scan) -> bool:
     """Whether labels on padding count, or may yet be masked in the step."""
+    if scores_padding(run, scan.loader):
+        return True
     if scan.labelling.only_mask:
         return bool(scan.consumer.token_losses)
     return scan.consumer.takes_labels_as_given
@@ -76,8 +79,8 @@ def _judge(run: Run, scan: Scan) -> Iterator[Outcome]:
     is_misfit = bool(faulty) and scan.labelling.convention == "unknown" and counts.padding_labels < counts.padding
     if scan.labelling.convention == "no labels" or is_misfit:
         yield without_labels(scan)
-    elif faulty and not as_stop and not _reaches_loss(scan):
-        yield skipped(scan, "has labels on padding, but the step may mask them: no mean loss was seen to use them")
+    elif faulty and not as_stop and not _reaches_loss(run, scan):
+        yield skipped(scan, "has labels on padding, but the step may mask them: no loss was seen to score them")
     elif faulty and not as_stop:
         yield _finding(scan, faulty)
     elif counts.known_padding:
@@ -113,6 +116,6 @@ def padding_trained(run: Run) -> Iterator[Outcome]:
     ## What it leaves alone
 
     Pad equal to EOS and masked by position; a loss that ignores the pad id; one pad that is trained as the stop
-    token. If the step may mask the labels itself, the rule is skipped.
+    token. If the step may mask the labels itself, and its loss was not seen to score padding, the rule is skipped.
     """
     return once_for_all_loaders(judge_scans(run, _judge, reads_labels=True))

@@ -1,0 +1,64 @@
+"""The loss of each micro-batch."""
+
+import polars as pl
+
+from ranktrace_analyzer.derived.loaders.epochs import Loader
+from ranktrace_analyzer.derived.loaders.steps import BATCH, PASS, updates
+from ranktrace_analyzer.findings.outcomes import NEEDS_VALUES, Inapplicable, Skipped
+from ranktrace_analyzer.reading.run import Run, derived
+
+IS_LOSS = pl.col("kind").str.ends_with("loss")
+
+
+def of_loader(table: pl.DataFrame, loader: Loader) -> pl.DataFrame:
+    """Its rows of a table, in their order, with `epoch`."""
+    members = [(rank, each.id, epoch.number) for epoch in loader.epochs for rank, each in epoch.passes.items()]
+    epochs = pl.DataFrame(members, dict.fromkeys((*PASS, "epoch"), pl.Int32), orient="row")
+    return table.join(epochs, PASS, maintain_order="left")
+
+
+@derived
+def _numbers(run: Run) -> pl.DataFrame:
+    """Each row of `losses` without its lists. `entry` is its number within its rank."""
+    parts = []
+    for rank, chunk in run.chunks("losses", "kind", "step", "pass_id", "batch", "value", "sums", "counts"):
+        parts.append(_without_lists(pl.DataFrame(chunk).with_columns(rank=pl.lit(rank, pl.Int32))))
+    table = pl.concat(parts) if parts else _without_lists(run.read("losses"))
+    return table.with_columns(entry=pl.int_range(pl.len()).over("rank"))
+
+
+def _without_lists(table: pl.DataFrame) -> pl.DataFrame:
+    total, has_pieces = pl.col("sums").list.sum().cast(pl.Float64), pl.col("sums").list.len() > 0
+    scored = pl.when(has_pieces).then(pl.col("counts").cast(pl.List(pl.Int64)).list.sum())
+    return table.select(*BATCH, "kind", "step", "value", scored=scored, level=pl.when(scored > 0).then(total / scored))
+
+
+@derived
+def numbers_of(run: Run, loader: Loader) -> pl.DataFrame:
+    """Its losses and gradient norms, by rank and step.
+
+    `level` is the mean loss of a position, which neither accumulation nor a library's scaling changes. Where the loss
+    was fused, `scored` is null and `level` is the `value`. `turn` counts the losses, or the norms, of one batch.
+    """
+    own = of_loader(_numbers(run), loader).drop_nulls("value").sort("rank", "step", "pass_id", "batch", "entry")
+    return own.with_columns(level=pl.coalesce("level", "value"), turn=pl.int_range(pl.len()).over(*BATCH, "kind"))
+
+
+def losses_of(run: Run, loader: Loader) -> pl.DataFrame:
+    return numbers_of(run, loader).filter(IS_LOSS)
+
+
+@derived
+def backward_passes(run: Run, loader: Loader) -> int:
+    return len(of_loader(updates(run, "backward"), loader))
+
+
+def without_losses(run: Run, loader: Loader) -> Skipped:
+    """Why a loader has no loss to judge."""
+    if not backward_passes(run, loader):
+        if not run.info.losses:
+            return Skipped("the trace is of a release that recorded no losses", loader.name, "record it again")
+        return Inapplicable(f"no backward pass followed a batch of the {loader.name} loader", loader.name)
+    if run.is_redacted and not run.has_losses:
+        return Skipped(NEEDS_VALUES, loader.name)
+    return Skipped(f"the backward passes of the {loader.name} loader began at no single number", loader.name)

@@ -1,0 +1,1 @@
+"""Rules about the loss: its values, the positions that it scores, and their weight."""

@@ -1,0 +1,51 @@
+"""A CUDA graph's replay runs no Python, so it is recorded as what the job did while the graph was captured."""
+
+from types import ModuleType
+from typing import Any
+
+from ranktrace.capture.calls import Capture, learning_place, record_call, record_step, record_update
+from ranktrace.capture.origins import first_origin
+from ranktrace.encode.losses import Loss
+from ranktrace.runtime import state
+from ranktrace.runtime.patching import Watch, watch
+from ranktrace.runtime.recording import Recording
+from ranktrace.runtime.writer import encoding
+from ranktrace.tensors import snapshot
+
+
+def install(torch: ModuleType) -> None:
+    watch(torch.cuda.CUDAGraph, "capture_begin", _capture_begins)
+    watch(torch.cuda.CUDAGraph, "capture_end", _capture_ends)
+    watch(torch.cuda.CUDAGraph, "replay", _replayed)
+
+
+def _capture_begins(recording: Recording, *args: Any, **kwargs: Any) -> Watch:
+    with encoding:  # the writer may be about to query an event
+        snapshot.capturing_graph = True
+    if (yield).error is not None:
+        snapshot.capturing_graph = False
+
+
+def _capture_ends(recording: Recording, graph: Any, /, *args: Any, **kwargs: Any) -> Watch:
+    yield
+    snapshot.capturing_graph = False
+    recording.objects.set(graph, recording.take_notes(Capture))
+
+
+def _replayed(recording: Recording, graph: Any, /, *args: Any, **kwargs: Any) -> Watch:
+    capture = recording.objects.get(graph)
+    if capture is None or state.thread.in_model or snapshot.is_tracing():
+        return
+    for call, buffers in capture.calls:
+        alive = (tensor for buffer in buffers if (tensor := buffer()) is not None)
+        record_call(recording, call, first_origin(recording, alive))
+    if (yield).error is not None or (batch := recording.learning) is None:
+        return
+    for value in capture.losses:
+        record_update(recording, "backward")
+        if value is not None:
+            loss = Loss("loss", recording.step, learning_place(recording), snapshot.take(value), rows=batch.rows)
+            loss.copies = batch.copies or {}
+            recording.put(loss, sum(each.size for each in loss.snapshots()))
+    for optimizer in capture.optimizers:
+        record_step(recording, optimizer)

@@ -1,0 +1,146 @@
+"""Watches backward passes, gradient norms and optimizer steps."""
+
+import sys
+import weakref
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from ranktrace.capture.attention import record_attention
+from ranktrace.capture.calls import Capture, batch_of_backward, learning_place, record_step, record_update
+from ranktrace.capture.contrast import record_contrast
+from ranktrace.capture.gradients import GradientWatch
+from ranktrace.capture.graph import is_in_backward
+from ranktrace.capture.terms import find_terms, watch_weights
+from ranktrace.encode.losses import Loss
+from ranktrace.encode.terms import UNREDUCED
+from ranktrace.runtime import guard, patching, state
+from ranktrace.runtime.patching import Watch, uncompiled, watch, without_compiler
+from ranktrace.runtime.recording import BatchRef, Recording
+from ranktrace.tensors import snapshot
+from ranktrace.tensors.snapshot import is_plain, is_tracing, take
+
+
+def install(torch: ModuleType) -> None:
+    watch(torch.autograd, "backward", _backward)
+    watch(getattr(torch.amp, "GradScaler", None) or torch.cuda.amp.GradScaler, "scale", _scaled)
+    for name in ("clip_grad_norm_", "get_total_norm"):
+        if hasattr(torch.nn.utils, name):
+            watch(torch.nn.utils, name, _norm_computed, torch.nn.utils.clip_grad)
+    optimizers = sys.modules["torch.optim.optimizer"]
+    optimizers.register_optimizer_step_pre_hook(_optimizer_steps)
+    optimizers.register_optimizer_step_post_hook(_optimizer_stepped)
+
+
+class _Scaling:
+    """The last loss that a `GradScaler` made, and its factor."""
+
+    loss: Callable[[], Any] = staticmethod(lambda: None)
+    factor: torch.Tensor | None = None
+
+
+def _scaled(recording: Recording, scaler: Any, /, *args: Any, **kwargs: Any) -> Watch:
+    loss, _ = yield
+    if isinstance(loss, torch.Tensor) and (factor := getattr(scaler, "_scale", None)) is not None:
+        scaling = recording.notes(_Scaling)
+        scaling.loss, scaling.factor = weakref.ref(loss), factor
+
+
+def _number_among(tensors: Any) -> torch.Tensor | None:
+    tensor = tensors[0] if type(tensors) in (list, tuple) and len(tensors) == 1 else tensors
+    return tensor if isinstance(tensor, torch.Tensor) and is_plain(tensor) and tensor.numel() == 1 else None
+
+
+def _autograd_is_compiled() -> bool:
+    """It would trace a hook into its graph."""
+    return bool(getattr(sys.modules.get("torch._dynamo.compiled_autograd"), "compiled_autograd_enabled", False))
+
+
+def _read_graph(recording: Recording, batch: BatchRef, root: Any, loss: Loss) -> list[Any]:
+    """Fills in the loss's terms, and returns the hooks that wait for their weights."""
+    hooks = []
+    for term, node, output in find_terms(root):
+        loss.terms.append(term)
+        if (loss.is_sampled or term.reduction == UNREDUCED) and not _autograd_is_compiled():
+            hooks.append(watch_weights(term, node, output))
+        if batch.gathered:
+            record_contrast(recording, batch, term, node)
+    if batch.is_probed:
+        record_attention(recording, batch, root)
+    return hooks
+
+
+def _loss_of(recording: Recording, batch: BatchRef, root: torch.Tensor, weighs: bool) -> tuple[Loss, list[Any]]:
+    """With the hooks that wait for the weights of its terms."""
+    loss = Loss("loss", recording.step, learning_place(recording), take(root.detach()), copies=batch.copies or {})
+    loss.rows, loss.matched, loss.is_sampled = batch.rows, batch.matched, weighs or bool(batch.is_probed)
+    if (scaling := recording.notes(_Scaling)).loss() is root:
+        loss.scale = take(scaling.factor)
+    if weighs:
+        loss.earlier = recording.notes(GradientWatch).sample()
+    return loss, [] if root.grad_fn is None else _read_graph(recording, batch, root.grad_fn, loss)
+
+
+def _backward(recording: Recording, tensors: Any = None, *args: Any, **kwargs: Any) -> Watch:
+    # A reentrant checkpoint runs a backward pass inside the job's, and a torch function mode makes the call again.
+    thread = state.thread
+    if is_in_backward() or thread.in_backward or thread.in_fetch or recording.is_worker:
+        return
+    gradients, loss, weighs = recording.notes(GradientWatch), None, False
+    hooks: list[Any] = []
+    with torch._C.DisableTorchFunctionSubclass():
+        root = _number_among(tensors)
+        if snapshot.capturing_graph:
+            recording.notes(Capture).losses.append(None if root is None else root.detach())
+        elif not is_tracing() and (batch := batch_of_backward(recording)) is not None:
+            record_update(recording, "backward")
+            weighs = gradients.begin_backward()
+            if root is not None:
+                loss, hooks = _loss_of(recording, batch, root, weighs)
+    thread.in_backward = True
+    yield
+    thread.in_backward = False
+    for hook in hooks:
+        hook.remove()
+    if loss is not None:
+        if weighs:
+            gradients.end_backward(loss.scale)
+        loss.size = sum(each.size for each in loss.snapshots())
+        recording.put(loss, loss.size)
+
+
+def _norm_computed(recording: Recording, *args: Any, **kwargs: Any) -> Watch:
+    if recording.learning is None or is_tracing():
+        return
+    recording.notes(GradientWatch).before_use(recording)
+    norm, _ = yield
+    if (norm := _number_among(norm)) is not None:
+        kind = "norm" if recording.notes(_Scaling).factor is None else "scaled-norm"
+        recording.put(Loss(kind, recording.step, learning_place(recording), take(norm.detach())))
+
+
+def _before_step(recording: Recording) -> None:
+    if not is_tracing():
+        recording.notes(GradientWatch).before_use(recording)
+
+
+def _after_step(recording: Recording, optimizer: int) -> None:
+    if snapshot.capturing_graph:
+        recording.notes(Capture).optimizers.append(optimizer)
+    else:
+        record_step(recording, optimizer)
+        recording.notes(GradientWatch).end_step()
+
+
+@uncompiled
+def _optimizer_steps(optimizer: Any, args: Any, kwargs: Any) -> None:
+    if not patching.is_compiling() and state.recording is not None:
+        without_compiler(guard.attempt, _before_step, state.recording)
+
+
+@uncompiled
+def _optimizer_stepped(optimizer: Any, args: Any, kwargs: Any) -> None:
+    if not patching.is_compiling() and state.recording is not None:
+        without_compiler(guard.attempt, _after_step, state.recording, id(optimizer))

@@ -40,7 +40,9 @@ class FusedHead(torch.autograd.Function):
 class Scorer(Counter):
     def forward(self, tokens, labels=None):
         logits = super().forward(tokens)
-        return logits if labels is None else {"log_probs": FusedHead.apply(logits[:, :-1], labels[:, 1:])}
+        if labels is None:
+            return logits
+        return {"log_probs": FusedHead.apply(logits[:, :-1], labels[:, 1:]).masked_fill(labels[:, 1:] < 0, 0)}
 
 
 def in_chunks(logits, targets, dimension):
@@ -91,10 +93,7 @@ def test_each_samples_loss_is_its_own(style, seed, tmp_path):
         for batch in DataLoader(rows, chance.randint(2, 5), shuffle=True):
             ids, labels = (batch[name].to("cpu", copy=True) for name in ("input_ids", "labels"))
             logits, targets = model(ids)[:, :-1], labels[:, 1:]
-            if style == "fused":
-                loss = -(model(ids, labels)["log_probs"] * (targets >= 0)).sum() / 7
-            else:
-                loss = STYLES[style](logits, targets)
+            loss = STYLES[style](logits, targets) if STYLES[style] else -model(ids, labels)["log_probs"].sum()
             (loss / 3).backward()
             sums = F.cross_entropy(logits.detach().transpose(1, 2), targets, reduction="none").sum(1)
             truth.update(zip(batch["index"].tolist(), zip(sums.tolist(), (targets >= 0).sum(1).tolist())))

@@ -203,7 +203,8 @@ class PublicEvents:
 
     def _scoring(self, event: Scoring) -> Keys:
         paths = self._role_paths | self._mask_paths
-        return {"overlaps": {paths[path]: own for path, own in event.overlaps.items() if path in paths}}
+        kinds = {"masks": event.masks, "labels": event.labels}
+        return {key: {paths[path]: own[path] for path in own if path in paths} for key, own in kinds.items()}
 
     def _tokenizer(self, event: Tokenizer) -> Keys:
         stops = {token for model in self._run.all(Model) for token in model.stop}

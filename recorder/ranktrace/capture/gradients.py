@@ -1,5 +1,6 @@
 """Looks at a few gradients on sampled steps, to see where accumulation begins and whether the job rescales them."""
 
+import heapq
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -13,7 +14,7 @@ from ranktrace.tensors.snapshot import Snapshot, is_plain, take
 
 FIRST_STEPS, LATER_INTERVAL = 8, 128
 MOST_BACKWARDS = 256  # of one step; a job whose optimizer is not torch's never seems to end its first
-SAMPLED_VALUES = 64
+SAMPLED_GRADIENTS, MOST_ELEMENTS = 4, 2**22  # several, because one may be zero, as half of a new LoRA's are
 
 
 class GradientWatch:
@@ -33,16 +34,18 @@ class GradientWatch:
         return (self._steps < FIRST_STEPS or self._steps % LATER_INTERVAL == 0) and self._backwards <= MOST_BACKWARDS
 
     def sample(self) -> Snapshot | None:
-        """Of the last parameter that has a gradient. It has no rows if none has, and is None if that is sharded."""
+        """The peaks of the smallest gradients: no rows if there are none, and None if they are sharded."""
         if (model := self._model()) is None:
             return None
         with torch._C.DisableTorchFunctionSubclass():
-            for parameter in reversed(list(torch.nn.Module.parameters(model))):
-                if parameter.is_leaf and (gradient := parameter.grad) is not None:
-                    if not is_plain(gradient) or not gradient.is_contiguous():
-                        return None
-                    return take(gradient.detach().view(-1)[:SAMPLED_VALUES])
-        return take(np.zeros(0))
+            parameters = (each for each in torch.nn.Module.parameters(model) if each.is_leaf)
+            gradients = [gradient for each in parameters if (gradient := each.grad) is not None]
+            smallest = heapq.nsmallest(SAMPLED_GRADIENTS, gradients, torch.Tensor.numel)
+            if not smallest:
+                return take(np.zeros(0))
+            fits = (each for each in smallest if is_plain(each) and 0 < each.numel() <= MOST_ELEMENTS)
+            near = [each.detach().float() for each in fits if each.device == smallest[0].device]
+            return take(torch.stack([each.abs().max() for each in near])) if near else None
 
     def end_backward(self, scale: Snapshot | None) -> None:
         self._left, self._scale = self.sample(), scale

@@ -44,6 +44,7 @@ def saved(node: Any, name: str) -> Any:
         tensor = getattr(node, f"_saved_{name}")
     except RuntimeError:  # it was freed or overwritten, which the job's own backward pass is about to report
         raise HiddenError from None
-    if tensor is not None and not is_plain(tensor):
+    # FSDP frees the memory under a weight between its uses.
+    if tensor is not None and not (is_plain(tensor) and tensor.untyped_storage().nbytes()):
         raise HiddenError
     return None if tensor is None else tensor.detach()

@@ -9,7 +9,7 @@ import torch
 from ranktrace.encode.probes import Comparison
 from ranktrace.format.events import Probe
 from ranktrace.runtime.recording import BatchRef, Recording
-from ranktrace.tensors.field_names import INTEGERS, names_tokens
+from ranktrace.tensors.field_names import INTEGERS, names_tokens, role_by_name
 from ranktrace.tensors.snapshot import Snapshot, take
 
 FIRST_BATCHES = 8
@@ -18,6 +18,7 @@ MOST_PER_BATCH, MOST_LOOKUPS = 8, 5
 MOST_KEPT, KEPT_BYTES = 256, 16 * 2**20
 KEPT_FLOAT_BYTES = 2**20  # of one field
 EARLY_WRITES, WRITE_SECONDS = 2, 0.5  # for each field
+_LOOKED_UP = (None, "labels", "shift_labels")  # the roles of the fields that may hold ids
 
 
 class _Kept(deque[tuple[BatchRef, int]]):
@@ -55,7 +56,7 @@ def write_if_beyond(recording: Recording, batch: BatchRef, limit: int, dimension
     for path, value in (batch.copies or {}).items():
         if len(value.shape) != dimensions or value.dtype not in INTEGERS or not value.size or not value.ready():
             continue
-        if recording.counts["early writes", path] < EARLY_WRITES:
+        if role_by_name(path) in _LOOKED_UP and recording.counts["early writes", path] < EARLY_WRITES:
             ids = value.array()
             if ids.max() >= limit or (names_tokens(path) and ids.min() < 0):
                 recording.counts["early writes", path] += 1

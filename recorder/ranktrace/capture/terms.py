@@ -13,7 +13,7 @@ import torch
 
 from ranktrace.capture.graph import HiddenError, kind_of, saved, walk
 from ranktrace.capture.origins import tensors_among
-from ranktrace.encode.terms import MEAN, UNREDUCED, Term
+from ranktrace.encode.terms import UNREDUCED, Term
 from ranktrace.runtime import guard, patching
 from ranktrace.runtime.recording import BatchRef
 from ranktrace.tensors.snapshot import is_plain, take
@@ -40,7 +40,7 @@ def _negative_log_likelihood(node: Any) -> Term | None:
     ignore = node._saved_ignore_index
     ignore -= 2**64 * (ignore >= 2**63)  # it comes back unsigned
     if targets.ndim == 3 and targets.shape[1] > 1:  # pixels
-        return _by_row(-picked.masked_fill((targets == ignore).unsqueeze(1), 0), MEAN)
+        return _by_row(-picked.masked_fill((targets == ignore).unsqueeze(1), 0), node._saved_reduction)
     term = Term(take(picked.reshape(-1)), node._saved_reduction, take(targets.reshape(-1)), ignore, sign=-1)
     term.has_class_weights = saved(node, "weight") is not None
     return term
@@ -118,7 +118,7 @@ def find_terms(root: Any) -> list[tuple[Term, Any, int]]:
     for node in walk(root, MOST_NODES, lambda node: _ends_search(kind_of(node))):
         term, output = None, 0
         if reader := _READERS.get(kind_of(node)):
-            with contextlib.suppress(HiddenError):
+            with contextlib.suppress(HiddenError), torch._C._DisableAutocast():
                 term = reader(node)
         if term is None and (mark := node.metadata.pop(_MARK, None)):
             term, output = mark

@@ -1,13 +1,14 @@
 """Turns a backward pass into its row of `losses`, and on a sampled one says which positions it scored."""
 
+import functools
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from ranktrace.encode.terms import Fields, Reading, Term, readings, selection_of
+from ranktrace.encode.terms import Fields, Reading, Term, as_labels, as_mask, readings
 from ranktrace.format.events import Gradients, Overlap, Scoring
 from ranktrace.runtime.writer import Output, event_row
 from ranktrace.tensors.field_names import role_by_name
@@ -67,10 +68,11 @@ def _overlap(reading: Reading, selected: np.ndarray) -> Overlap:
     return Overlap(best, len(outside[best]), np.unique(outside[best]).tolist())
 
 
-def _overlaps(reading: Reading, fields: Fields) -> dict[str, Overlap]:
-    alike = {path: own for path, own in fields.items() if own.shape == reading.shape and own.shape[1] > 1}
-    selections = {path: selection_of(own, reading.term.ignore) for path, own in alike.items()}
-    return {path: _overlap(reading, selected) for path, selected in selections.items() if selected is not None}
+def _overlaps(
+    reading: Reading, fields: Fields, select: Callable[[np.ndarray], np.ndarray | None]
+) -> dict[str, Overlap]:
+    alike = {path: select(own) for path, own in fields.items() if own.shape == reading.shape and own.shape[1] > 1}
+    return {path: _overlap(reading, selected) for path, selected in alike.items() if selected is not None}
 
 
 def _weight(reading: Reading, scale: float) -> float | None:
@@ -101,7 +103,7 @@ class Loss:
     rows: int = 0
     matched: bool = False
     is_sampled: bool = False
-    earlier: Snapshot | None = None  # some of the gradients before it; with no rows, there were none
+    earlier: Snapshot | None = None  # the peaks of some gradients before it; with no rows, there were none
     size: int = 0
     encoder = staticmethod(encode_losses)
 
@@ -125,8 +127,9 @@ class Loss:
             is_first = None if self.earlier is None else not self.earlier.array().any()
             for each in [each for each in found if each.term.targets is not None] or losses:
                 weight, is_sole = _weight(each, scale), _adds_up(each, total, ROUNDING)
-                scored = len(each.places), _overlaps(each, fields)
-                yield event_row(Scoring(*self.place, self.step, *scored, weight, is_sole, is_first))
+                labels = _overlaps(each, fields, functools.partial(as_labels, ignore=each.term.ignore))
+                masks, scored = _overlaps(each, fields, as_mask), len(each.places)
+                yield event_row(Scoring(*self.place, self.step, scored, masks, labels, weight, is_sole, is_first))
 
 
 def encode_gradients(jobs: list["GradientPair"]) -> Iterator[Output]:

@@ -43,12 +43,13 @@ class Reading(NamedTuple):
     term: Term
 
 
-def selection_of(field: np.ndarray, ignore: int | None) -> np.ndarray | None:
-    """The positions that a mask or labels select; None if the field cannot be either."""
-    low, high = field.min(), field.max()
-    if field.dtype.kind == "f" or (low >= 0 and high <= 1):
-        return field != 0 if low >= 0 else None
-    return (field >= 0) & (field != ignore) if ignore is not None else field >= 0
+def as_mask(field: np.ndarray) -> np.ndarray | None:
+    """The positions that a field selects if it is a mask; None if it cannot be one."""
+    return field != 0 if field.min() >= 0 and (field.dtype.kind == "f" or field.max() <= 1) else None
+
+
+def as_labels(field: np.ndarray, ignore: int | None) -> np.ndarray | None:
+    return (field >= 0) & (field != (-1 if ignore is None else ignore)) if field.dtype.kind in "iu" else None
 
 
 def _layouts(shape: tuple[int, int], size: int) -> Iterator[np.ndarray]:
@@ -70,13 +71,11 @@ def _layouts(shape: tuple[int, int], size: int) -> Iterator[np.ndarray]:
 def _selections(shape: tuple[int, int], size: int, fields: Fields, ignore: int | None) -> Iterator[np.ndarray]:
     """The same for a loss that is given only the positions that some field selects."""
     whole = np.arange(shape[0] * shape[1]).reshape(shape)
-    for field in fields.values():
-        if field.shape == shape and (selected := selection_of(field, ignore)) is not None:
-            for places, chosen in (
-                (whole, selected),
-                (whole[:, 1:], selected[:, 1:]),
-                (whole[:, 1:], selected[:, :-1]),
-            ):
+    alike = [field for field in fields.values() if field.shape == shape]
+    for selected in (each for field in alike for each in (as_labels(field, ignore), as_mask(field))):
+        if selected is not None:
+            later = whole[:, 1:]
+            for places, chosen in ((whole, selected), (later, selected[:, 1:]), (later, selected[:, :-1])):
                 if np.count_nonzero(chosen) == size:
                     yield places[chosen]
 
@@ -103,6 +102,8 @@ def _is_scored(term: Term) -> np.ndarray:
         is_scored = term.targets.array() != term.ignore
     if term.reduction == UNREDUCED:
         is_scored &= False if term.weights is None else term.weights.array() != 0
+    if term.shape is not None:  # the model may have put 0 in the place of what it ignores
+        is_scored &= term.values.array() != 0
     return is_scored
 
 

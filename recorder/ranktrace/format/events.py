@@ -203,7 +203,8 @@ class Scoring(Event):
     batch: Public[int]
     step: Public[int]
     scored: OfLoss[Count]
-    overlaps: Reduced[dict[str, Overlap]]  # for each field that could select positions
+    masks: Reduced[dict[str, Overlap]]  # for each field that could be a mask, and so select where it is not 0
+    labels: Reduced[dict[str, Overlap]]  # for each that could be labels, and select where it is not ignored
     weight: OfLoss[float | None]  # of all scored positions together, if each has the same
     is_sole: OfLoss[bool]  # the loss has no other term
     is_first: OfLoss[bool | None]  # the gradients were empty before it

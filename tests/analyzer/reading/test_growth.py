@@ -50,7 +50,7 @@ def test_new_columns_tables_events_and_keys_change_nothing_and_stay_out_of_a_bun
     for folder in ranks(trace):
         for table in ("samples", "sequences", "batches"):
             rewrite(folder, table, with_more_columns)
-        rewrite(folder, "losses", lambda table: table, source="samples")
+        rewrite(folder, "wonders", lambda table: table, source="samples")
         edit_events(
             folder, "pass", lambda event: event | {"note": "canary", "roots": [event["roots"][0] | {"path": "canary"}]}
         )
@@ -64,7 +64,7 @@ def test_new_columns_tables_events_and_keys_change_nothing_and_stay_out_of_a_bun
     text = "".join(
         str(pa.ipc.open_file(data).read_all().to_pydict()) for name, data in held.items() if ".arrow" in name
     )
-    assert "sample" in text and not any(word in text + "".join(held) for word in ("canary", "73519", "losses"))
+    assert "sample" in text and not any(word in text + "".join(held) for word in ("canary", "73519", "wonders"))
 
 
 def test_an_optional_column_that_a_file_lacks_is_null(trace):

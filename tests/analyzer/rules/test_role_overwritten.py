@@ -40,9 +40,9 @@ def test_any_role_to_any_other_between_epochs(before, after, tmp_path):
     assert f"{before} became {after}" in found.evidence[0].caption
 
 
-@pytest.mark.parametrize("at", [21, 22, 45, 80])
+@pytest.mark.parametrize("at", [21, 22, 44])
 def test_a_late_turn(at, tmp_path):
-    trace = record(tmp_path, edited_after_reading(at, "system", exchanges=40))
+    trace = record(tmp_path, edited_after_reading(at, "system", exchanges=22))
     assert faults(trace)["role-overwritten"].samples == list(EDITED)
 
 

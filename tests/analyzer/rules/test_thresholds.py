@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace as Stub
 from unittest import mock
@@ -10,6 +11,7 @@ import numpy as np
 import polars as pl
 import pytest
 import torch
+import torch.nn.functional as F
 
 import ranktrace_analyzer
 from ranktrace_analyzer.derived.ranks import endings
@@ -24,7 +26,7 @@ from ranktrace_analyzer.derived.tokens.vocabulary import Vocabulary
 from ranktrace_analyzer.rules.samples import train_eval_leak
 from ranktrace_analyzer.rules.tokens import masked_labels, sample_mutated, token_out_of_range
 from tests.jobs.tokens import builders as b
-from tests.support import written
+from tests.support import counting, written
 from tests.support.recorded import faults, reason, record
 
 SIDES = {}
@@ -37,7 +39,7 @@ SIZES = {
 
 def sides(name, holds, fails):
     def register(judge):
-        SIDES[f"{name}-{judge.__name__}-{holds}"] = (judge, holds, fails)
+        SIDES[f"{name}-{judge.__name__}-{str(holds)[-24:]}"] = (judge, holds, fails)
         return judge
 
     return register
@@ -205,7 +207,7 @@ def copies_of_one_sample_are_found(counts, folder):
 @sides("MOST_STEPS_A_BATCH", 8, 9)
 def steps_on_one_batch_were_seen(steps, folder):
     def job():
-        copies = (x.clone() for x in b.loader(torch.rand(16, 2)) for _ in range(steps))
+        copies = (x * 2 for x in b.loader(torch.rand(16, 2)) for _ in range(steps))
         b.fit(torch.nn.Linear(2, 1), copies, lambda model, x: model(x).mean())
 
     return not record(folder, job).check().doubts
@@ -290,6 +292,72 @@ def a_stream_starts_over(repeats, folder):
         {"content": [*range(100), *[0] * 200], "at": [*range(100), *[at] * count, *[500] * (200 - count)]}
     )
     return spread._starts_over(frame, "content")
+
+
+# Losses
+
+
+FLAT = [1.0] * 20
+
+
+def noted(folder, levels):
+    """Of a regression in which each batch has exactly these losses: one for all its samples, or one for each."""
+    targets = torch.tensor([level if type(level) is list else [level] * 4 for level in levels]).sqrt().view(-1, 1)
+    model = torch.nn.Linear(1, 1, bias=False)
+    job = partial(b.fit, model, b.loader(targets, shuffle=False), lambda own, y: F.mse_loss(own(y) * 0, y))
+    return next(iter(record(folder, job).check(select="loss-spike").findings), None)
+
+
+@sides("NEAREST", [*FLAT[:8], 9.0], [*FLAT[:7], 9.0])
+@sides("LEAST_RATIO", [*FLAT, 1.26], [*FLAT, 1.24])
+@sides("TIMES_NOISE", [*[0.9, 1.1] * 10, 1.85], [*[0.9, 1.1] * 10, 1.75])
+@sides("LEAST_SHARE", [*FLAT[:8], *[0.001] * 40, 0.06], [*FLAT[:8], *[0.001] * 40, 0.04])
+@sides("NOISE_QUANTILE", [*FLAT, *[1.2, 1.0] * 3, *FLAT, 1.5], [*FLAT, *[1.2, 1.0] * 4, *FLAT, 1.5])
+@sides("NEIGHBOURS", [*[1.2, 1.0] * 10, *[1.0] * 26, 1.5], [*[1.2, 1.0] * 10, *[1.0] * 25, 1.5])
+def is_a_spike(levels, folder):
+    return noted(folder, levels)
+
+
+@sides("MOST_OF_A_JUMP", [9.0, 1.8, 1.8, 1.8], [9.0, 1.9, 1.9, 1.9])
+@sides("TIMES_HIGH", [21.0, 1.9, 1.9, 1.9], [21.0, 2.1, 2.1, 2.1])
+@sides("NEARLY_THE_JUMP", [121.0, 3.0, 3.0, 3.0], [101.0, 3.0, 3.0, 3.0])
+def one_sample_made_a_spike(losses, folder):
+    return noted(folder, [*FLAT, losses]).samples == [80]
+
+
+@sides("UPSET_STEPS", (10, 44.0), (11, 44.0))
+@sides("FAR_LARGER", (5, 44.0), (5, 40.0))
+def a_spike_follows_from_an_earlier_one(earlier, folder):
+    distance, level = earlier
+    return "upset" in noted(folder, [*FLAT, level, *FLAT[: distance - 1], 5.0]).notes[0]
+
+
+@sides("ROUNDING", 4.07, 4.1)
+def a_weight_is_the_accumulation_count(factor, folder):
+    def loss_of(model, batch):
+        return factor * counting.next_token_loss(model, batch)
+
+    job = partial(counting.fit, counting.Counter(), b.loader(counting.counting(32)), loss_of, accumulate=4)
+    return "loss-scale" in faults(record(folder, job))
+
+
+@sides("UNEQUAL", 5, 6)
+def tokens_of_short_micro_batches_weigh_notably_more(targets, folder):
+    rows = counting.counting(32)
+    for row in (row for number, row in enumerate(rows) if number % 8 < 4):
+        row["labels"][:-targets] = b.IGNORE
+    loader = b.loader(rows, shuffle=False)
+    job = partial(counting.fit, counting.Counter(), loader, counting.next_token_loss, accumulate=2)
+    return record(folder, job).check(select="loss-scale").findings
+
+
+@sides("MOST_TAIL", 24, 25)
+def a_shuffled_tail_is_a_note(size, folder):
+    order = torch.randperm(size, generator=torch.Generator().manual_seed(0)).tolist()
+    sampler = type("Dealer", (), {"__iter__": lambda _: iter([order[:10], order[10:20]])})()
+    loader = torch.utils.data.DataLoader(torch.rand(size, 2), batch_sampler=sampler)
+    job = partial(b.fit, torch.nn.Linear(2, 1), loader, lambda model, x: model(x).mean())
+    return [each.severity for each in record(folder, job).check(select="dropped-samples").findings] == ["note"]
 
 
 # Ranks and results

@@ -66,7 +66,8 @@ def introspects(*modules):
         (repr(original), name)
         for wrapper, original in replaced
         for name, how in LOOKS.items()
-        if look(how, wrapper) != look(how, original)
+        # A method of Tensor that is written in C binds to tensors alone, and its stand-in as any function does.
+        if look(how, wrapper) != look(how, original) and (name, type(original)) != ("binds", types.MethodDescriptorType)
     ]
     differences += [(repr(wrapper), "copy") for wrapper, _ in replaced if copy.deepcopy(wrapper) is not wrapper]
     named = (torch.load, DataLoader.__init__, np.save, sys.exit, nn.functional.cross_entropy)

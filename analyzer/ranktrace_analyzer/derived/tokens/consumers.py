@@ -71,11 +71,11 @@ class Consumer:
             return all(loss.reduced for loss in self.losses)
         return (self.causal or self.encoder_decoder) and self.given_labels and not self.edited_labels
 
-    def overlaps(self, path: str | None) -> dict[tuple[int, int, int], Overlap]:
+    def overlaps(self, path: str | None, is_mask: bool = True) -> dict[tuple[int, int, int], Overlap]:
         """By rank, pass and batch: how the loss lay against a field. Of several terms, the one that fits best."""
         found: dict[tuple[int, int, int], Overlap] = {}
         for scoring in self.scorings:
-            if (own := scoring.overlaps.get(path or "")) is not None:
+            if (own := (scoring.masks if is_mask else scoring.labels).get(path or "")) is not None:
                 batch = (scoring.rank, scoring.pass_id, scoring.batch)
                 found[batch] = min(own, found.get(batch, own), key=lambda each: (each.outside, abs(each.offset)))
         return found

@@ -30,8 +30,10 @@ def _streams(run: Run, loader: Loader) -> list[TokenFields]:
 def selectors(run: Run, loader: Loader) -> list[Selector]:
     found, consumer = {}, consumer_of(run, loader)
     for stream in _streams(run, loader):
-        for path in filter(None, (stream.loss_mask, stream.shift_labels or stream.labels)):
-            found[path] = Selector(path, stream.inferred_mask and path == stream.loss_mask, consumer.overlaps(path))
+        if mask := stream.loss_mask:
+            found[mask] = Selector(mask, stream.inferred_mask, consumer.overlaps(mask))
+        if labels := stream.shift_labels or stream.labels:
+            found[labels] = Selector(labels, False, consumer.overlaps(labels, is_mask=False))
     return list(found.values())
 
 

@@ -124,6 +124,11 @@ def _judge(run: Run, loader: Loader) -> Iterator[Outcome]:
             f"each step's loss weighs {fault[0]}", "warning", ranks, name, where=where, notes=notes, help=fault[1]
         )
         return
+    count = max(step.micro_batches for step in steps)
+    if not all(_is_near(step.weight, 1) for step in steps if step.micro_batches == count):
+        yield Inapplicable(f"the {name} loader's loss is a sum, or has a weight of its own", name)
+        return
+    yield Verified(f"the weights of a step's loss add up to 1, in {watched}", name, len(numbers), total, "sampled")
     ratio = statistics.median(max(own) / min(own) for step in steps for own in [step.token_weights or [1.0]])
     if ratio >= UNEQUAL:
         yield Finding(
@@ -134,11 +139,6 @@ def _judge(run: Run, loader: Loader) -> Iterator[Outcome]:
             where=where,
             help="to weigh all tokens alike, sum each loss and divide by the token count of the whole step",
         )
-    count = max(step.micro_batches for step in steps)
-    if all(_is_near(step.weight, 1) for step in steps if step.micro_batches == count):
-        yield Verified(f"the loss is a mean over the whole step, in {watched}", name, len(numbers), total, "sampled")
-    else:
-        yield Inapplicable(f"the {name} loader's loss is a sum, or has a weight of its own", name)
 
 
 @rule

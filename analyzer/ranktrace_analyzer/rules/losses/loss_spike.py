@@ -16,7 +16,7 @@ from ranktrace_analyzer.rules.rule import rule, tells_of_values
 MOST_OF_A_JUMP = 0.75  # the samples that make this much of it made it, if they are at most half of their step's
 # After a bad step every loss is up, and by chance a few much more. So the other samples must be as low as ever.
 TIMES_HIGH = 2  # of the usual level and its noise, for the median of the others
-NEARLY_ALL = 0.95  # of a jump; if a few make that much, the others do not matter
+NEARLY_THE_JUMP = 0.95  # if a few make that much of it, the others do not matter
 UPSET_STEPS, FAR_LARGER = 10, 10  # an optimizer's momentum carries a bad gradient on for about so many steps
 _EXPLAINED_STEPS, _TOLD_STEPS = 20, 4
 
@@ -32,7 +32,7 @@ def _makers(step: pl.DataFrame, samples: pl.DataFrame) -> tuple[pl.DataFrame, st
     others = samples.join(makers, ["rank", "entry", "slot"], "anti").filter(pl.col("count") > 0)
     high = pl.col("usual").abs() + pl.col("noise")
     are_calm = others.select((pl.col("sum") / pl.col("count") - TIMES_HIGH * high).median() <= 0).item()
-    stand_out = are_calm or makers["excess"].sum() >= NEARLY_ALL * jump
+    stand_out = are_calm or makers["excess"].sum() >= NEARLY_THE_JUMP * jump
     if not len(makers) or 2 * len(makers) > len(samples) or not stand_out:
         return makers.clear(), f"the step's {len(samples):,} samples share that, which points away from the data"
     return makers, f"that is {name_deliveries(makers)}, of {len(samples):,} in the step"

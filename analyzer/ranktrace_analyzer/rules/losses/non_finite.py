@@ -12,6 +12,7 @@ from ranktrace_analyzer.rules.losses.naming import doubts_about, name_deliveries
 from ranktrace_analyzer.rules.rule import rule
 
 _IS_BAD = ~pl.col("value").is_finite()
+_CAUSES: tuple[str, ...] = ("contrastive-targets",)
 _NO_TARGETS = ("masked-labels", "empty-pack", "answer-truncated", "mask-misaligned")
 _LOOK_AT_MODEL = "if the samples are sound, look at the learning rate, the precision, and any log, root or division"
 
@@ -76,6 +77,7 @@ def _finding(run: Run, loader: Loader, faults: pl.DataFrame) -> Finding:
         notes.append("later losses are finite, so the weights survived it")
     what = "the gradient norm" if witness["kind"] == "norm" else "the loss"
     value = "NaN" if first["value"].is_nan()[0] else "infinite"
+    causes = _CAUSES if witness["scored"] else (*_CAUSES, *_NO_TARGETS)
     return Finding(
         f"{what} is first {value} in step {witness['step']}, on {name_ranks(first['rank'])}: {says}",
         severity,
@@ -85,7 +87,7 @@ def _finding(run: Run, loader: Loader, faults: pl.DataFrame) -> Finding:
         where=place_of_batch(run, witness),
         notes=notes,
         help=advice,
-        follows=("contrastive-targets", *(_NO_TARGETS if not witness["scored"] else ())),
+        follows=causes,
     )
 
 

@@ -40,7 +40,7 @@ bench: .venv/installed-dev
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(PIP) torch==2.13.0
+	$(PIP) torch==2.16.0
 	$(PIP) -e .
 	touch $@
 

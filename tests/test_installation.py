@@ -120,7 +120,7 @@ def test_the_wheel_alone_runs_every_command_on_a_fine_tune_that_was_recorded_els
     assert "rank 0" in laptop.output("ranktrace show run --step 1 --rank 0")
     assert "may QUOTE" in laptop.output("ranktrace report run --text -o quoting.html")
     assert "It is redacted" in laptop.output("ranktrace report run -o redacted.html")
-    laptop.output("ranktrace bundle run -o bug.zip && ranktrace bundle run --text all -o text.zip")
+    laptop.output("ranktrace bundle run -o bug.zip && ranktrace bundle run --text all --losses -o text.zip")
     assert laptop.output("ranktrace show text.zip --sample 0") == text
     assert "error[role-unknown]" in laptop.output("ranktrace check bug.zip", 1)
     assert "equal" in laptop.output("ranktrace diff run bug.zip")
@@ -128,24 +128,27 @@ def test_the_wheel_alone_runs_every_command_on_a_fine_tune_that_was_recorded_els
     assert laptop.output("ranktrace record -o other -- python -c 'print(1)'") == "1\n"
 
 
-@pytest.mark.skipif(sys.version_info >= (3, 13), reason="numpy 1 has no wheel")
-def test_the_recorder_alone_records_beside_numpy_1_or_says_what_mends_it(tmp_path):
+def test_the_recorder_alone_records_or_says_what_mends_it(tmp_path):
     cluster = Environment(tmp_path)
     alone = build_wheel(FOLDER.parent / "recorder", tmp_path / "wheel")
-    cluster.output(f"pip install --quiet --no-compile 'numpy<2' {alone}")
+    cluster.output(f"pip install --quiet --no-compile {alone}")
     assert cluster.libraries() == {"ranktrace-recorder", *NEEDED_LIBRARIES}
     assert "only `ranktrace record`" in cluster.run("ranktrace check run").stderr
 
-    # torch comes from the tests' own environment, after the new one's libraries.
-    (tmp_path / "job.py").write_text(
-        f"import sys; sys.path.append({str(Path(torch.__file__).parent.parent)!r})\n{TRAINS}"
-    )
     command = "ranktrace record -o run -- python job.py"
+    # pyarrow 26 and later refuse to load beside numpy 1, which this Python is too new to have.
+    (tmp_path / "old").mkdir()
+    (tmp_path / "old" / "numpy.py").write_text("__version__ = '1.26.4'")
+    assert cluster.run(f"PYTHONPATH=old {command}").stderr.endswith("pip install --upgrade 'pyarrow<26'\n")
+
+    cluster.output("pip uninstall --quiet --yes xxhash")
     done = cluster.run(command)
-    if cluster.run("python -c 'import pyarrow'").returncode:
-        assert (done.returncode, done.stdout) == (2, "") and "The job was not started" in done.stderr
-        assert not (tmp_path / "run").exists()
-        cluster.output(done.stderr.partition("run: ")[2])
-        done = cluster.run(command)
-    assert done.stdout.startswith("numpy 1."), done.stderr
+    assert (done.returncode, done.stdout) == (2, "") and "The job was not started" in done.stderr
+    assert not (tmp_path / "run").exists()
+    cluster.output(done.stderr.partition("run: ")[2])
+
+    # torch comes from the tests' own environment, after the new one's libraries.
+    site = Path(torch.__file__).parent.parent
+    (tmp_path / "job.py").write_text(f"import sys; sys.path.append({str(site)!r})\n{TRAINS}")
+    cluster.output(command)
     assert "all 8 samples" in ranktrace("check", tmp_path / "run").output

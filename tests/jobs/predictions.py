@@ -5,6 +5,8 @@ import torch
 import torch.distributed as dist
 from common import FEATURES, RANKS, Points, classifier, folder, gather, main, scenario, sharded
 from results import interleave, local_logits, save
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.utils.data import DataLoader, Subset
 
 import ranktrace
@@ -39,6 +41,26 @@ def right_decisions(rank):
     scores = interleave(gather(local_scores(size=61)))[:61]
     save(rank, scores.sigmoid())
     save(rank, (scores > 0).long())
+
+
+def split_head(rank, is_restored):
+    """All ranks predict the same rows, last first, and the output is summed over them as the job first uses it."""
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Linear(FEATURES, 6), torch.nn.Linear(6, 5)).eval()
+    plan = {"0": ColwiseParallel(), "1": RowwiseParallel()}
+    parallelize_module(model, init_device_mesh("cpu", (RANKS,), mesh_dim_names=("tp",)), plan)
+    scores = outputs_of(model, DataLoader(Points(range(32)), 4, sampler=range(31, -1, -1)))
+    save(rank, scores.flip(0) if is_restored else scores)
+
+
+@scenario
+def split_head_unsorted(rank):
+    split_head(rank, is_restored=False)
+
+
+@scenario
+def split_head_restored(rank):
+    split_head(rank, is_restored=True)
 
 
 @scenario

@@ -4,12 +4,12 @@ import shlex
 from pathlib import Path
 
 import pytest
+import tomllib
 
 from ranktrace_analyzer import Trace
 from tests.support.disguises import all_at_once, as_on_a_gpu
 from tests.support.forking import record_forked
 from tests.support.truth import assert_bundle_agrees, assert_not_deceived, assert_truth
-from traces.cases import tomllib
 
 FOLDER = Path(__file__).parent
 CASES = tomllib.loads((FOLDER / "cases.toml").read_text())["case"]

@@ -14,7 +14,9 @@ from ranktrace_analyzer import RanktraceError, Trace
 
 JOBS = Path(__file__).parent / "jobs"
 RANKTRACE = [sys.executable, "-c", "from ranktrace_analyzer.cli import main; main()"]
-RUN_JOB = [sys.executable, str(JOBS / "run.py")]
+# A cluster's Python may be older than the analyzer's. It needs torch and the recorder's libraries.
+JOB_PYTHON = os.environ.get("JOB_PYTHON", sys.executable)
+RUN_JOB = [JOB_PYTHON, str(JOBS / "run.py")]
 PATIENCE_SECONDS = 120
 
 
@@ -112,7 +114,7 @@ class Command(Job):
 
 class Server:
     def __init__(self, *modules, environment=None):
-        command = [sys.executable, JOBS / "server.py", *modules]
+        command = [JOB_PYTHON, JOBS / "server.py", *modules]
         self._process = subprocess.Popen(
             command, stdin=subprocess.PIPE, text=True, env=os.environ | (environment or {})
         )

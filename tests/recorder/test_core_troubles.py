@@ -81,6 +81,11 @@ def test_a_hook_that_cannot_be_installed_is_never_a_pass(lab, name):
     assert "hooks could not be installed" in assert_nothing_is_assumed(lab.trace())
 
 
+def test_a_bad_batch_is_written_before_the_model_runs(lab):
+    lab.fork("troubled:dies_at_a_bad_token").finish(134)
+    assert [each.samples for each in lab.trace().check(select="token-out-of-range").faults] == [[81]]
+
+
 def test_values_on_a_stuck_device_hold_nothing_else_back(lab):
     assert not lab.fork("troubled:stuck_device").finish().warnings
     assert len(lab.batches()) == 99

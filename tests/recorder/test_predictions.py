@@ -31,3 +31,15 @@ def test_a_decision_shares_a_view_with_its_scores_in_their_order_only(width, dec
     scores = torch.from_numpy(np.random.default_rng(0).normal(size=(50, width)).astype(np.float32))
     assert views("output", scores) & views("result", decide(scores))
     assert not views("output", scores) & views("result", decide(scores.flip(0)))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(
+    "decide",
+    [lambda x: x.softmax(1), lambda x: x.softmax(1).argmax(1), lambda x: x.sigmoid() > 0.5, lambda x: x.sigmoid()],
+    ids=["softmax", "its argmax", "threshold", "sigmoid"],
+)
+def test_a_decision_from_16_bit_probabilities_has_ties_that_the_scores_have_not(decide, dtype):
+    scores = torch.from_numpy(np.random.default_rng(0).normal(size=(2000, 10)) / 20).to(dtype)
+    assert views("output", scores) & views("result", decide(scores))
+    assert not views("output", scores.float()) & views("result", decide(scores))

@@ -102,10 +102,10 @@ class Job:
             self._values(rank, "result-index", number, "ids", np.asarray(ids, np.uint64))
         return self
 
-    def call(self, rank, op="all_gather", shape=(4, 2), left="exit", slots=None, received=None):
+    def call(self, rank, op="all_gather", shape=(4, 2), left="exit", slots=None, received=None, queued=False):
         """One rank's part in a collective. Rank r sends `logits([r])`."""
         number, self.time = self._number("collective", rank), self.time + 0.001
-        sent = (json.dumps(shape), "float32", slots and json.dumps(slots), False, -1, 1, -1, -1)
+        sent = (json.dumps(shape), "float32", slots and json.dumps(slots), False, -1, 1, -1, -1, queued)
         rows = [(number, self.time, state, op, 0, "job.py:3", *sent) for state in ("enter", left) if state]
         self.tables[rank]["collectives"].append(build_from_rows("collectives", rows))
         if op == "all_gather":

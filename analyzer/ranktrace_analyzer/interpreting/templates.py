@@ -1,7 +1,6 @@
 """Learns how a chat template marks roles, from what lies between the turns of made-up conversations."""
 
 import itertools
-import os
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -55,7 +54,7 @@ def _gaps(renderings: dict[str, str], conversation: str, split: Callable[[str], 
 
 
 def _shared(*sequences: list[str]) -> list[str]:
-    return list(os.path.commonprefix(sequences))
+    return [pieces[0] for pieces in itertools.takewhile(lambda pieces: len(set(pieces)) == 1, zip(*sequences))]
 
 
 def _after(pieces: list[str], start: list[str]) -> list[str]:

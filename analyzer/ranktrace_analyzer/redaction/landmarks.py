@@ -81,7 +81,8 @@ def _spaces(rows: Rows, special: np.ndarray) -> Iterator[Kept]:
     kind = marks.tokens[end - 1].astype(np.int64) << 8 | role
     for own in (kind == each for each in np.unique(kind)):
         yield from _usual_spaces(rows, end[own], is_edge, _LONGEST_GAP)
-        yield from _usual_spaces(rows, start[own][~is_edge[start[own]]] - 1, is_edge, 1)
+        starts = start[own]
+        yield from _usual_spaces(rows, starts[~is_edge[starts]] - 1, is_edge, 1)
 
     # A mask that begins after a reply's own white space shows that already.
     words = marks.skip(end, rows.offsets[marks.row_of(start) + 1], SPECIAL | SPACE)

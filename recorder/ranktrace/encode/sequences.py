@@ -192,7 +192,8 @@ def encode_sequences(deliveries: list[Batch], stream: TokenFields, keep_tokens: 
     if stream.cu_seqlens is not None:
         starts, columns["overflow"] = pieces.cu_starts()
         if real is not None:
-            starts = (np.cumsum(real) - 1)[starts[real[starts]]]
+            starts = starts[real[starts]]
+            starts = (np.cumsum(real) - 1)[starts]
         columns["cu_starts"] = _by_piece(starts, offsets)
     return columns
 

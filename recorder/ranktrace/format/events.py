@@ -110,7 +110,7 @@ class LoaderMade(Event):
 
     loader: Public[int]
     site: Public[str]
-    dataset: Public[int]  # equal for the loaders of one dataset object
+    dataset: Public[int]  # equal for the loaders of one dataset, and for those of lists of one length
 
 
 @dataclass

@@ -16,10 +16,13 @@ from ranktrace.tensors import snapshot
 def install(torch: ModuleType) -> None:
     watch(torch.cuda.CUDAGraph, "capture_begin", _capture_begins)
     watch(torch.cuda.CUDAGraph, "capture_end", _capture_ends)
+    if hasattr(torch.cuda.CUDAGraph, "capture_end_pre"):  # a capture that fails may reach only this half of its end
+        watch(torch.cuda.CUDAGraph, "capture_end_pre", _capture_ends)
     watch(torch.cuda.CUDAGraph, "replay", _replayed)
 
 
-def _capture_begins(recording: Recording, *args: Any, **kwargs: Any) -> Watch:
+def _capture_begins(recording: Recording, graph: Any, /, *args: Any, **kwargs: Any) -> Watch:
+    recording.objects.forget(graph)
     with encoding:  # the writer may be about to query an event
         snapshot.capturing_graph = True
     if (yield).error is not None:
@@ -29,7 +32,8 @@ def _capture_begins(recording: Recording, *args: Any, **kwargs: Any) -> Watch:
 def _capture_ends(recording: Recording, graph: Any, /, *args: Any, **kwargs: Any) -> Watch:
     yield
     snapshot.capturing_graph = False
-    recording.objects.set(graph, recording.take_notes(Capture))
+    if (capture := recording.take_notes(Capture)) is not None:
+        recording.objects.set(graph, capture)
 
 
 def _replayed(recording: Recording, graph: Any, /, *args: Any, **kwargs: Any) -> Watch:

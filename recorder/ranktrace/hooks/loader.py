@@ -18,7 +18,7 @@ from ranktrace.runtime.recording import Recording
 from ranktrace.runtime.side_table import SideTable
 from ranktrace.runtime.sites import user_site
 
-MOST_ANNOUNCED = 1024  # datasets; a job may make one for every step
+MOST_ANNOUNCED = 1024  # loaders; a job may make one for every step
 
 _loaders: SideTable[LoaderFacts] = SideTable()
 _sites: SideTable[str] = SideTable()  # by sampler or stream, so that a loader that a library rebuilds keeps its line
@@ -37,8 +37,18 @@ class LoaderWrapper(Protocol):
         """Whether the wrapper will deliver this batch itself, or skip it."""
 
 
-class _Datasets(dict[int, int]):
-    """By the id of a dataset: the first loader that was made over it."""
+class _Datasets:
+    """The first loader that was made over each dataset."""
+
+    def __init__(self) -> None:
+        self._by_object: SideTable[int] = SideTable()
+        self._by_length: dict[int, int] = {}  # a list cannot be watched, so those of one length count as one
+
+    def first_loader(self, dataset: Any, loader: int) -> int:
+        if type(dataset) in (list, tuple, dict, range):
+            return self._by_length.setdefault(len(dataset), loader)
+        known = self._by_object.get(dataset)
+        return self._by_object.set(dataset, loader) if known is None else known
 
 
 class _Iteration:
@@ -85,8 +95,8 @@ def _loader_made(recording: Recording, loader: Any, *args: Any, **kwargs: Any) -
         if type(loader.batch_sampler).__module__.startswith("torch."):
             _sites.set(loader.batch_sampler, site)
         number = facts_of(loader, site).number
-        if len(datasets := recording.notes(_Datasets)) < MOST_ANNOUNCED and not is_stream(loader.dataset):
-            dataset = datasets.setdefault(id(loader.dataset), number)
+        if not is_stream(loader.dataset) and recording.number("loader") < MOST_ANNOUNCED:
+            dataset = recording.notes(_Datasets).first_loader(loader.dataset, number)
             recording.event_when_open(LoaderMade(number, site, dataset))
         tokenizer_facts.record(recording)  # here, it does not delay the first step
 

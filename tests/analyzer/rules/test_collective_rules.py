@@ -78,3 +78,17 @@ def test_calls_that_went_unseen_in_a_run_that_ended_well_are_no_finding(tmp_path
     report = Job(tmp_path, 2).call(0, shape=[9]).gather().check()
     assert not report.findings
     assert status(report, "collective-mismatch") == status(report, "gather-corrupt") == "skipped"
+
+
+def test_calls_that_return_at_once_and_then_hang(tmp_path):
+    job = Job(tmp_path, 2).call(0, queued=True).call(1, "all_reduce", queued=True)
+    for rank in range(2):
+        job.event(rank, "stall", seconds=32, frames=FRAMES)
+    (finding,) = job.check(unended=(0, 1)).findings
+    assert (finding.severity, finding.ranks) == ("error", [1]) and "waiting in all_reduce" in finding.message
+
+
+@pytest.mark.parametrize("queued", [False, True])
+def test_only_a_call_that_really_ended_has_misread_bytes(tmp_path, queued):
+    (finding,) = Job(tmp_path, 2).call(0, queued=queued).call(1, shape=(3, 2), queued=queued).check().findings
+    assert any("misread" in note for note in finding.notes) != queued

@@ -306,6 +306,24 @@ def test_gradients_that_the_job_divides_afterwards_are_not_judged(tmp_path):
     assert reason(trace, "loss-scale").endswith("its gradients are rescaled")
 
 
+# A model input that was computed from its batch.
+
+
+@pytest.mark.parametrize("skipped, status", [(6, "skipped"), (0, "failed")])
+def test_a_checkpoint_may_be_one_batch_off_where_no_model_took_a_batch(skipped, status, tmp_path):
+    def one_ahead(batches):
+        return (batch for batch, _ in itertools.pairwise(itertools.chain(batches, [None])))
+
+    def job():
+        model, loader = nn.Linear(4, 1), DataLoader(regression(64), 4)
+        fit(model, itertools.islice(one_ahead(loader), 6), lambda own, batch: own(batch["x"] / 2).mean())
+        torch.save({"step": 6}, tmp_path / "last.pt")
+        torch.load(tmp_path / "last.pt")
+        fit(model, one_ahead(itertools.islice(loader, skipped, None)), lambda own, batch: own(batch["x"] / 2).mean())
+
+    assert reason(record(tmp_path, job), "resume-replay").startswith(status)
+
+
 # Evaluation with no backward pass.
 
 

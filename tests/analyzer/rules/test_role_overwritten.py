@@ -33,7 +33,7 @@ def edited_after_reading(at, role, exchanges=2):
     return lambda: b.fit_chat("chatml", b.Samples(records, prepare), epochs=2)
 
 
-@pytest.mark.parametrize(("before", "after"), itertools.permutations(ROLES, 2))
+@pytest.mark.parametrize(("before", "after"), list(itertools.permutations(ROLES, 2)))
 def test_any_role_to_any_other_between_epochs(before, after, tmp_path):
     found = faults(record(tmp_path, edited_after_reading(ROLES.index(before), after)))["role-overwritten"]
     assert found.samples == list(EDITED)
@@ -46,7 +46,7 @@ def test_a_late_turn(at, tmp_path):
     assert faults(trace)["role-overwritten"].samples == list(EDITED)
 
 
-@pytest.mark.parametrize(("before", "after"), itertools.permutations(ROLES, 2))
+@pytest.mark.parametrize(("before", "after"), list(itertools.permutations(ROLES, 2)))
 def test_any_role_to_any_other_between_the_record_and_its_tokens(before, after, tmp_path):
     def prepare(i):
         messages, rendered = conversation(i, 2), conversation(i, 2)

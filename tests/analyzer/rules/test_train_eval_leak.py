@@ -52,7 +52,7 @@ def job(training, evaluation, first_evaluated):
     return run
 
 
-@pytest.mark.parametrize(("training", "evaluation"), itertools.product(STYLES, repeat=2))
+@pytest.mark.parametrize(("training", "evaluation"), list(itertools.product(STYLES, repeat=2)))
 def test_a_leak_under_any_two_collators(training, evaluation, tmp_path):
     found = faults(record(tmp_path, job(training, evaluation, 19)))["train-eval-leak"]
     assert found.samples == [0, 1, 2, 3, 4]

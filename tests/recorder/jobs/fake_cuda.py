@@ -16,6 +16,9 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
+from ranktrace.hooks import cuda_graphs
+from ranktrace.runtime import state
+
 LAG = 0.05
 COPY_BYTES_A_SECOND = 20e9
 WAITS = {"item", "tolist", "__bool__", "__int__", "__float__", "__index__", "nonzero", "unique", "equal", "__repr__"}
@@ -167,19 +170,23 @@ class Device(TorchFunctionMode):
         return _mark(result, by_recorder) if from_device else result
 
 
-def _install_graphs():
-    def capture(is_on):
+class Graph:
+    def capture_begin(self):
         global capturing
-        capturing = is_on
+        capturing = True
 
-    base = torch._C._CUDAGraph
-    base.__new__, base.__init__ = lambda kind, *_, **__: object.__new__(kind), lambda *_, **__: None
-    base.capture_begin, base.capture_end = lambda *_, **__: capture(True), lambda _: capture(False)
-    base.replay = lambda _: None
+    def capture_end(self):
+        global capturing
+        capturing = False
+
+    def replay(self):
+        pass
 
 
 def install():
-    _install_graphs()
+    torch.cuda.CUDAGraph = Graph
+    if state.recording is not None:  # it has hooked the real class
+        cuda_graphs.install(torch)
     base = torch._C.TensorBase
 
     def lies():  # torch's own code must go on taking its CPU paths

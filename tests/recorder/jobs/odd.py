@@ -151,9 +151,11 @@ def transforms():
     for x, y in DataLoader(Numbered(4), 4):
         with torch.no_grad():
             say(batch=numbers(x), vmap=torch.vmap(model)(x, y).tolist())
-            traced, scripted = torch.jit.trace(model, (x, y)), torch.jit.script(model)
-            say(trace=traced(x, y).tolist(), graph=[node.kind() for node in traced.inlined_graph.nodes()])
-            say(script=scripted(x, y).tolist(), fx=torch.fx.symbolic_trace(model).code)
+            if hasattr(torch.jit, "trace"):  # the newest torch has no TorchScript
+                traced, scripted = torch.jit.trace(model, (x, y)), torch.jit.script(model)
+                say(trace=traced(x, y).tolist(), graph=[node.kind() for node in traced.inlined_graph.nodes()])
+                say(script=scripted(x, y).tolist())
+            say(fx=torch.fx.symbolic_trace(model).code)
             say(export=[str(node.target) for node in torch.export.export(model, (x, y)).graph.nodes])
             say(meta=list(WithLoss().to("meta")(x.to("meta"), y.to("meta")).shape))
         say(grad=torch.func.grad(lambda x, y=y: model(x, y).sum())(x).tolist())

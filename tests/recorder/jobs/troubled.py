@@ -201,3 +201,15 @@ def forks_while_writing():
                 list(DataLoader(Numbered(8), 4))
                 os._exit(0)
             say(child=os.waitpid(child, 0)[1])
+
+
+def dies_at_a_bad_token():
+    """As under NCCL: the lookup does not raise, and the process is gone before the next flush."""
+    rows = torch.randint(50, (96, 12))
+    rows[81, 5] = 50
+    model = torch.nn.Embedding(50, 8)
+    for batch in DataLoader([{"input_ids": ids} for ids in rows], 4):
+        try:
+            model(batch["input_ids"]).sum().backward()
+        except IndexError:
+            os._exit(134)

@@ -22,7 +22,8 @@ def _merged(run: Run, rows: Evaluated, pattern: Pattern) -> list[np.ndarray]:
     if len(rows) > rows.distinct:
         if len(leaders := one_rank_a_replica(run, rows.epoch)) < len(rows.shares):
             found.append(found[0][np.isin(rows.rank[found[0]], leaders)])
-        found.append(found[0][~rows.is_padding[found[0]]])
+        is_padding = rows.is_padding[found[0]]
+        found.append(found[0][~is_padding])
     return found
 
 

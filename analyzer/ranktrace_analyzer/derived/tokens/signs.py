@@ -55,7 +55,8 @@ class Block:
     def trained_replies(self) -> np.ndarray:
         """Which turns they are."""
         replies = self.turns.replies
-        return replies[(self.turns.trained[replies] > 0) & self.rows.labelled[self.turns.row[replies]]]
+        is_trained = (self.turns.trained[replies] > 0) & self.rows.labelled[self.turns.row[replies]]
+        return replies[is_trained]
 
     @cached_property
     def trained_texts(self) -> np.ndarray:

@@ -52,7 +52,8 @@ def _trained_prompts(block: Block) -> Found:
     if not block.has_replies:
         return
     taught = np.flatnonzero(((role == USER) | (role == TOOL)) & (turns.trained > 0))
-    taught = taught[rows.labelled[turns.row[taught]]]
+    has_labels = rows.labelled[turns.row]
+    taught = taught[has_labels[taught]]
     if not len(taught):
         return
     # A masked header tells a masked turn from an image's placeholders at the start of a trained one.

@@ -34,7 +34,7 @@ def _repeats(block: Block) -> Found:
     if vocabulary.eos != vocabulary.terminator and vocabulary.has_special_headers:
         is_one &= count_between(marks.where_id(vocabulary.eos), *between) == 0
     calls = count_between(marks.where_id(vocabulary.call), turns.body[again - 1], turns.limit[again]) > 0
-    calls |= np.append(role, 0)[again + 1] == TOOL
+    calls |= np.pad(role, (0, 1))[again + 1] == TOOL
     for sign, chosen in ((USER_REPEATS, role[again] == USER), (REPLY_REPEATS, (role[again] == ASSISTANT) & ~calls)):
         yield Marks(sign, turns.header[again[is_one & chosen]], turns.name_end[again[is_one & chosen]])
 

@@ -36,7 +36,8 @@ class _Cause(NamedTuple):
 def _missed_replies(block: Block) -> Found:
     turns = block.turns
     if block.untrained_segments.any():
-        missed = turns.replies[block.untrained_segments[turns.segment[turns.replies]]]
+        segments = turns.segment[turns.replies]
+        missed = turns.replies[block.untrained_segments[segments]]
         missed = missed[turns.end[missed] > turns.body[missed]]
         yield Marks(REPLY_MISSED, turns.body[missed], turns.end[missed])
 

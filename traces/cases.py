@@ -1,10 +1,9 @@
 """The runs of each example case: its broken job, the fixed twin, and any variants that case.toml lists."""
 
 import sys
+import tomllib
 from dataclasses import dataclass, field
 from pathlib import Path
-
-import tomllib
 
 FOLDER = Path(__file__).parent
 

@@ -92,7 +92,7 @@ class Trace:
         """The last attempt that delivered batches, or else the last."""
         return next((run for run in reversed(self.attempts) if run.all(PassBegan)), self.attempts[-1])
 
-    def redacted(self, losses: bool = False) -> "Trace":
+    def redacted(self, losses: bool = False) -> Trace:
         """This trace as a default bundle shows it: its findings quote no sample, id, message, source line or path.
 
         With `losses`, as a bundle that was made with `--losses` shows it.

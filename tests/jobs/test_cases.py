@@ -1,10 +1,10 @@
 """Runs every job in cases.toml on real ranks, and checks its trace and its bundle against the truth."""
 
 import shlex
+import tomllib
 from pathlib import Path
 
 import pytest
-import tomllib
 
 from ranktrace_analyzer import Trace
 from tests.support.disguises import all_at_once, as_on_a_gpu

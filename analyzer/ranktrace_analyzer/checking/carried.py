@@ -45,7 +45,7 @@ def _result(fields: dict[str, Any]) -> RuleResult:
 def _reading() -> Iterator[None]:
     try:
         yield
-    except (KeyError, TypeError, ValueError, OverflowError, AttributeError):
+    except KeyError, TypeError, ValueError, OverflowError, AttributeError:
         raise RanktraceError(f"{MANIFEST} is damaged: the findings that it carries cannot be read") from None
 
 

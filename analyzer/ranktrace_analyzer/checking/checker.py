@@ -51,7 +51,7 @@ def _run_rule(rule: Rule, run: Run, result: RuleResult) -> list[Outcome]:
     outcomes: list[Outcome] = []
     try:
         outcomes.extend(outcomes_of(rule, run))
-    except (RanktraceError, KeyboardInterrupt, SystemExit):
+    except RanktraceError, KeyboardInterrupt, SystemExit:
         raise
     except BaseException as error:  # a panic in polars is not an Exception
         result.broke = True

@@ -26,7 +26,7 @@ _STRUCTURE = (
 _NEVER = "exception messages, source code, the chat template, paths, arguments, the environment, or host and user names"
 
 
-def _disclosure(bundle: "Bundle") -> dict[str, str]:
+def _disclosure(bundle: Bundle) -> dict[str, str]:
     whose = {"findings": f"the {count_of(bundle.text_samples, 'sample')} in findings", "all": "EVERY sample"}
     lines = {"It discloses": _STRUCTURE}
     if bundle.text == "none" or (bundle.text == "findings" and not bundle.text_samples):
@@ -62,7 +62,7 @@ def _disclosure(bundle: "Bundle") -> dict[str, str]:
 def bundle(
     trace: Path,
     output: Path,
-    text: "Text",
+    text: Text,
     max_size: float,
     losses: bool,
     force: bool,

@@ -34,7 +34,7 @@ class Feed:
             return self.ids
         return self.ids & 2**PART_SHIFT - 1
 
-    def keeping(self, chosen: np.ndarray) -> "Feed":
+    def keeping(self, chosen: np.ndarray) -> Feed:
         """Only these deliveries."""
         if chosen.all():
             return self
@@ -42,7 +42,7 @@ class Feed:
         kept = {name: array[chosen] for name, array in arrays.items() if array is not None}
         return dataclasses.replace(self, **kept, prints={name: own[chosen] for name, own in self.prints.items()})
 
-    def within(self, condition: pl.Expr) -> "Feed":
+    def within(self, condition: pl.Expr) -> Feed:
         """Only the batches that meet a condition."""
         chosen = self.batches.select(condition).to_series().to_numpy()
         if chosen.all():

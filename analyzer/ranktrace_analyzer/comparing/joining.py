@@ -43,7 +43,7 @@ class Join:
     samples: np.ndarray  # by key: the root index, or -1
 
     @classmethod
-    def of(cls, ids: list[np.ndarray], samples: list[np.ndarray | None]) -> "Join":
+    def of(cls, ids: list[np.ndarray], samples: list[np.ndarray | None]) -> Join:
         a, b, size = dense(*ids)
         named = np.full(size, -1, np.int64)
         for keys, own in ((b, samples[1]), (a, samples[0])):

@@ -42,7 +42,7 @@ class Difference:
     side: str = ""  # the run that holds more, for a difference that has a direction
     notes: list[str] = field(default_factory=list)
 
-    def about(self, samples: np.ndarray) -> "Difference":
+    def about(self, samples: np.ndarray) -> Difference:
         """Names distinct samples. A negative one has no index, and is only counted."""
         self.samples, self.count = np.sort(samples[samples >= 0])[:MOST_SAMPLES].tolist(), len(samples)
         return self

@@ -4,10 +4,10 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from ranktrace.format.events import Frame, Misuse, Raised, Structure
+from ranktrace.format.events import Event, Frame, Misuse, Raised, Structure
 from ranktrace_analyzer.derived.loaders.batch_keys import paths_of
 from ranktrace_analyzer.derived.loaders.structures import structure_at
-from ranktrace_analyzer.reading.events import Kind, changed
+from ranktrace_analyzer.reading.events import changed
 from ranktrace_analyzer.reading.processes import Process, ProcessView
 from ranktrace_analyzer.reading.run import Run
 
@@ -71,7 +71,7 @@ class WithFailuresRead(ProcessView):
         found = None if self._rank is None else structure_at(self._run, self._rank, *raised.place)
         return found[0] if found else None
 
-    def all(self, kind: type[Kind]) -> list[Kind]:
+    def all[Kind: Event](self, kind: type[Kind]) -> list[Kind]:
         if kind is not Raised:
             return self.inner.all(kind)
         if self._failures is None:

@@ -10,7 +10,7 @@ import polars as pl
 import pyarrow as pa
 
 from ranktrace.format.arrow import BARE, Lists, build, offsets_of
-from ranktrace.format.events import Structure, TokenFields
+from ranktrace.format.events import Event, Structure, TokenFields
 from ranktrace.format.tables import CHOSEN, LONGEST_ROW, PLAIN, REJECTED, SPARE_NUMBERS
 from ranktrace_analyzer.derived.loaders.epochs import Loader, epoch_of_pass
 from ranktrace_analyzer.derived.tokens.columns import lists_of
@@ -18,7 +18,7 @@ from ranktrace_analyzer.derived.tokens.consumers import consumer_of
 from ranktrace_analyzer.derived.tokens.conventions import UNKNOWN_LABELLING, labellings
 from ranktrace_analyzer.derived.tokens.landmarks import spread
 from ranktrace_analyzer.errors import RanktraceError
-from ranktrace_analyzer.reading.events import Kind, changed
+from ranktrace_analyzer.reading.events import changed
 from ranktrace_analyzer.reading.processes import Process, ProcessView, RowFilter
 from ranktrace_analyzer.reading.run import Run
 
@@ -102,7 +102,7 @@ class WithChosenFields(ProcessView):
         schema = {"structure": pl.Int32, "side": pl.Int8, "chosen": pl.Int64, "count": pl.Int64}
         self._choices = batches.join(pl.DataFrame(choices, schema, orient="row"), "structure").unique(_PLACE)
 
-    def all(self, kind: type[Kind]) -> list[Kind]:
+    def all[Kind: Event](self, kind: type[Kind]) -> list[Kind]:
         return self._structures if kind is Structure else self.inner.all(kind)
 
     def chunks(self, table: str, columns: Sequence[str], where: RowFilter | None = None) -> Iterator[pa.Table]:

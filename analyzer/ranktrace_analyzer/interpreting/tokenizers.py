@@ -8,7 +8,7 @@ from ranktrace.format.tables import ENDING_NAME
 from ranktrace_analyzer.derived.tokens.vocabulary import load_tokenizer
 from ranktrace_analyzer.errors import RanktraceError
 from ranktrace_analyzer.interpreting.markers import Codec, partial_codec, whole_codec, with_markers
-from ranktrace_analyzer.reading.events import Kind, WrongKeyError, changed, read_event
+from ranktrace_analyzer.reading.events import WrongKeyError, changed, read_event
 from ranktrace_analyzer.reading.processes import Process, ProcessView
 from ranktrace_analyzer.reading.run import Run, derived
 
@@ -22,7 +22,7 @@ def describe_tokenizer(files: dict[str, Any], roles: Mapping[str, str]) -> list[
             Template, {"id": 0, "renderings": files["renderings"], "added": files["special"], "pieces": {}}
         )
         file = read_event(TokenizerFile, {"id": 0, "json": files["json"]})
-    except (KeyError, WrongKeyError):
+    except KeyError, WrongKeyError:
         raise RanktraceError("the tokenizer that was recorded with --tokenizer is damaged") from None
     if (tokenizer := load_tokenizer(file.json)) is None:
         raise RanktraceError("the `tokenizers` library cannot load the tokenizer that --tokenizer names")
@@ -85,7 +85,7 @@ class WithMarkers(ProcessView):
         self._learner = learner
         self._tokenizers: list[Any] | None = None
 
-    def all(self, kind: type[Kind]) -> list[Kind]:
+    def all[Kind: Event](self, kind: type[Kind]) -> list[Kind]:
         if kind is not Tokenizer:
             return self.inner.all(kind)
         if self._tokenizers is None:
@@ -102,5 +102,5 @@ class WithTokenizer(ProcessView):
         self._events |= {type(event): [changed(event, time=inner.info.started)] for event in events}
         self._events[PassBegan] = [changed(began, tokenizer=0) for began in inner.all(PassBegan)]
 
-    def all(self, kind: type[Kind]) -> list[Kind]:
+    def all[Kind: Event](self, kind: type[Kind]) -> list[Kind]:
         return self._events[kind] if kind in self._events else self.inner.all(kind)

@@ -4,12 +4,11 @@ import dataclasses
 import functools
 from collections.abc import Callable
 from types import NoneType, UnionType
-from typing import Annotated, Any, TypeVar, Union, get_args, get_origin
+from typing import Annotated, Any, Union, get_args, get_origin
 
 from ranktrace.format.events import Event, ProcessInfo, Raised
 from ranktrace_analyzer.reading.keys import keys_of
 
-Kind = TypeVar("Kind", bound=Event)
 Reader = Callable[[Any], Any]
 
 _ANY_INTEGER = range(-(2**63), 2**64)
@@ -72,12 +71,12 @@ def _built(declaration: Any, keys: dict[str, Any]) -> Any:
         try:
             if is_required or name in keys:
                 values[name] = read(keys[name])
-        except (KeyError, ValueError, WrongKeyError):
+        except KeyError, ValueError, WrongKeyError:
             raise WrongKeyError(name) from None
     return declaration(**values)
 
 
-def read_event(declaration: type[Kind], keys: dict[str, Any]) -> Kind:
+def read_event[Kind: Event](declaration: type[Kind], keys: dict[str, Any]) -> Kind:
     """Keys that a later release added are passed over."""
     event = _built(declaration, keys)
     if isinstance(event, ProcessInfo) and (event.rank or 0) >= event.world:
@@ -87,7 +86,7 @@ def read_event(declaration: type[Kind], keys: dict[str, Any]) -> Kind:
     return event
 
 
-def changed(event: Kind, **keys: Any) -> Kind:
+def changed[Kind: Event](event: Kind, **keys: Any) -> Kind:
     """A copy with other values for some keys."""
     copy = object.__new__(type(event))
     vars(copy).update(vars(event), **keys)

@@ -14,7 +14,7 @@ from ranktrace.format.tables import FORMAT_VERSION
 from ranktrace_analyzer.errors import RanktraceError
 from ranktrace_analyzer.reading import limits
 from ranktrace_analyzer.reading.arrow_stream import read_chunks
-from ranktrace_analyzer.reading.events import Kind, WrongKeyError, changed, read_event
+from ranktrace_analyzer.reading.events import WrongKeyError, changed, read_event
 from ranktrace_analyzer.reading.migrations import check_format, migrate
 from ranktrace_analyzer.reading.sources import Source
 
@@ -26,7 +26,7 @@ def parse_json(text: str | bytes | None, where: str) -> dict[str, Any]:
         raise RanktraceError(f"{where} is damaged: it holds more than {limits.LARGEST_JSON // limits.MIB} MiB of JSON")
     try:
         value = json.loads(text or "")
-    except (ValueError, RecursionError):
+    except ValueError, RecursionError:
         value = None
     if not isinstance(value, dict):
         raise RanktraceError(f"{where} is damaged: it holds JSON that is broken or nested too deeply")
@@ -46,7 +46,7 @@ class Process:
     def ended(self) -> bool:
         return End in self.kinds
 
-    def all(self, kind: type[Kind]) -> list[Kind]:
+    def all[Kind: Event](self, kind: type[Kind]) -> list[Kind]:
         raise NotImplementedError
 
     def chunks(self, table: str, columns: Sequence[str], where: RowFilter | None = None) -> Iterator[pa.Table]:
@@ -65,7 +65,7 @@ class ProcessView(Process):
         self.inner, self.info, self.kinds = inner, inner.info, inner.kinds
         self.cut, self.table_sizes, self.last_time = inner.cut, inner.table_sizes, inner.last_time
 
-    def all(self, kind: type[Kind]) -> list[Kind]:
+    def all[Kind: Event](self, kind: type[Kind]) -> list[Kind]:
         return self.inner.all(kind)
 
     def chunks(self, table: str, columns: Sequence[str], where: RowFilter | None = None) -> Iterator[pa.Table]:
@@ -86,7 +86,7 @@ class StoredProcess(Process):
             joined = next((each for each in identities if each.in_group), identities[-1])
             self.info = changed(identities[-1], run=joined.run, master=joined.master)
 
-    def all(self, kind: type[Kind]) -> list[Kind]:
+    def all[Kind: Event](self, kind: type[Kind]) -> list[Kind]:
         if kind not in self._parsed:
             self._parsed[kind] = [self._parse(kind, *entry) for entry in self._texts.get(KINDS[kind], ())]
         return self._parsed[kind]
@@ -103,7 +103,7 @@ class StoredProcess(Process):
                 elif (chosen := where(chunk)).any():
                     yield chunk.filter(pl.Series(chosen).to_arrow()).select(list(columns))
 
-    def _parse(self, kind: type[Kind], time: float, text: str) -> Kind:
+    def _parse[Kind: Event](self, kind: type[Kind], time: float, text: str) -> Kind:
         path = self._path("events")
         try:
             event = read_event(kind, parse_json(text, path))

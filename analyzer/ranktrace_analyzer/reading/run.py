@@ -4,28 +4,26 @@ import functools
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import polars as pl
 import pyarrow as pa
 
 from ranktrace.format.arrow import BARE
-from ranktrace.format.events import EVENTS, Gap
+from ranktrace.format.events import EVENTS, Event, Gap
 from ranktrace_analyzer.findings.outcomes import Outcome
 from ranktrace_analyzer.findings.wording import name_ranks
 from ranktrace_analyzer.reading.arrow_stream import empty_table
 from ranktrace_analyzer.reading.attempts import Attempt
-from ranktrace_analyzer.reading.events import Kind, changed
+from ranktrace_analyzer.reading.events import changed
 from ranktrace_analyzer.reading.processes import Process
-
-Derived = TypeVar("Derived")
 
 _READ_AHEAD_BYTES = 8 * 2**20
 _LARGE_TABLE_ROWS = 2**20
 
 
-def _read_ahead(pieces: Iterator[Derived]) -> Iterator[Derived]:
+def _read_ahead[Derived](pieces: Iterator[Derived]) -> Iterator[Derived]:
     """Decompresses the next piece on another core while this one is worked on."""
     with ThreadPoolExecutor(1) as reader:
         coming = reader.submit(next, pieces, None)
@@ -66,7 +64,7 @@ class Run:
         self.as_bundle: Run | None = None  # set where the outcomes are to be shared
         self._cache: dict[Any, Any] = {}
 
-    def all(self, kind: type[Kind]) -> list[Kind]:
+    def all[Kind: Event](self, kind: type[Kind]) -> list[Kind]:
         """Every rank's events of one kind, each with its `rank` and `time`."""
         if kind not in self._cache:
             processes = self.processes.items()
@@ -78,7 +76,7 @@ class Run:
         events = self.all(EVENTS[kind]) if kind in EVENTS else []
         return [json.loads(json.dumps(event, default=vars)) for event in events]
 
-    def with_processes(self, ranks: dict[int, Process]) -> "Run":
+    def with_processes(self, ranks: dict[int, Process]) -> Run:
         return Run(Attempt(self.world, ranks, self.helpers), self.statuses, self.stated_layout)
 
     def chunks(self, table: str, *columns: str) -> Iterator[tuple[int, pa.Table]]:
@@ -115,7 +113,7 @@ class Run:
     def has_losses(self) -> bool:
         return any(process.table_sizes.get("losses") for process in self.processes.values())
 
-    def shares_digests(self, other: "Run") -> bool:
+    def shares_digests(self, other: Run) -> bool:
         """Whether equal samples have equal digests in both."""
         is_alike = (self.digest_key, self.info.contents) == (other.digest_key, other.info.contents)
         return self.has_values and other.has_values and is_alike
@@ -157,7 +155,7 @@ class Run:
         return found + self.gaps
 
 
-def derived(function: Callable[..., Derived]) -> Callable[..., Derived]:
+def derived[Derived](function: Callable[..., Derived]) -> Callable[..., Derived]:
     """Compute `function(run, *arguments)` once for each run."""
 
     @functools.wraps(function)

@@ -9,10 +9,9 @@ import polars as pl
 import pyarrow as pa
 
 from ranktrace.format.arrow import BARE
-from ranktrace.format.events import EVENTS, ProcessInfo, TokenizerFile
+from ranktrace.format.events import EVENTS, Event, ProcessInfo, TokenizerFile
 from ranktrace.format.tables import TABLES, Privacy, Table
 from ranktrace_analyzer.reading.attempts import Attempt
-from ranktrace_analyzer.reading.events import Kind
 from ranktrace_analyzer.reading.keys import keys_of
 from ranktrace_analyzer.reading.processes import Process, ProcessView, RowFilter
 from ranktrace_analyzer.reading.run import Run
@@ -66,7 +65,7 @@ class _Unquoted(ProcessView):
         if rank is None:
             self.table_sizes = {}
 
-    def all(self, kind: type[Kind]) -> list[Kind]:
+    def all[Kind: Event](self, kind: type[Kind]) -> list[Kind]:
         return self._events.get(kind, [])
 
     def chunks(self, table: str, columns: Sequence[str], where: RowFilter | None = None) -> Iterator[pa.Table]:
@@ -151,7 +150,7 @@ class _WithoutLosses(ProcessView):
         self.kinds = [kind for kind in inner.kinds if kind not in _LOSS_EVENTS]
         self.table_sizes = {table: size for table, size in inner.table_sizes.items() if table not in _LOSS_TABLES}
 
-    def all(self, kind: type[Kind]) -> list[Kind]:
+    def all[Kind: Event](self, kind: type[Kind]) -> list[Kind]:
         return [] if kind in _LOSS_EVENTS else self.inner.all(kind)
 
     def chunks(self, table: str, columns: Sequence[str], where: RowFilter | None = None) -> Iterator[pa.Table]:

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable, Iterable, Sequence
-from typing import TypeVar
 
 import click
 
@@ -11,9 +10,6 @@ from ranktrace_analyzer.findings.outcomes import Finding
 from ranktrace_analyzer.findings.report import Checked
 from ranktrace_analyzer.findings.wording import count_of, printable
 from ranktrace_analyzer.rendering.text import render_finding, skipped_by_reason, summary_line
-
-Block = TypeVar("Block", bound=str)
-Entry = TypeVar("Entry")
 
 # GitHub takes 65,536 characters. Each part has its own room, so that many findings cannot push out the doubts.
 _ROOM_FOR_WITNESSES, _ROOM_FOR_LIST, _LONGEST_LINE = 28_000, 8_000, 600
@@ -53,7 +49,7 @@ def _in_full(finding: Finding, attempts: int) -> str:
     return _headline(finding) + (f"\n\n{fence}text\n{body}\n{fence}" if body else "")
 
 
-def fitting(blocks: Iterable[Block], room: int) -> list[Block]:
+def fitting[Block: str](blocks: Iterable[Block], room: int) -> list[Block]:
     """The first blocks that fit in so many bytes. Those after them are never made."""
     found = []
     for block in blocks:
@@ -63,7 +59,7 @@ def fitting(blocks: Iterable[Block], room: int) -> list[Block]:
     return found
 
 
-def _bullets(entries: Sequence[Entry], render: Callable[[Entry], str]) -> str:
+def _bullets[Entry](entries: Sequence[Entry], render: Callable[[Entry], str]) -> str:
     shown = fitting(map(render, entries), _ROOM_FOR_LIST)
     more = [f"and {len(entries) - len(shown):,} more"] if len(shown) < len(entries) else []
     return "\n".join(f"- {entry}" for entry in [*shown, *more])

@@ -219,7 +219,7 @@ def pretrained(name: str):
         tokenizer = AutoTokenizer.from_pretrained(name, local_files_only=True, **options)
         if len(tokenizer) > 1000:  # with only a model's config cached, an empty vocabulary comes back
             return tokenizer
-    except (OSError, ValueError):
+    except OSError, ValueError:
         pass
     return AutoTokenizer.from_pretrained(name, **options)
 

@@ -4,9 +4,8 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
-from ranktrace.format.events import Raised
+from ranktrace.format.events import Event, Raised
 from ranktrace_analyzer.derived.loaders.passes import Pass, Phase, passes
-from ranktrace_analyzer.reading.events import Kind
 from ranktrace_analyzer.reading.run import Run, derived
 
 _PHASES: tuple[Phase, ...] = ("train", "evaluate", "unused")
@@ -20,7 +19,7 @@ class Loader:
     name: str  # `train`, `eval`, `eval 2`; findings give it as their dataset
     phase: Phase
     site: str
-    epochs: list["Epoch"] = field(default_factory=list)
+    epochs: list[Epoch] = field(default_factory=list)
 
     @property
     def first(self) -> Pass:
@@ -152,7 +151,7 @@ def training_loaders(run: Run) -> list[Loader]:
     return [loader for loader in loaders(run) if loader.phase == "train"]
 
 
-def events_of(run: Run, loader: Loader, kind: type[Kind]) -> list[Kind]:
+def events_of[Kind: Event](run: Run, loader: Loader, kind: type[Kind]) -> list[Kind]:
     """Of a kind of event that names a `pass_id`."""
     own = {(rank, each.id) for epoch in loader.epochs for rank, each in epoch.passes.items()}
     return [event for event in run.all(kind) if (event.rank, vars(event)["pass_id"]) in own]

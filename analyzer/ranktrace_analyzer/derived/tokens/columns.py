@@ -1,7 +1,6 @@
 """Reads the sequences table a block at a time, and its list columns as flat arrays."""
 
 from collections.abc import Iterator, Mapping
-from typing import TypeVar
 
 import numpy as np
 import polars as pl
@@ -9,8 +8,6 @@ import pyarrow as pa
 
 from ranktrace.format.arrow import Lists
 from ranktrace_analyzer.reading.run import Run
-
-Group = TypeVar("Group")
 
 BLOCK_BYTES = 8 * 2**20
 
@@ -51,7 +48,9 @@ def blocks(run: Run, *columns: str, table: str = "sequences") -> Iterator[pl.Dat
         yield _joined(pieces)
 
 
-def by_pass(block: pl.DataFrame, groups: Mapping[tuple[int, int], Group]) -> Iterator[tuple[Group, pl.DataFrame]]:
+def by_pass[Group](
+    block: pl.DataFrame, groups: Mapping[tuple[int, int], Group]
+) -> Iterator[tuple[Group, pl.DataFrame]]:
     """A block's rows, split by the group of their rank and pass id. Passes in no group are left out."""
     if not len(block):
         return

@@ -47,7 +47,7 @@ class Counts:
     most_padding: int = 0  # of one row
     most_padding_labels: int = 0
 
-    def merge(self, other: "Counts") -> None:
+    def merge(self, other: Counts) -> None:
         for name, own in vars(self).items():
             is_extreme = name.startswith(("longest", "most"))
             setattr(self, name, max(own, getattr(other, name)) if is_extreme else own + getattr(other, name))

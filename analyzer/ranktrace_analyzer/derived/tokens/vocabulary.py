@@ -139,7 +139,7 @@ def load_tokenizer(text: str) -> Any:
         loaded.no_padding()
         loaded.no_truncation()
         return loaded
-    except (KeyboardInterrupt, SystemExit):
+    except KeyboardInterrupt, SystemExit:
         raise
     except BaseException:  # the library raises bare exceptions, and panics
         return None

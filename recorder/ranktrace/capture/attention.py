@@ -43,15 +43,15 @@ def _is_square(node: Any) -> bool:
 
 def record_attention(recording: Recording, batch: BatchRef, root: Any) -> None:
     copies = {role_by_name(path): value for path, value in (batch.copies or {}).items() if len(value.shape) == 2}
-    role = next((role for role in ("positions", "segments") if role in copies), None)
-    if role is None or copies[role].dtype not in INTEGERS or copies[role].shape[1] < 3:
+    # Not segment ids: BERT's part the two sentences of one sample.
+    positions = copies.get("positions")
+    if positions is None or positions.dtype not in INTEGERS or positions.shape[1] < 3:
         return
-    marks = copies[role]
     with contextlib.suppress(HiddenError):
         for node in walk(root, MOST_NODES):
-            if (sees := _sees_previous(node, marks.shape)) is not None:
-                mask = copies["mask"] if "mask" in copies and copies["mask"].shape == marks.shape else None
+            if (sees := _sees_previous(node, positions.shape)) is not None:
+                mask = copies["mask"] if "mask" in copies and copies["mask"].shape == positions.shape else None
                 if sees.has_array:
-                    job = Neighbours((batch.pass_id, batch.batch), sees, marks, role == "positions", mask, sees.size)
+                    job = Neighbours((batch.pass_id, batch.batch), sees, positions, mask, sees.size)
                     recording.put(job, job.size)
                 return

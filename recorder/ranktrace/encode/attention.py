@@ -12,13 +12,9 @@ from ranktrace.tensors.snapshot import Snapshot
 
 def _starts(job: "Neighbours") -> np.ndarray:
     """For each token but a row's first, whether a sample begins at it."""
-    marks = job.marks.array()
-    if job.are_positions:
-        # Padding restarts at every position, and a sample goes on from its first.
-        goes_on = np.pad(np.diff(marks[:, 1:]) > 0, ((0, 0), (0, 1)))
-        is_start = (marks[:, 1:] <= marks[:, :-1]) & goes_on
-    else:
-        is_start = (marks[:, 1:] > marks[:, :-1]) & (marks[:, :-1] >= marks[:, :1])
+    changes = np.diff(job.positions.array().astype(np.int64))
+    # Padding stays at the position to which it drops, and a sample goes on from its first.
+    is_start = (changes < 0) & np.pad(changes[:, 1:] > 0, ((0, 0), (0, 1)))
     if job.mask is not None:
         is_real = job.mask.array() != 0
         is_start &= is_real[:, 1:] & is_real[:, :-1]
@@ -42,11 +38,10 @@ def encode_attention(jobs: list["Neighbours"]) -> Iterator[Output]:
 class Neighbours:
     place: tuple[int, int]
     sees: Snapshot  # whether each token attended to the one before it
-    marks: Snapshot  # position ids, or else segment ids
-    are_positions: bool
+    positions: Snapshot
     mask: Snapshot | None
     size: int
     encoder = staticmethod(encode_attention)
 
     def ready(self) -> bool:
-        return all(each is None or each.ready() for each in (self.sees, self.marks, self.mask))
+        return all(each is None or each.ready() for each in (self.sees, self.positions, self.mask))

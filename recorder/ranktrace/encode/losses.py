@@ -127,9 +127,12 @@ class Loss:
             is_first = None if self.earlier is None else not self.earlier.array().any()
             for each in [each for each in found if each.term.targets is not None] or losses:
                 weight, is_sole = _weight(each, scale), _adds_up(each, total, ROUNDING)
+                by_class = each.term.row_size is None
                 labels = _overlaps(each, fields, functools.partial(as_labels, ignore=each.term.ignore))
                 masks, scored = _overlaps(each, fields, as_mask), len(each.places)
-                yield event_row(Scoring(*self.place, self.step, scored, masks, labels, weight, is_sole, is_first))
+                yield event_row(
+                    Scoring(*self.place, self.step, scored, masks, labels, weight, by_class, is_sole, is_first)
+                )
 
 
 def encode_gradients(jobs: list["GradientPair"]) -> Iterator[Output]:

@@ -206,6 +206,7 @@ class Scoring(Event):
     masks: Reduced[dict[str, Overlap]]  # for each field that could be a mask, and so select where it is not 0
     labels: Reduced[dict[str, Overlap]]  # for each that could be labels, and select where it is not ignored
     weight: OfLoss[float | None]  # of all scored positions together, if each has the same
+    by_class: OfLoss[bool]  # it is a loss on classes or tokens, and not a distance
     is_sole: OfLoss[bool]  # the loss has no other term
     is_first: OfLoss[bool | None]  # the gradients were empty before it
 

@@ -85,3 +85,18 @@ def test_an_encoder_decoder_shifts_once(lags, shifts, says, tmp_path):
     report = record(tmp_path, job).check(select="label-shift")
     assert_truth(report, ["label-shift"] * bool(says), passes=["label-shift"])
     assert not says or says in report.faults[0].message
+
+
+@pytest.mark.parametrize("pauses", [False, True])
+def test_the_two_sentences_of_a_sample_and_positions_that_pause_are_no_packs(pauses, tmp_path):
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    model = transformers.BertForSequenceClassification(transformers.BertConfig(vocab_size=VOCAB, **sizes))
+    places = torch.arange(24)
+    marks = {"position_ids": places - (places > 9).long()} if pauses else {"segment_ids": (places > 9).long()}
+    rows = [{"input_ids": row["input_ids"], "label": number % 2, **marks} for number, row in enumerate(counting(8))]
+
+    def loss_of(model, batch):
+        return model(batch["input_ids"], token_type_ids=batch.get("segment_ids"), labels=batch["label"]).loss
+
+    trace = record(tmp_path, lambda: fit(model, DataLoader(rows, 2), loss_of))
+    assert not trace.run.events("attention") and reason(trace, "pack-boundary").startswith("skipped")

@@ -297,6 +297,19 @@ def test_accumulation_that_is_off_by_its_count(factor, says, scaler, tmp_path):
     assert reason(trace, "loss-scale").startswith("passed") == (factor == 1)
 
 
+@pytest.mark.parametrize("factor, accumulate, is_fault", [(0.5, 2, False), (2, 2, False), (3, 3, True)])
+def test_a_squared_error_may_be_halved_or_doubled(factor, accumulate, is_fault, tmp_path):
+    trace = regress(tmp_path, regression(48), lambda x, y: factor * F.mse_loss(x, y), accumulate=accumulate)
+    assert ("loss-scale" in faults(trace)) == is_fault
+
+
+def test_a_term_beside_another_may_have_any_weight(tmp_path):
+    def loss_of(model, batch):
+        return 2 * next_token_loss(model, batch) + model.head.weight.square().sum()
+
+    assert reason(trace_of(tmp_path, counting(32), loss_of, accumulate=2), "loss-scale").endswith("a weight of its own")
+
+
 def test_gradients_that_the_job_divides_afterwards_are_not_judged(tmp_path):
     def divide(model):
         for parameter in model.parameters():

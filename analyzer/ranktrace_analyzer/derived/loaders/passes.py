@@ -72,9 +72,12 @@ def _call_summaries(run: Run) -> pl.DataFrame:
 
 
 def _lacks_backward(each: Pass) -> bool:
-    """A job may evaluate with gradients on, and merely leave out `backward`. One call may be a step that crashed."""
+    """A job may evaluate with gradients on, and merely leave out `backward`.
+
+    One batch proves nothing: its step may have crashed, or shared its backward pass with another loader's batch.
+    """
     has_learnt = each.backwards or each.steps or each.last_step > each.first_step
-    return not has_learnt and (each.called > 1 or each.finished)
+    return not has_learnt and each.called > 1
 
 
 def _phase(each: Pass, rank_learns: bool) -> Phase:

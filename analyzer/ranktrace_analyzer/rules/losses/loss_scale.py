@@ -76,22 +76,23 @@ def _fault(steps: list[_Step]) -> tuple[str, str] | None:
     """What is wrong in every step, and the help for it."""
     count, ranks = max(step.micro_batches for step in steps), len(steps[0].ranks)
     full = [step for step in steps if step.micro_batches == count]
-    # A loss may well weigh one of several terms by a half.
-    is_sole = all(each.is_sole for step in full for each in step.scorings)
+    scorings = [each for step in full for each in step.scorings]
 
     def weighs(wanted: float) -> bool:
-        return not _is_near(wanted, 1) and all(_is_near(step.weight, wanted) for step in full)
+        # One term of several may have any weight. A squared error is often halved, and a GAN's critic sums two.
+        is_by_design = not all(each.is_sole and (each.by_class or wanted not in (0.5, 2)) for each in scorings)
+        return not is_by_design and wanted != 1 and all(_is_near(step.weight, wanted) for step in full)
 
     if weighs(count):
         says = f"{count:g} times too much: its {count:g} micro-batches' means are summed, and never divided"
         return says, "divide each loss by the number of micro-batches, or sum it and divide by the step's token count"
-    if is_sole and weighs(1 / count):
+    if weighs(1 / count):
         says = f"{count:g} times too little: it is divided by its {count:g} micro-batches twice"
         return says, "divide once; a library that accumulates for you has done so already"
     if weighs(ranks):
         says = f"{ranks} times too much, which is its number of ranks"
         return says, "multiply by the number of ranks only a loss that was divided by all ranks' token count"
-    if is_sole and weighs(1 / ranks):
+    if weighs(1 / ranks):
         says = f"{ranks} times too little, which is its number of ranks"
         return says, "DDP averages the ranks' gradients, so do not divide by the ranks or by their total count as well"
     return None
@@ -163,8 +164,8 @@ def loss_scale(run: Run) -> Iterator[Outcome]:
 
     ## What it leaves alone
 
-    A `GradScaler`; a summed loss; a term that has a weight of its own beside others. Where the job or a library changes
-    the gradients after `backward`, or shards them as FSDP and DeepSpeed do, the rule is skipped.
+    A `GradScaler`; a summed loss; a term beside others; a distance that is halved or doubled. Where the job or a
+    library changes the gradients after `backward`, or shards them as FSDP and DeepSpeed do, the rule is skipped.
     """
     for loader in training_loaders(run):
         yield from _judge(run, loader)

@@ -122,7 +122,7 @@ def pack_boundary(run: Run) -> Iterator[Outcome]:
 
     Where a batch marks its samples in more than one way, all must give the same starts. `cu_seqlens` must not reach
     past the tokens. On the first 8 batches of a pass and every 128th, the loss's graph shows whether the last attention
-    layer let each sample's first token see the token before it. That takes torch's own attention, fused or by hand.
+    layer let each sample's first token see the token before it. That takes position ids, and torch's own attention.
 
     ## Usual causes
 

@@ -1,10 +1,8 @@
 """Recording changes nothing, and what it records is true. Needs only torch, so it can be run on any version."""
 
-import inspect
 import sys
 
 import pytest
-import torch
 
 from tests.recorder.harness import RUN_JOB, assert_clean, faults, finish, passed
 
@@ -37,9 +35,10 @@ def test_ranks_train_and_gather_as_they_do_unrecorded(lab):
     ],
 )
 def test_recorded_indices_are_those_delivered(lab, options):
-    if not options.keys() <= inspect.signature(torch.utils.data.DataLoader.__init__).parameters.keys():
-        pytest.skip("this torch lacks the option")
-    job = lab.fork("core:indices", options).finish()
+    job = lab.fork("core:indices", options)
+    if job.status and "unexpected keyword argument 'in_order'" in job.errors:
+        pytest.skip("the job's torch lacks the option")
+    job.finish()
     assert lab.batches() == job.values("batch")
     assert not job.warnings
     workers = lab.trace().table("batches").collect()["worker"]

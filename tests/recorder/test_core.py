@@ -31,6 +31,7 @@ def test_ranks_train_and_gather_as_they_do_unrecorded(lab):
         pytest.param(FORKED, id="fork"),
         pytest.param(FORKED | {"persistent_workers": True}, id="persistent"),
         pytest.param(FORKED | {"in_order": False}, id="out of order"),
+        pytest.param({"num_workers": 1, "multiprocessing_context": "forkserver"}, id="forkserver"),
         pytest.param({"num_workers": 1, "multiprocessing_context": "spawn", "persistent_workers": True}, id="spawn"),
     ],
 )

@@ -13,6 +13,7 @@ from ranktrace.capture.calls import Capture, batch_of_backward, learning_place, 
 from ranktrace.capture.contrast import record_contrast
 from ranktrace.capture.gradients import GradientWatch
 from ranktrace.capture.graph import is_in_backward
+from ranktrace.capture.probes import WRITE_SECONDS
 from ranktrace.capture.terms import find_terms, watch_weights
 from ranktrace.encode.losses import Loss
 from ranktrace.encode.terms import UNREDUCED
@@ -100,8 +101,10 @@ def _backward(recording: Recording, tensors: Any = None, *args: Any, **kwargs: A
             if root is not None:
                 loss, hooks = _loss_of(recording, batch, root, weighs)
     thread.in_backward = True
-    yield
+    _, error = yield
     thread.in_backward = False
+    if error is not None:  # a peer may have died, and then the launcher is about to kill this rank
+        recording.write_now(WRITE_SECONDS)
     for hook in hooks:
         hook.remove()
     if loss is not None:

@@ -7,6 +7,7 @@ import polars as pl
 
 from ranktrace.format.events import Stall
 from ranktrace_analyzer.derived.loaders.epochs import Epoch, epoch_of_pass
+from ranktrace_analyzer.derived.loaders.passes import passes
 from ranktrace_analyzer.derived.ranks.failures import failures_of, fatal_failures, gave_up_waiting, line_of
 from ranktrace_analyzer.derived.samples.deliveries import deliveries
 from ranktrace_analyzer.reading.run import Run, derived
@@ -40,15 +41,24 @@ def _open_collectives(run: Run) -> dict[int, Doing]:
     }
 
 
+def _last_shared_step(run: Run) -> float:
+    """When ranks that share gradients made their last step but one. None of them was stuck before that."""
+    synced = [(each.rank, each.id) for each in passes(run).values() if each.synced and not each.joined]
+    places = pl.DataFrame(synced, {"rank": pl.Int32, "pass_id": pl.Int32}, orient="row")
+    steps = run.table("updates", "kind", "pass_id", "time").filter(kind="step").join(places, ["rank", "pass_id"])
+    earlier = steps.group_by("rank").agg(pl.col("time").sort().shift(1).last())
+    return earlier.select(pl.col("time").max()).item() or 0.0
+
+
 @derived
 def endings(run: Run) -> dict[int, Ending]:
     waiting, failures = _open_collectives(run), {failure.rank: failure for failure in fatal_failures(run)}
     last = run.table("batches", "pass_id", "batch", "time").sort("time").group_by("rank").last()
     places = {rank: (pass_id, batch, time) for rank, pass_id, batch, time in last.iter_rows()}
-    found = {}
+    last_shared, found = _last_shared_step(run), {}
     for rank, process in run.processes.items():
         pass_id, batch, time = places.get(rank, (-1, -1, 0.0))
-        stalls = [stall for stall in process.all(Stall) if stall.time > time]
+        stalls = [stall for stall in process.all(Stall) if stall.time > max(time, last_shared)]
         if rank in waiting:
             doing = waiting[rank]
         elif rank in failures:

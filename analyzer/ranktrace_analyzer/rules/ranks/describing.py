@@ -33,7 +33,6 @@ def describe_endings(run: Run) -> Lines:
     lines = []
     for ending, ranks in sorted(groups.items(), key=lambda entry: len(entry[1]))[:_SHOWN_GROUPS]:
         whose = f" on rank {ranks[0]}" if len(ranks) > 1 and ending.epoch else ""
-        lines.append(
-            f"{name_ranks(ranks)}: {describe_doing(ending.doing)}, after {describe_batch(run, ranks[0])}{whose}"
-        )
+        place = f"after {describe_batch(run, ranks[0])}{whose}" if ending.epoch else "with no batch in the trace"
+        lines.append(f"{name_ranks(ranks)}: {describe_doing(ending.doing)}, {place}")
     return Lines(lines)

@@ -4,13 +4,13 @@ import polars as pl
 
 from ranktrace_analyzer.derived.loaders.epochs import Epoch, Loader, used_loaders
 from ranktrace_analyzer.derived.loaders.passes import Pass
-from ranktrace_analyzer.derived.loaders.steps import PASS, updates
+from ranktrace_analyzer.derived.loaders.steps import updates
 from ranktrace_analyzer.derived.ranks.failures import has_failed
-from ranktrace_analyzer.derived.samples.deliveries import deliveries
 from ranktrace_analyzer.findings.evidence import Table
 from ranktrace_analyzer.findings.outcomes import Finding, Inapplicable, Outcome, Skipped, Verified
-from ranktrace_analyzer.findings.wording import count_of, name_numbers, name_ranks
+from ranktrace_analyzer.findings.wording import count_of, name_ranks
 from ranktrace_analyzer.reading.run import Run
+from ranktrace_analyzer.rules.ranks.left_out import skipped_backward
 from ranktrace_analyzer.rules.rule import rule
 
 
@@ -58,40 +58,6 @@ def _ran_out(run: Run, epoch: Epoch) -> Finding | None:
     )
 
 
-def _skipped_backward(run: Run, epoch: Epoch) -> Finding | None:
-    """A rank that leaves out a backward pass leaves out its all-reduce, and its peers pair theirs with the next."""
-    members = epoch.passes.values()
-    if epoch.phase != "train" or not all(each.synced and not each.joined for each in members):
-        return None
-    if len({each.backwards for each in members}) == 1:
-        return None
-    has_ended = not has_failed(run) and all(process.ended for process in run.processes.values())
-    if has_ended and len({each.steps for each in members}) == 1:
-        return None
-    places = pl.DataFrame([(each.rank, each.id) for each in members], dict.fromkeys(PASS, pl.Int32), orient="row")
-    made, stepped = (updates(run, kind).join(places, PASS) for kind in ("backward", "step"))
-    # Only a rank that went on has left one out, and only the batch that ends a step shares gradients.
-    given = run.table("batches", "pass_id", "batch").join(places, PASS)
-    went_on = given.join(made.group_by("rank").agg(last=pl.col("batch").max()), "rank")
-    lacking = went_on.filter(pl.col("batch") < pl.col("last")).join(made, ["rank", "batch"], "anti")
-    lacking = lacking.join(made, "batch", "semi").join(stepped, "batch", "semi").sort("batch", "rank")
-    if not len(lacking):
-        return None
-    rank, batch = lacking["rank"][0], lacking["batch"][0]
-    samples = deliveries(run, epoch, "batch", "sample").filter(pl.col("sample") >= 0, rank=rank, batch=batch)["sample"]
-    held = f" ({name_numbers('sample', samples)})" if len(samples) else ""
-    others = name_ranks(made.filter(batch=batch)["rank"])
-    return Finding(
-        f"rank {rank} made no backward pass for batch {batch}{held}, and {others} did: "
-        "from there on, their gradients are out of step",
-        ranks=lacking["rank"].unique().to_list(),
-        dataset=epoch.loader.name,
-        samples=samples,
-        where=f"{epoch.where}, rank {rank}, batch {batch}",
-        help="let all ranks agree to skip, with an `all_reduce` of a flag, or call `backward` on the loss times zero",
-    )
-
-
 def _drifted(run: Run, epoch: Epoch) -> Finding | None:
     """An endless loop over a loader hides that one rank's epochs are longer than another's."""
     members, later = epoch.passes.values(), epoch.loader.epochs[epoch.number : epoch.number + 1]
@@ -124,21 +90,18 @@ def _drifted(run: Run, epoch: Epoch) -> Finding | None:
 
 def _judge(run: Run, loader: Loader) -> Outcome:
     name, shared = loader.name, [epoch for epoch in loader.epochs if len(epoch.ranks) > 1]
+    for epoch in loader.epochs if run.world > 1 else ():
+        if finding := _drifted(run, epoch) or _ran_out(run, epoch) or skipped_backward(run, epoch):
+            return finding
     if not shared:
         return Inapplicable(f"only one rank reads the {name} loader" if run.world > 1 else "the run has one rank", name)
-    for epoch in shared:
-        if finding := _drifted(run, epoch) or _ran_out(run, epoch) or _skipped_backward(run, epoch):
-            return finding
     finished = [epoch for epoch in shared if epoch.finished]
     uneven = [epoch for epoch in finished if len({each.batches for each in epoch.passes.values()}) > 1]
     if not finished:
         return Skipped(f"no pass of the {name} loader was recorded to its end on every rank", name)
-    if not uneven and any(
-        len({each.backwards for each in epoch.passes.values() if each.synced}) > 1 for epoch in finished
-    ):
-        return Skipped(
-            f"ranks made unequal numbers of backward passes on {name} batches, and none was left waiting", name
-        )
+    backwards = ({each.backwards for each in epoch.passes.values() if each.synced} for epoch in finished)
+    if not uneven and any(len(counts) > 1 for counts in backwards):
+        return Skipped(f"ranks made unequal numbers of {name} backward passes, and none was left waiting", name)
     if not uneven:
         statement = f"every rank got as many batches in {count_of(len(finished), 'finished pass')}"
         return Verified(statement, name, len(finished), len(loader.epochs))

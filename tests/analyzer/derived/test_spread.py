@@ -4,7 +4,7 @@ import numpy as np
 import polars as pl
 import pytest
 
-from ranktrace_analyzer.derived.samples.spread import find_spread
+from ranktrace_analyzer.derived.samples.spread import find_spread, hides_sharing
 
 
 def dataset(rng, size, duplicate_share):
@@ -42,3 +42,14 @@ def test_dataset_that_is_one_list_many_times_is_quiet(copies):
 def test_endless_stream_that_is_not_split_is_found():
     looped = np.tile(np.arange(1, 20, dtype=np.uint64), 30)
     assert dealt([looped, looped[:-7]]).mirrored
+
+
+@pytest.mark.parametrize("is_split", [True, False])
+def test_epochs_with_no_end_between_them_hide_sharing_unless_the_first_was_dealt_out(is_split):
+    rng = np.random.default_rng(0)
+    if is_split:
+        shares = np.hstack([rng.permutation(64).reshape(2, 32) for _ in range(4)])
+    else:
+        shares = np.hstack([[rng.permutation(64) for _ in range(2)] for _ in range(2)])
+    frame = pl.DataFrame({"reader": np.repeat([0, 1], 128), "content": shares.ravel() + 1})
+    assert hides_sharing(frame, "content") != is_split

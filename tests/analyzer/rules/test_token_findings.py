@@ -185,3 +185,13 @@ def test_a_later_crash_does_not_make_handled_ids_an_error(tmp_path):
         raise OSError("disk full")
 
     assert faults(record(tmp_path, job, OSError)).keys() == {"crash"}
+
+
+def test_a_mask_is_not_vouched_for_where_the_step_corrupts_the_tokens(tmp_path):
+    def denoise(model, batch):
+        return model(**batch | {"input_ids": batch["input_ids"].masked_fill(batch["labels"] >= 0, 3)}).loss
+
+    trace = record(
+        tmp_path, lambda: b.fit(b.llama("chatml"), b.loader(b.sft_rows("chatml"), b.padder("chatml")), denoise)
+    )
+    assert reason(trace, "mask-misaligned").endswith("as in denoising")

@@ -106,3 +106,9 @@ def _find_spread(frame: pl.DataFrame, column: str, readers: int) -> Spread | Non
         return found if certain or found.extra >= SUSPICIOUS_SHARE * len(frame) else None
     deviation = math.sqrt(float((chance * (1 - chance)).sum()) + 1)
     return spread(apart, True) if 2 * clashes <= expected and expected - clashes > DEVIATIONS * deviation else None
+
+
+def hides_sharing(frame: pl.DataFrame, column: str) -> bool:
+    """Whether most contents went to several readers, and so often that each reader's own repeats hide any pattern."""
+    readers = frame.group_by(column).agg(pl.col("reader").n_unique())["reader"]
+    return 2 * (readers > 1).sum() > len(readers) and not _starts_over(_timed(frame), column)

@@ -109,6 +109,9 @@ def _judge(run: Run, scan: Scan) -> Iterator[Outcome]:
         yield without_labels(scan)
     elif findings := [*_prompts(run, scan), *_late(run, scan)]:
         yield from findings
+    elif scan.consumer.embeds and not (scan.consumer.lookups or scan.consumer.inputs):
+        # A next-token model may be trained on a reply's header. One that fills in masked tokens must not.
+        yield skipped(scan, "has tokens that the step changes before the model gets them, as in denoising")
     elif counts.trained_replies:
         replies = count_of(counts.trained_replies, "trained reply", "trained replies")
         prompts = percent(counts.role_targets[USER], counts.role_tokens[USER])

@@ -10,7 +10,7 @@ from ranktrace_analyzer.derived.loaders.layout import CLAIMED_WORLD, one_rank_a_
 from ranktrace_analyzer.derived.loaders.samplers import claimed_ranks, sampling_of
 from ranktrace_analyzer.derived.samples.deliveries import deliveries
 from ranktrace_analyzer.derived.samples.identity import by_value, keyed
-from ranktrace_analyzer.derived.samples.spread import Spread, find_spread
+from ranktrace_analyzer.derived.samples.spread import Spread, find_spread, hides_sharing
 from ranktrace_analyzer.derived.tokens.strips import strips_of
 from ranktrace_analyzer.findings.evidence import Table
 from ranktrace_analyzer.findings.outcomes import Finding, Inapplicable, Outcome, Skipped
@@ -152,6 +152,12 @@ def repeats_by_content(run: Run, epoch: Epoch) -> Outcome | None:
     if spread is None:
         if frame["reader"].n_unique() > 1 and _all_went_to_several(frame):
             return Skipped(f"every {name} sample went to several readers, and they are too few to tell why", name)
+        if (
+            frame["reader"].n_unique() > 1
+            and frame["content"].n_unique() <= len(frame) / 2
+            and hides_sharing(frame, "content")
+        ):
+            return Skipped(f"most {name} samples went to several readers, in no pattern that tells why", name)
         return None
     if sampling_of(run, epoch).repeats:
         return Inapplicable(f"the {name} loader's sampler is set to repeat samples", name)

@@ -84,17 +84,19 @@ def recorded_losses(trace):
 @pytest.mark.parametrize("style", STYLES)
 def test_each_samples_loss_is_its_own(style, seed, tmp_path):
     chance, model = random.Random(seed), Scorer()
-    rows, truth = counting(count := chance.randint(9, 30), noisy=range(count)), {}
+    rows, truth = counting(count := chance.randint(9, 30) + 60 * (seed == 0), noisy=range(count)), {}
     for number, row in enumerate(rows):
         row["labels"][chance.sample(range(24), chance.randint(0, 15))] = -100
         row["index"] = number
 
     def job():
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
         for batch in DataLoader(rows, chance.randint(2, 5), shuffle=True):
             ids, labels = (batch[name].to("cpu", copy=True) for name in ("input_ids", "labels"))
             logits, targets = model(ids)[:, :-1], labels[:, 1:]
             loss = STYLES[style](logits, targets) if STYLES[style] else -model(ids, labels)["log_probs"].sum()
             (loss / 3).backward()
+            optimizer.step()
             sums = F.cross_entropy(logits.detach().transpose(1, 2), targets, reduction="none").sum(1)
             truth.update(zip(batch["index"].tolist(), zip(sums.tolist(), (targets >= 0).sum(1).tolist())))
 
@@ -104,14 +106,14 @@ def test_each_samples_loss_is_its_own(style, seed, tmp_path):
 
 
 def test_samples_that_a_collator_joins_keep_their_own_losses(tmp_path):
-    rows = [{name: own[: 8 + number] for name, own in row.items()} for number, row in enumerate(counting(12))]
+    rows = [{name: own[: 8 + number % 3] for name, own in row.items()} for number, row in enumerate(counting(45))]
 
     def collate(samples):
         batch = {name: torch.cat([sample[name] for sample in samples])[None] for name in samples[0]}
         return batch | {"position_ids": torch.cat([torch.arange(len(each["labels"])) for each in samples])[None]}
 
-    trace = record(tmp_path, lambda: fit(Counter(), DataLoader(rows, 3, True, collate_fn=collate), next_token_loss))
-    assert recorded_losses(trace)["count"].to_list() == list(range(4, 16))
+    trace = record(tmp_path, lambda: fit(Counter(), DataLoader(rows, 3, collate_fn=collate), next_token_loss))
+    assert recorded_losses(trace)["count"].to_list() == [4, 5, 6] * 15
 
 
 def test_a_step_that_reorders_its_batch_gives_no_sample_a_loss(tmp_path):
@@ -174,7 +176,8 @@ def test_no_operation_of_the_recorder_passes_over_the_logits(tmp_path):
     bare, recorded = large_operations(contextlib.nullcontext()), large_operations(ranktrace.start(tmp_path / "trace"))
     for name in bare:
         recorded.remove(name)
-    assert "aten::gather" in recorded and {*recorded} <= {"aten::gather", "aten::detach", "detach", "aten::as_strided"}
+    # Unreduced, `nll_loss` picks one value from each row.
+    assert "aten::nll_loss" in recorded and all("nll_loss" in name or "detach" in name for name in recorded)
 
 
 def test_a_loss_keeps_no_hook_and_a_dropped_graph_is_freed(tmp_path):

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ranktrace.encode.losses import GradientPair
+from ranktrace.encode.gradients import GradientPair
 from ranktrace.runtime.recording import Recording
 from ranktrace.tensors.snapshot import Snapshot, is_plain, take
 
@@ -49,6 +49,10 @@ class GradientWatch:
 
     def end_backward(self, scale: Snapshot | None) -> None:
         self._left, self._scale = self.sample(), scale
+
+    @property
+    def is_waiting(self) -> bool:
+        return self._left is not None
 
     def before_use(self, recording: Recording) -> None:
         """The gradients are about to be clipped or applied."""

@@ -47,4 +47,4 @@ def saved(node: Any, name: str) -> Any:
     # FSDP frees the memory under a weight between its uses.
     if tensor is not None and not (is_plain(tensor) and tensor.untyped_storage().nbytes()):
         raise HiddenError
-    return None if tensor is None else tensor.detach()
+    return tensor.detach() if tensor is not None and tensor.requires_grad else tensor

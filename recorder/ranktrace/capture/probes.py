@@ -4,12 +4,13 @@ import math
 from collections import deque
 from typing import Any
 
+import numpy as np
 import torch
 
 from ranktrace.encode.probes import Comparison
 from ranktrace.format.events import Probe
 from ranktrace.runtime.recording import BatchRef, Recording
-from ranktrace.tensors.field_names import INTEGERS, names_tokens, role_by_name
+from ranktrace.tensors.field_names import names_tokens, role_by_name
 from ranktrace.tensors.snapshot import Snapshot, take
 
 FIRST_BATCHES = 8
@@ -18,7 +19,8 @@ MOST_PER_BATCH, MOST_LOOKUPS = 8, 5
 MOST_KEPT, KEPT_BYTES = 256, 16 * 2**20
 KEPT_FLOAT_BYTES = 2**20  # of one field
 EARLY_WRITES, WRITE_SECONDS = 2, 0.5  # for each field
-_LOOKED_UP = (None, "labels", "shift_labels")  # the roles of the fields that may hold ids
+_LABELS = ("labels", "shift_labels")
+_UNSIGNED = {"int64": np.uint64, "int32": np.uint32}
 
 
 class _Kept(deque[tuple[BatchRef, int]]):
@@ -54,11 +56,14 @@ def keep_copies(recording: Recording, batch: BatchRef, fields: dict[str, Snapsho
 def write_if_beyond(recording: Recording, batch: BatchRef, limit: int, dimensions: int) -> None:
     """After an id that a device cannot look up, NCCL aborts the process before the next flush."""
     for path, value in (batch.copies or {}).items():
-        if len(value.shape) != dimensions or value.dtype not in INTEGERS or not value.size or not value.ready():
+        if len(value.shape) != dimensions or value.dtype not in _UNSIGNED or not value.size:
             continue
-        if role_by_name(path) in _LOOKED_UP and recording.counts["early writes", path] < EARLY_WRITES:
-            ids = value.array()
-            if ids.max() >= limit or (names_tokens(path) and ids.min() < 0):
+        # On the host a bad label raises, and only a device makes it worth the look.
+        role = role_by_name(path)
+        if (role is None or (role in _LABELS and torch.cuda.is_initialized())) and value.ready():
+            # Seen as unsigned, a negative id is a very large one.
+            ids = value.array().view(_UNSIGNED[value.dtype]) if names_tokens(path) else value.array()
+            if ids.max() >= limit and recording.counts["early writes", path] < EARLY_WRITES:
                 recording.counts["early writes", path] += 1
                 recording.write_now(WRITE_SECONDS)
 

@@ -36,14 +36,16 @@ def _negative_log_likelihood(node: Any) -> Term | None:
     scores, targets = saved(node, "self"), saved(node, "target")
     if not targets.ndim or not scores.numel() or targets.dtype is not torch.int64:
         return None
-    picked = scores.gather(1, targets.clamp(0, scores.shape[1] - 1).unsqueeze(1))
     ignore = node._saved_ignore_index
     ignore -= 2**64 * (ignore >= 2**63)  # it comes back unsigned
-    if targets.ndim == 3 and targets.shape[1] > 1:  # pixels
-        return _by_row(-picked.masked_fill((targets == ignore).unsqueeze(1), 0), node._saved_reduction)
-    term = Term(take(picked.reshape(-1)), node._saved_reduction, take(targets.reshape(-1)), ignore, sign=-1)
-    term.has_class_weights = saved(node, "weight") is not None
-    return term
+    if targets.ndim == 1 and scores.is_contiguous():
+        losses = torch._C._nn.nll_loss(scores, targets, None, UNREDUCED, ignore)
+    else:  # `nll_loss` would copy these scores whole
+        losses = -scores.gather(1, targets.clamp(0, scores.shape[1] - 1).unsqueeze(1)).squeeze(1)
+        if targets.ndim == 3 and targets.shape[1] > 1:  # pixels
+            return _by_row(losses.masked_fill(targets == ignore, 0), node._saved_reduction)
+        losses, targets = losses.reshape(-1), targets.reshape(-1)
+    return Term(take(losses), node._saved_reduction, take(targets), ignore)
 
 
 def _picked(node: Any) -> Term | None:
@@ -96,7 +98,7 @@ _READERS: dict[str, Callable[[Any], Term | None]] = {
 
 def mark_position_outputs(batch: BatchRef, output: Any) -> None:
     """A model with a fused head may return one value a position. The mark lives and dies with the graph."""
-    for tensor in tensors_among([output])[:8]:
+    for tensor in [output] if type(output) is torch.Tensor else tensors_among([output])[:8]:
         if type(tensor) is not torch.Tensor or tensor.ndim != 2 or tensor.grad_fn is None or not is_plain(tensor):
             continue
         rows, width = tensor.shape
@@ -118,19 +120,26 @@ def find_terms(root: Any) -> list[tuple[Term, Any, int]]:
     for node in walk(root, MOST_NODES, lambda node: _ends_search(kind_of(node))):
         term, output = None, 0
         if reader := _READERS.get(kind_of(node)):
-            with contextlib.suppress(HiddenError), torch._C._DisableAutocast():
-                term = reader(node)
+            try:
+                with torch._C._DisableAutocast():
+                    term = reader(node)
+            except HiddenError:
+                pass
         if term is None and (mark := node.metadata.pop(_MARK, None)):
             term, output = mark
         if term is not None and term.values.has_array:
             found.append((term, node, output))
             if (positions := positions + term.values.shape[0]) > MOST_POSITIONS:
                 return []
-    return sorted(found, key=lambda entry: entry[1]._sequence_nr())
+    return sorted(found, key=lambda entry: entry[1]._sequence_nr()) if len(found) > 1 else found
 
 
 def watch_weights(term: Term, node: Any, output: int) -> Any:
     """The gradient that reaches a term is the weight that the loss gives it. Returns the hook's handle."""
+
+    if kind_of(node).startswith("NllLoss"):
+        with contextlib.suppress(HiddenError):
+            term.has_class_weights = saved(node, "weight") is not None
 
     def keep(gradient: torch.Tensor | None) -> None:
         if gradient is not None and is_plain(gradient):

@@ -1,18 +1,22 @@
 """Turns a backward pass into its row of `losses`, and on a sampled one says which positions it scored."""
 
+import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
 from ranktrace.encode.terms import Fields, Reading, Term, as_labels, as_mask, readings
-from ranktrace.format.events import Gradients, Overlap, Scoring
+from ranktrace.format.arrow import Lists, build
+from ranktrace.format.events import Overlap, Scoring
 from ranktrace.runtime.writer import Output, event_row
 from ranktrace.tensors.field_names import role_by_name
-from ranktrace.tensors.snapshot import Snapshot
+from ranktrace.tensors.snapshot import HostCopy, Snapshot
 
 MAIN_TERM = 0.1  # values that add up to within this share of a loss are losses; the rest may be an auxiliary term
 ROUNDING = 0.02  # of a sum or a weight in bfloat16
@@ -84,9 +88,38 @@ def _weight(reading: Reading, scale: float) -> float | None:
     return abs(float(weights.sum())) * (reading.term.row_size or 1) / scale
 
 
+def _stacked(snapshots: list[Any]) -> Snapshot:
+    array = np.concatenate([each.array() for each in snapshots])
+    return HostCopy(array.shape, snapshots[0].dtype, array.tobytes(), array.dtype)
+
+
+def _together(jobs: list["Loss"]) -> Output | None:
+    """Plain losses of one form are read as that of one tall batch. None if their rows are not in order."""
+    term, terms = jobs[0].terms[0], [job.terms[0] for job in jobs]
+    targets = term.targets and _stacked([each.targets for each in terms])
+    whole = dataclasses.replace(term, values=_stacked([each.values for each in terms]), targets=targets)
+    fields = _matrices({path: _stacked([job.copies[path] for job in jobs]) for path in jobs[0].id_fields})
+    reading = next(readings([whole], fields, jobs[0].rows * len(jobs), jobs[0].matched), None)
+    if reading is None or reading.shape[0] > jobs[0].rows * len(jobs):
+        return None
+    rows, sums, counts = _pieces(reading, fields)
+    owners, rows = np.divmod(rows, reading.shape[0] // len(jobs))
+    offsets = owners.searchsorted(np.arange(len(jobs) + 1))
+    columns: dict[str, Any] = dict(zip(("kind", "step", "pass_id", "batch", "value"), zip(*map(Loss.head, jobs))))
+    columns |= {"rows": Lists(offsets, rows), "sums": Lists(offsets, sums), "counts": Lists(offsets, counts)}
+    return "losses", build("losses", len(jobs), columns | {"bad_rows": Lists(0 * offsets, _NO_NUMBERS)})
+
+
 def encode_losses(jobs: list["Loss"]) -> Iterator[Output]:
+    groups: dict[Hashable, list[Loss]] = defaultdict(list)
+    outputs: list[Output] = []
     with np.errstate(all="ignore"):  # a job may have made numpy raise, and its losses may be anything
-        return iter([output for job in jobs for output in job.outputs()])
+        for job in jobs:
+            groups[job.plain_form()].append(job)
+        for form, group in groups.items():
+            together = _together(group) if form is not None and len(group) > 1 else None
+            outputs += [together] if together else (output for job in group for output in job.outputs())
+    return iter(outputs)
 
 
 @dataclass(slots=True)
@@ -114,6 +147,32 @@ class Loss:
     def ready(self) -> bool:
         return all(each.ready() for each in self.snapshots())
 
+    @property
+    def id_fields(self) -> list[str]:
+        return [
+            path
+            for path, value in self.copies.items()
+            if value.shape and value.dtype.startswith(("int", "uint", "bool"))
+        ]
+
+    def head(self) -> tuple[str, int, int, int, float]:
+        """The first columns of its row."""
+        total = self.value.array().item()
+        if self.scale is None:
+            return self.kind, self.step, *self.place, total
+        scale = self.scale.array().item()
+        return f"scaled-{self.kind}", self.step, *self.place, total / scale if scale else math.nan
+
+    def plain_form(self) -> Hashable:
+        """Equal for losses that can be read together. None unless it is finite, and one term that was not weighed."""
+        if self.is_sampled or len(self.terms) != 1 or not math.isfinite(self.value.array().item()):
+            return None
+        term = self.terms[0]
+        if term.is_presumed or term.weights is not None:
+            return None
+        shapes = [(path, value.shape, value.dtype) for path, value in self.copies.items()]
+        return term.values.shape, term.ignore, term.reduction, term.row_size, self.rows, self.matched, *shapes
+
     def outputs(self) -> Iterator[Output]:
         total, scale = self.value.array().item(), self.scale.array().item() if self.scale else 1.0
         fields = _matrices(self.copies) if self.terms or not math.isfinite(total) else {}
@@ -121,8 +180,7 @@ class Loss:
         losses = [each for each in found if not each.term.is_presumed or _adds_up(each, total, MAIN_TERM)]
         pieces = _pieces(losses[0], fields) if losses and losses[0].shape[0] <= self.rows else (_NO_NUMBERS,) * 3
         bad = (_NO_NUMBERS, None) if math.isfinite(total) else _bad_rows(fields, self.rows)
-        kind = self.kind if self.scale is None else f"scaled-{self.kind}"
-        yield "losses", (kind, self.step, *self.place, total / scale if scale else math.nan, *pieces, *bad)
+        yield "losses", (*self.head(), *pieces, *bad)
         if self.is_sampled and scale:
             is_first = None if self.earlier is None else not self.earlier.array().any()
             for each in [each for each in found if each.term.targets is not None] or losses:
@@ -133,25 +191,3 @@ class Loss:
                 yield event_row(
                     Scoring(*self.place, self.step, scored, masks, labels, weight, by_class, is_sole, is_first)
                 )
-
-
-def encode_gradients(jobs: list["GradientPair"]) -> Iterator[Output]:
-    for job in jobs:
-        before, after = job.before.array(), job.after.array()
-        if before.any() and np.isfinite(before).all() and before.shape == after.shape:
-            factors = (1.0, job.scale.array().item()) if job.scale else (1.0,)
-            is_untouched = any(np.allclose(after.astype(float) * factor, before, ROUNDING, 0) for factor in factors)
-            yield event_row(Gradients(job.step, is_untouched))
-
-
-@dataclass
-class GradientPair:
-    step: int
-    before: Snapshot
-    after: Snapshot
-    scale: Snapshot | None
-    size: int = 0
-    encoder = staticmethod(encode_gradients)
-
-    def ready(self) -> bool:
-        return all(each is None or each.ready() for each in (self.before, self.after, self.scale))

@@ -22,7 +22,6 @@ class Term:
     reduction: int
     targets: Snapshot | None = None
     ignore: int | None = None
-    sign: int = 1  # of the values in the loss
     row_size: int | None = None  # each value is the sum of so many
     shape: tuple[int, int] | None = None
     is_presumed: bool = False  # its values are losses only if they add up to the loss
@@ -135,7 +134,7 @@ def _read(terms: list[Term], fields: Fields, rows: int, matched: bool) -> Readin
         elif first.shape is None and matched and len(is_scored) == rows:
             found = (rows, 1), np.flatnonzero(is_scored)
         if found is not None:
-            values = first.sign * joined([term.values.array() for term in terms])[is_scored].astype(np.float64)
+            values = joined([term.values.array() for term in terms])[is_scored].astype(np.float64)
             return Reading(*found, values, joined(weights)[is_scored] if len(weights) == len(terms) else None, first)
     return None
 

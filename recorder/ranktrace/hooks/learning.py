@@ -75,7 +75,7 @@ def _read_graph(recording: Recording, batch: BatchRef, root: Any, loss: Loss) ->
 
 def _loss_of(recording: Recording, batch: BatchRef, root: torch.Tensor, weighs: bool) -> tuple[Loss, list[Any]]:
     """With the hooks that wait for the weights of its terms."""
-    loss = Loss("loss", recording.step, learning_place(recording), take(root.detach()), copies=batch.copies or {})
+    loss = Loss("loss", recording.step, learning_place(recording), take(root), copies=batch.copies or {})
     loss.rows, loss.matched, loss.is_sampled = batch.rows, batch.matched, weighs or bool(batch.is_probed)
     if (scaling := recording.notes(_Scaling)).loss() is root:
         loss.scale = take(scaling.factor)
@@ -125,8 +125,8 @@ def _norm_computed(recording: Recording, *args: Any, **kwargs: Any) -> Watch:
 
 
 def _before_step(recording: Recording) -> None:
-    if not is_tracing():
-        recording.notes(GradientWatch).before_use(recording)
+    if (gradients := recording.notes(GradientWatch)).is_waiting and not is_tracing():
+        gradients.before_use(recording)
 
 
 def _after_step(recording: Recording, optimizer: int) -> None:

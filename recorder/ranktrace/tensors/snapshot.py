@@ -255,10 +255,13 @@ def _take_list(items: Sequence[Any], room: int) -> Snapshot:
 
 def take(value: Any, room: int = 2 * COPY_BYTES) -> Snapshot:
     """A copy of a value that takes at most `room` bytes, and otherwise the digests of its rows."""
-    # Nearly every field is a small, dense tensor of integers on the host, and the training thread is waiting.
+    # Nearly every field and loss is a small, dense tensor on the host, and the training thread is waiting.
     is_dense = type(value) is torch.Tensor and value.is_cpu and value.layout is torch.strided and not value.is_nested
-    if is_dense and value.dtype is torch.int64 and value.ndim <= 2 and value.nbytes <= min(room, COPY_BYTES):
-        return HostCopy(tuple(value.shape), "int64", host_bytes(value), "int64")
+    if is_dense and value.nbytes <= min(room, COPY_BYTES):
+        if value.dtype is torch.int64 and value.ndim <= 2:
+            return HostCopy(tuple(value.shape), "int64", host_bytes(value), "int64")
+        if value.dtype is torch.float32 and value.ndim <= 1:
+            return HostCopy(tuple(value.shape), "float32", host_bytes(value), "float32")
     if isinstance(value, torch.Tensor):
         return _take_tensor(value, room)
     if isinstance(value, np.ndarray):

@@ -6,6 +6,7 @@ from typing import Any
 import polars as pl
 
 from ranktrace_analyzer.derived.loaders.epochs import Loader, training_loaders
+from ranktrace_analyzer.derived.loaders.steps import BATCH
 from ranktrace_analyzer.derived.losses.batches import IS_LOSS, losses_of, numbers_of
 from ranktrace_analyzer.derived.losses.samples import order_is_assumed, sample_losses
 from ranktrace_analyzer.derived.losses.spikes import NEIGHBOURS
@@ -18,7 +19,7 @@ from ranktrace_analyzer.reading.run import Run
 Section = tuple[str, list[Evidence]]
 
 SHOWN_SAMPLES, SHOWN_TEXTS, SHOWN_BATCHES = 20, 3, 16
-_BATCHES_AT_ONCE = 2**18
+_BATCHES_AT_ONCE = 2**15
 _MEAN = pl.when(pl.col("count") > 0).then(pl.col("sum") / pl.col("count"))
 _ASSUMED = "samples are named on the assumption that the collator keeps their order"
 
@@ -99,7 +100,7 @@ def _against_their_time(run: Run, loader: Loader) -> pl.DataFrame:
     after = finite.reverse().shift(1).rolling_median(NEIGHBOURS, min_samples=1).reverse()
     # The higher side, or else the first samples of a falling curve would all stand out.
     usual = pl.max_horizontal(pl.coalesce(before, finite), after).over("rank")
-    losses = losses_of(run, loader).filter(turn=0).with_columns(usual=usual)
+    losses = losses_of(run, loader).filter(turn=0).select(*BATCH, "epoch", "entry", "step", "scored", usual=usual)
     parts = []
     for piece in losses.iter_slices(_BATCHES_AT_ONCE) if len(losses) else [losses]:
         own = sample_losses(run, loader, piece).with_columns(mean=_MEAN).drop_nulls("mean")

@@ -6,7 +6,6 @@ import torch.distributed as dist
 from common import FEATURES, RANKS, Points, classifier, folder, gather, main, scenario, sharded
 from results import interleave, local_logits, save
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.utils.data import DataLoader, Subset
 
 import ranktrace
@@ -45,6 +44,8 @@ def right_decisions(rank):
 
 def split_head(rank, is_restored):
     """All ranks predict the same rows, last first, and the output is summed over them as the job first uses it."""
+    from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module  # it is slow
+
     torch.manual_seed(0)
     model = torch.nn.Sequential(torch.nn.Linear(FEATURES, 6), torch.nn.Linear(6, 5)).eval()
     plan = {"0": ColwiseParallel(), "1": RowwiseParallel()}

@@ -259,3 +259,17 @@ def test_following_copies_leaves_torch_as_it_was(tmp_path):
 
     seen = []
     assert not record(tmp_path, job).run.gaps and seen == ["aten.clone.default"]
+
+
+def test_two_losses_of_one_batch_are_told_apart_however_they_are_written(tmp_path):
+    def job():
+        model = Counter()
+        optimizer = torch.optim.SGD(model.parameters(), 0)
+        for batch in DataLoader(counting(80), 4):
+            next_token_loss(model, batch).backward()
+            (model(batch["input_ids"]).mean() * 0).backward()
+            optimizer.step()
+
+    trace = record(tmp_path, job)
+    losses = losses_of(trace.run, training_loaders(trace.run)[0])
+    assert losses["turn"].to_list() == [0, 1] * 20 and (losses["value"] == 0).to_list() == [False, True] * 20

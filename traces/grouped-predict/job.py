@@ -31,6 +31,8 @@ def main():
             per_device_train_batch_size=4,
             per_device_eval_batch_size=4,
             num_train_epochs=1,
+            # This model takes its own mean, which Trainer would otherwise multiply by the number of ranks.
+            average_tokens_across_devices=False,
             use_cpu=True,
             save_strategy="no",
             report_to="none",

@@ -69,7 +69,14 @@ def learning_place(recording: Recording) -> tuple[int, int]:
     return (batch.pass_id, batch.batch) if batch else (-1, -1)
 
 
+def loss_place(recording: Recording) -> tuple[int, int, int]:
+    """With the number of the batch's last backward pass."""
+    return *learning_place(recording), max(recording.learning.backwards - 1, 0) if recording.learning else 0
+
+
 def record_update(recording: Recording, kind: str) -> None:
+    if kind == "backward" and recording.learning is not None:
+        recording.learning.backwards += 1
     if recording.latest is not None:
         recording.put(("updates", (kind, time.time(), recording.step, *learning_place(recording))))
 

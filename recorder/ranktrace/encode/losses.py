@@ -105,7 +105,9 @@ def _together(jobs: list["Loss"]) -> Output | None:
     rows, sums, counts = _pieces(reading, fields)
     owners, rows = np.divmod(rows, reading.shape[0] // len(jobs))
     offsets = owners.searchsorted(np.arange(len(jobs) + 1))
-    columns: dict[str, Any] = dict(zip(("kind", "step", "pass_id", "batch", "value"), zip(*map(Loss.head, jobs))))
+    columns: dict[str, Any] = dict(
+        zip(("kind", "step", "pass_id", "batch", "turn", "value"), zip(*map(Loss.head, jobs)))
+    )
     columns |= {"rows": Lists(offsets, rows), "sums": Lists(offsets, sums), "counts": Lists(offsets, counts)}
     return "losses", build("losses", len(jobs), columns | {"bad_rows": Lists(0 * offsets, _NO_NUMBERS)})
 
@@ -128,7 +130,7 @@ class Loss:
 
     kind: str
     step: int
-    place: tuple[int, int]
+    place: tuple[int, int, int]  # its pass, batch and turn
     value: Snapshot
     scale: Snapshot | None = None
     terms: list[Term] = field(default_factory=list)
@@ -155,7 +157,7 @@ class Loss:
             if value.shape and value.dtype.startswith(("int", "uint", "bool"))
         ]
 
-    def head(self) -> tuple[str, int, int, int, float]:
+    def head(self) -> tuple[str, int, int, int, int, float]:
         """The first columns of its row."""
         total = self.value.array().item()
         if self.scale is None:
@@ -189,5 +191,5 @@ class Loss:
                 labels = _overlaps(each, fields, functools.partial(as_labels, ignore=each.term.ignore))
                 masks, scored = _overlaps(each, fields, as_mask), len(each.places)
                 yield event_row(
-                    Scoring(*self.place, self.step, scored, masks, labels, weight, by_class, is_sole, is_first)
+                    Scoring(*self.place[:2], self.step, scored, masks, labels, weight, by_class, is_sole, is_first)
                 )

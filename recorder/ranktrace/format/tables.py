@@ -175,6 +175,7 @@ TABLES: dict[str, Table] = {
         step=_STEP,
         pass_id=_PASS_IF_ANY,
         batch=_BATCH_IF_ANY,
+        turn=Column(pa.int32(), PUBLIC, "Which of its batch's backward passes it is, or follows; from 0."),
         value=Column(pa.float64(), Privacy.LOSS, "The number, without the factor of a `GradScaler`."),
         rows=Column(_POSITIONS, Privacy.LOSS, "The batch row of each piece: a row, or a part where positions restart."),
         sums=Column(pa.list_(pa.float32()), Privacy.LOSS, "Each piece's loss, summed. Empty if the loss was fused."),

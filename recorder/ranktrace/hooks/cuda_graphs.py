@@ -3,7 +3,7 @@
 from types import ModuleType
 from typing import Any
 
-from ranktrace.capture.calls import Capture, learning_place, record_call, record_step, record_update
+from ranktrace.capture.calls import Capture, loss_place, record_call, record_step, record_update
 from ranktrace.capture.origins import first_origin
 from ranktrace.encode.losses import Loss
 from ranktrace.runtime import state
@@ -48,7 +48,7 @@ def _replayed(recording: Recording, graph: Any, /, *args: Any, **kwargs: Any) ->
     for value in capture.losses:
         record_update(recording, "backward")
         if value is not None:
-            loss = Loss("loss", recording.step, learning_place(recording), snapshot.take(value), rows=batch.rows)
+            loss = Loss("loss", recording.step, loss_place(recording), snapshot.take(value), rows=batch.rows)
             loss.copies = batch.copies or {}
             recording.put(loss, sum(each.size for each in loss.snapshots()))
     for optimizer in capture.optimizers:

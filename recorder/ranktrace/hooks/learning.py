@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from ranktrace.capture.attention import record_attention
-from ranktrace.capture.calls import Capture, batch_of_backward, learning_place, record_step, record_update
+from ranktrace.capture.calls import Capture, batch_of_backward, loss_place, record_step, record_update
 from ranktrace.capture.contrast import record_contrast
 from ranktrace.capture.gradients import GradientWatch
 from ranktrace.capture.graph import is_in_backward
@@ -75,7 +75,7 @@ def _read_graph(recording: Recording, batch: BatchRef, root: Any, loss: Loss) ->
 
 def _loss_of(recording: Recording, batch: BatchRef, root: torch.Tensor, weighs: bool) -> tuple[Loss, list[Any]]:
     """With the hooks that wait for the weights of its terms."""
-    loss = Loss("loss", recording.step, learning_place(recording), take(root), copies=batch.copies or {})
+    loss = Loss("loss", recording.step, loss_place(recording), take(root), copies=batch.copies or {})
     loss.rows, loss.matched, loss.is_sampled = batch.rows, batch.matched, weighs or bool(batch.is_probed)
     if (scaling := recording.notes(_Scaling)).loss() is root:
         loss.scale = take(scaling.factor)
@@ -121,7 +121,7 @@ def _norm_computed(recording: Recording, *args: Any, **kwargs: Any) -> Watch:
     norm, _ = yield
     if (norm := _number_among(norm)) is not None:
         kind = "norm" if recording.notes(_Scaling).factor is None else "scaled-norm"
-        recording.put(Loss(kind, recording.step, learning_place(recording), take(norm.detach())))
+        recording.put(Loss(kind, recording.step, loss_place(recording), take(norm.detach())))
 
 
 def _before_step(recording: Recording) -> None:

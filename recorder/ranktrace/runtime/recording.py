@@ -54,6 +54,7 @@ class BatchRef:
     is_probed: bool | None = None  # decided when it is first used
     calls: int = 0
     spent_at: tuple[int, int] | None = None  # the latest batch at its last backward pass, if no call came since
+    backwards: int = 0
     probes: int = 0
     lookups: int = 0
 

@@ -337,6 +337,18 @@ def test_a_checkpoint_may_be_one_batch_off_where_no_model_took_a_batch(skipped, 
     assert reason(record(tmp_path, job), "resume-replay").startswith(status)
 
 
+def test_a_resume_that_stops_while_it_throws_batches_away_has_replayed_nothing(tmp_path):
+    def job():
+        model, loader = nn.Linear(4, 1), DataLoader(regression(64), 4)
+        fit(model, itertools.islice(loader, 6), lambda own, batch: own(batch["x"]).mean())
+        torch.save({"step": 6}, tmp_path / "last.pt")
+        torch.load(tmp_path / "last.pt")
+        for _ in itertools.islice(loader, 5):
+            torch.optim.SGD(model.parameters()).step()  # so that the pass trains, as it does on a rank that got further
+
+    assert reason(record(tmp_path, job), "resume-replay").endswith("take a batch after the resume")
+
+
 # Evaluation with no backward pass.
 
 

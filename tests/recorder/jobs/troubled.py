@@ -109,8 +109,9 @@ def buggy_recorder(function):
         if function:
             _break(function)
         learner = Learner()
-        for workers in (0, 2):
-            learner.fit(DataLoader(Noisy(24), 4, shuffle=True, num_workers=workers, collate_fn=collate))
+        # Only a forked worker inherits the bug.
+        for workers in ({}, {"num_workers": 2, "multiprocessing_context": "fork"}):
+            learner.fit(DataLoader(Noisy(24), 4, shuffle=True, collate_fn=collate, **workers))
             _write_out()
         with torch.no_grad():
             for x, _ in DataLoader(Numbered(8), 4):

@@ -21,7 +21,7 @@ def of_loader(table: pl.DataFrame, loader: Loader) -> pl.DataFrame:
 def _numbers(run: Run) -> pl.DataFrame:
     """Each row of `losses` without its lists. `entry` is its number within its rank."""
     parts = []
-    for rank, chunk in run.chunks("losses", "kind", "step", "pass_id", "batch", "value", "sums", "counts"):
+    for rank, chunk in run.chunks("losses", "kind", "step", "pass_id", "batch", "turn", "value", "sums", "counts"):
         parts.append(_without_lists(pl.DataFrame(chunk).with_columns(rank=pl.lit(rank, pl.Int32))))
     table = pl.concat(parts) if parts else _without_lists(run.read("losses"))
     return table.with_columns(entry=pl.int_range(pl.len()).over("rank"))
@@ -30,7 +30,9 @@ def _numbers(run: Run) -> pl.DataFrame:
 def _without_lists(table: pl.DataFrame) -> pl.DataFrame:
     total, has_pieces = pl.col("sums").list.sum().cast(pl.Float64), pl.col("sums").list.len() > 0
     scored = pl.when(has_pieces).then(pl.col("counts").cast(pl.List(pl.Int64)).list.sum())
-    return table.select(*BATCH, "kind", "step", "value", scored=scored, level=pl.when(scored > 0).then(total / scored))
+    return table.select(
+        *BATCH, "kind", "step", "turn", "value", scored=scored, level=pl.when(scored > 0).then(total / scored)
+    )
 
 
 @derived
@@ -38,10 +40,10 @@ def numbers_of(run: Run, loader: Loader) -> pl.DataFrame:
     """Its losses and gradient norms, by rank and step.
 
     `level` is the mean loss of a position, which neither accumulation nor a library's scaling changes. Where the loss
-    was fused, `scored` is null and `level` is the `value`. `turn` counts the losses, or the norms, of one batch.
+    was fused, `scored` is null and `level` is the `value`. `turn` counts the backward passes of one batch.
     """
-    own = of_loader(_numbers(run), loader).drop_nulls("value").sort("rank", "step", "pass_id", "batch", "entry")
-    return own.with_columns(level=pl.coalesce("level", "value"), turn=pl.int_range(pl.len()).over(*BATCH, "kind"))
+    own = of_loader(_numbers(run), loader).drop_nulls("value").sort("rank", "step", "pass_id", "batch", "turn")
+    return own.with_columns(level=pl.coalesce("level", "value"))
 
 
 def losses_of(run: Run, loader: Loader) -> pl.DataFrame:

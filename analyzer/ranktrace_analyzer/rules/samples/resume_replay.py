@@ -85,6 +85,9 @@ def _is_shaped_alike(epoch: Epoch, checkpoint: Checkpoint) -> bool:
 
 
 def _judge(run: Run, epoch: Epoch, checkpoint: Checkpoint) -> Outcome:
+    # Only a model's call tells the batches that are trained on from those that a resume reads and throws away.
+    if checkpoint.epoch.first.calls and not epoch.first.calls and not epoch.first.backwards:
+        return Skipped("no model was seen to take a batch after the resume", epoch.loader.name)
     if checkpoint.ends_epoch:
         return _after_whole_epoch(run, epoch, checkpoint)
     name, identity = epoch.loader.name, across_epochs(run, epoch, checkpoint.run)

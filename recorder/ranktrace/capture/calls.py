@@ -71,20 +71,25 @@ def learning_place(recording: Recording) -> tuple[int, int]:
 
 def loss_place(recording: Recording) -> tuple[int, int, int]:
     """With the number of the batch's last backward pass."""
-    return *learning_place(recording), max(recording.learning.backwards - 1, 0) if recording.learning else 0
+    backwards = recording.learning.backwards if recording.learning else 0
+    return *learning_place(recording), max(backwards - 1, 0)
 
 
-def record_update(recording: Recording, kind: str) -> None:
-    if kind == "backward" and recording.learning is not None:
-        recording.learning.backwards += 1
+def _record_update(recording: Recording, kind: str) -> None:
     if recording.latest is not None:
         recording.put(("updates", (kind, time.time(), recording.step, *learning_place(recording))))
+
+
+def record_backward(recording: Recording) -> None:
+    if recording.learning is not None:
+        recording.learning.backwards += 1
+    _record_update(recording, "backward")
 
 
 def record_step(recording: Recording, optimizer: int) -> None:
     # Several optimizers that step on one batch make one step.
     if recording.batch_since_step or optimizer == recording.last_optimizer:
-        record_update(recording, "step")
+        _record_update(recording, "step")
         recording.optimizer_steps += 1
         recording.batch_since_step, recording.last_optimizer = False, optimizer
         if (batch := recording.learning or recording.consumed) is not None:

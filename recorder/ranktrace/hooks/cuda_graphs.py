@@ -3,7 +3,7 @@
 from types import ModuleType
 from typing import Any
 
-from ranktrace.capture.calls import Capture, loss_place, record_call, record_step, record_update
+from ranktrace.capture.calls import Capture, loss_place, record_backward, record_call, record_step
 from ranktrace.capture.origins import first_origin
 from ranktrace.encode.losses import Loss
 from ranktrace.runtime import state
@@ -46,7 +46,7 @@ def _replayed(recording: Recording, graph: Any, /, *args: Any, **kwargs: Any) ->
     if (yield).error is not None or (batch := recording.learning) is None:
         return
     for value in capture.losses:
-        record_update(recording, "backward")
+        record_backward(recording)
         if value is not None:
             loss = Loss("loss", recording.step, loss_place(recording), snapshot.take(value), rows=batch.rows)
             loss.copies = batch.copies or {}

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from ranktrace.capture.attention import record_attention
-from ranktrace.capture.calls import Capture, batch_of_backward, loss_place, record_step, record_update
+from ranktrace.capture.calls import Capture, batch_of_backward, loss_place, record_backward, record_step
 from ranktrace.capture.contrast import record_contrast
 from ranktrace.capture.gradients import GradientWatch
 from ranktrace.capture.graph import is_in_backward
@@ -96,7 +96,7 @@ def _backward(recording: Recording, tensors: Any = None, *args: Any, **kwargs: A
         if snapshot.capturing_graph:
             recording.notes(Capture).losses.append(None if root is None else root.detach())
         elif not is_tracing() and (batch := batch_of_backward(recording)) is not None:
-            record_update(recording, "backward")
+            record_backward(recording)
             weighs = gradients.begin_backward()
             if root is not None:
                 loss, hooks = _loss_of(recording, batch, root, weighs)

@@ -29,11 +29,16 @@ def _with_steps(run: Run) -> pl.DataFrame:
     return joined.with_columns(step=pl.coalesce("used", "step"), used=pl.col("used").is_not_null())
 
 
-def batches_of(run: Run, loader: Loader) -> pl.DataFrame:
-    """`rank`, `pass_id`, `batch`, `epoch`, `step`, its number of `samples`, and whether a model `used` it."""
+def of_loader(table: pl.DataFrame, loader: Loader) -> pl.DataFrame:
+    """Its rows of a table, in their order, with `epoch`."""
     members = [(rank, each.id, epoch.number) for epoch in loader.epochs for rank, each in epoch.passes.items()]
     epochs = pl.DataFrame(members, dict.fromkeys((*PASS, "epoch"), pl.Int32), orient="row")
-    return _with_steps(run).join(epochs, PASS)
+    return table.join(epochs, PASS, maintain_order="left")
+
+
+def batches_of(run: Run, loader: Loader) -> pl.DataFrame:
+    """`rank`, `pass_id`, `batch`, `epoch`, `step`, its number of `samples`, and whether a model `used` it."""
+    return of_loader(_with_steps(run), loader)
 
 
 def step_of(run: Run, rank: int, pass_id: int, batch: int) -> int | None:

@@ -3,18 +3,11 @@
 import polars as pl
 
 from ranktrace_analyzer.derived.loaders.epochs import Loader
-from ranktrace_analyzer.derived.loaders.steps import BATCH, PASS, updates
+from ranktrace_analyzer.derived.loaders.steps import BATCH, of_loader, updates
 from ranktrace_analyzer.findings.outcomes import NEEDS_VALUES, Inapplicable, Skipped
 from ranktrace_analyzer.reading.run import Run, derived
 
 IS_LOSS = pl.col("kind").str.ends_with("loss")
-
-
-def of_loader(table: pl.DataFrame, loader: Loader) -> pl.DataFrame:
-    """Its rows of a table, in their order, with `epoch`."""
-    members = [(rank, each.id, epoch.number) for epoch in loader.epochs for rank, each in epoch.passes.items()]
-    epochs = pl.DataFrame(members, dict.fromkeys((*PASS, "epoch"), pl.Int32), orient="row")
-    return table.join(epochs, PASS, maintain_order="left")
 
 
 @derived

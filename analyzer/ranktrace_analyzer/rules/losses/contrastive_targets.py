@@ -4,7 +4,7 @@ import polars as pl
 
 from ranktrace.format.events import Contrast
 from ranktrace_analyzer.derived.loaders.epochs import Loader, events_of, training_loaders
-from ranktrace_analyzer.derived.losses.batches import of_loader
+from ranktrace_analyzer.derived.loaders.steps import of_loader
 from ranktrace_analyzer.findings.outcomes import (
     NEEDS_VALUES,
     Finding,

@@ -6,8 +6,7 @@ from typing import Any
 import polars as pl
 
 from ranktrace_analyzer.derived.loaders.epochs import Loader, epoch_of_pass
-from ranktrace_analyzer.derived.loaders.steps import BATCH
-from ranktrace_analyzer.derived.losses.batches import of_loader
+from ranktrace_analyzer.derived.loaders.steps import BATCH, of_loader
 from ranktrace_analyzer.derived.losses.samples import order_is_assumed, samples_in
 from ranktrace_analyzer.derived.samples.deliveries import place_of
 from ranktrace_analyzer.findings.wording import name_numbers

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 _TORCH_HOOKS = ("exits", "loader", "fetch", "moves", "model", "learning", "cuda_graphs", "collectives", "saving")
 # The job's module, and the functions that hook it. Each adapter's `HOOKS` are added.
 INSTALLERS = {
-    "torch": [f"hooks.{name}:install" for name in _TORCH_HOOKS],
+    "torch": [*(f"hooks.{name}:install" for name in _TORCH_HOOKS), "preflight.stopping:install"],
     "torch._dynamo.eval_frame": ["runtime.patching:hide_from_dynamo"],
     "torch.distributed.algorithms.join": ["hooks.layout:install_join"],
     "torch.distributed.device_mesh": ["hooks.layout:install_mesh"],

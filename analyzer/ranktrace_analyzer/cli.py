@@ -12,6 +12,7 @@ from ranktrace_analyzer.commands.bundle import bundle
 from ranktrace_analyzer.commands.check import check
 from ranktrace_analyzer.commands.diff import diff
 from ranktrace_analyzer.commands.explain import explain
+from ranktrace_analyzer.commands.preflight import preflight
 from ranktrace_analyzer.commands.record import record
 from ranktrace_analyzer.commands.report import report
 from ranktrace_analyzer.commands.show import show
@@ -22,15 +23,15 @@ UNREADABLE, INCONCLUSIVE, INTERRUPTED = 2, 3, 130
 
 
 @click.group(
-    commands=[record, check, show, diff, report, bundle, explain],
+    commands=[preflight, record, check, show, diff, report, bundle, explain],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(__version__, prog_name="ranktrace")
 @click.pass_context
 def ranktrace(context: click.Context) -> None:
     """Find silent data faults in distributed PyTorch runs."""
-    # End quietly under `head`, as other tools do. `record` must outlive its job's pipes.
-    if context.invoked_subcommand != "record" and hasattr(signal, "SIGPIPE"):
+    # End quietly under `head`, as other tools do. Those that run a job must outlive its pipes.
+    if context.invoked_subcommand not in ("record", "preflight") and hasattr(signal, "SIGPIPE"):
         signal.signal(signal.SIGPIPE, signal.SIG_DFL)
 
 

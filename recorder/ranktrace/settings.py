@@ -10,6 +10,7 @@ __version__ = "0.3.0"
 
 VARIABLE = "RANKTRACE"
 DEFAULT_TOKEN_CAP = 2 * 2**30
+ENDLESS_BATCHES = 2000  # `preflight` reads so many of a loader that may have no end
 NEEDED_LIBRARIES = ("numpy", "pyarrow", "wrapt", "xxhash")
 FIELD_ROLES = ("tokens", "labels", "loss_mask", "mask", "positions", "segments", "cu_seqlens", "lengths", "ignore")
 
@@ -35,7 +36,14 @@ class Settings:
     id_field: str | None = None
     layout: list[tuple[str, int]] = field(default_factory=list)
     token_cap: int = DEFAULT_TOKEN_CAP
+    preflight_steps: int = 0  # 0 under `record`
+    preflight_batches: int | None = None  # the most to read of any loader
     python: str = field(default_factory=python_version)  # of the process that began the recording
+
+    @property
+    def preflight_file(self) -> str:
+        """Each rank that has read all its data adds a line: how many such lines mean that all have."""
+        return os.path.join(self.folder, f"preflight-{self.launch}.txt")
 
     def environment(self, base: Mapping[str, str]) -> dict[str, str]:
         """The variables that make child processes record."""

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Collection, Iterable, Sequence
 
-from ranktrace_analyzer.checking.seen import blind_spots, what_was_seen
+from ranktrace_analyzer.checking.seen import blind_spots, preflight_remarks, what_was_seen
 from ranktrace_analyzer.derived.loaders.epochs import training_loaders, used_loaders
 from ranktrace_analyzer.errors import RanktraceError
 from ranktrace_analyzer.findings.outcomes import NEEDS_VALUES, Finding, Inapplicable, Outcome, Skipped, Verified
@@ -144,6 +144,7 @@ def check_runs(
             result.skips.append(Inapplicable("the run has nothing that this rule applies to"))
     report.findings.sort(key=lambda each: (_SEVERITIES.index(each.severity), each.attempt, each.rule != "crash"))
     report.seen = what_was_seen(runs)
+    report.remarks += preflight_remarks(runs[-1])
     add_rule_doubts(report, required)
     return report
 

@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 
-from ranktrace.format.events import PassBegan, TokenCap
-from ranktrace_analyzer.derived.loaders.epochs import Loader, training_loaders, used_loaders
+from ranktrace.format.events import PassBegan, Preflight, ReadingLimit, TokenCap
+from ranktrace_analyzer.derived.loaders.epochs import Loader, events_of, loaders, training_loaders, used_loaders
 from ranktrace_analyzer.derived.loaders.layout import known_layout
 from ranktrace_analyzer.derived.loaders.steps import steps_taken, unseen_steps
+from ranktrace_analyzer.derived.ranks.failures import has_failed
 from ranktrace_analyzer.derived.samples.tally import tally_of
 from ranktrace_analyzer.derived.tokens.unread import unread_tokens
 from ranktrace_analyzer.findings.wording import count_of, some_of
@@ -53,6 +54,32 @@ def what_was_seen(runs: Sequence[Run]) -> list[str]:
     return [lead + ", ".join(facts), *(_describe_loader(run, loader) for loader in used[:_SHOWN_LOADERS])]
 
 
+def preflight_remarks(run: Run) -> Iterator[str]:
+    if not (stops := run.all(Preflight)):
+        return
+    parts = [
+        f"Preflight stopped the training after {count_of(stops[0].steps, 'step')}; no model saw the later batches."
+    ]
+    for loader in loaders(run):
+        if limits := events_of(run, loader, ReadingLimit):
+            limit = count_of(limits[0].batches, "batch")
+            parts.append(f"It read the {loader.name} loader only up to its limit of {limit} a rank (--max-batches).")
+        elif loader.phase == "unused" and loader.first.info.phase == "preflight":
+            parts.append(f"The loader at {loader.site} shuffles and was never trained on, so it was not checked.")
+    yield " ".join(parts)
+
+
+def _unread_by_preflight(run: Run) -> bool:
+    """Whether it found no way to read on in the training data."""
+    if not run.all(Preflight) or has_failed(run):
+        return False
+    for loader in training_loaders(run):
+        has_end = any(each.finished for epoch in loader.epochs for each in epoch.passes.values())
+        if not has_end and not events_of(run, loader, ReadingLimit):
+            return True
+    return False
+
+
 def blind_spots(run: Run) -> Iterator[str]:
     """Finding nothing does not make a run clean if its model trained on what the trace does not hold."""
     if unseen := unseen_steps(run):
@@ -63,5 +90,7 @@ def blind_spots(run: Run) -> Iterator[str]:
     for loader in training_loaders(run):
         if skipped := unread_tokens(run, loader):
             yield str(skipped)
+    if _unread_by_preflight(run):
+        yield "preflight saw only the first steps: they took their batches from no loader that it could read on"
     if run.all(TokenCap):
         yield "token storage reached its cap, so later tokens were not read; record with a larger --token-cap"

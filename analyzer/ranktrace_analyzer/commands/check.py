@@ -1,13 +1,15 @@
 import json
 import sys
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import click
 
 from ranktrace_analyzer.commands.options import after_option, reading_options, text_option, trace_argument
 from ranktrace_analyzer.commands.progress import progress
 from ranktrace_analyzer.errors import EmptyTraceError
+
+STYLES = ("text", "json", "markdown")
 
 
 def _split_names(context: click.Context, option: click.Parameter, values: tuple[str, ...]) -> list[str]:
@@ -16,7 +18,7 @@ def _split_names(context: click.Context, option: click.Parameter, values: tuple[
 
 @click.command()
 @trace_argument
-@click.option("--format", "style", type=click.Choice(["text", "json", "markdown"]), default="text", show_default=True)
+@click.option("--format", "style", type=click.Choice(STYLES), default="text", show_default=True)
 @click.option("--select", multiple=True, callback=_split_names, metavar="RULE", help="Run only these rules.")
 @click.option("--ignore", multiple=True, callback=_split_names, metavar="RULE", help="Leave these rules out.")
 @click.option("--require", multiple=True, callback=_split_names, metavar="RULE", help="Inconclusive if it is skipped.")
@@ -40,15 +42,24 @@ def check(
     Exits 0 if clean, 1 on any error or warning, 2 if it cannot read the trace, and 3 if inconclusive.
     Markdown is made for a public issue, so without --text it quotes nothing that a default bundle would not.
     """
+    print_report(
+        trace, style, verbose, text, {"select": select, "ignore": ignore, "require": require}, after=after, **reading
+    )
+
+
+def print_report(
+    trace: Path, style: str, verbose: bool, text: bool = False, rules: dict[str, Any] | None = None, **reading: Any
+) -> NoReturn:
+    """Exits with the verdict's status. `rules` holds the options of `Trace.check`."""
     from ranktrace_analyzer.checking.checker import Report
     from ranktrace_analyzer.trace import Trace
 
     is_public = style == "markdown" and not text
     with progress("checking") as step:
         try:
-            opened = Trace(trace, after=after, **reading)
+            opened = Trace(trace, **reading)
             opened = opened.redacted() if is_public else opened
-            report = opened.check(select=select, ignore=ignore, require=require, on_rule=step)
+            report = opened.check(**rules or {}, on_rule=step)
         except EmptyTraceError as error:
             if style == "text":
                 raise

@@ -19,6 +19,14 @@ from ranktrace.launch.command import (
 from ranktrace_analyzer.errors import RanktraceError
 
 
+class Unparsed(click.Command):
+    """For a command whose options the recorder reads."""
+
+    def parse_args(self, context: click.Context, arguments: list[str]) -> list[str]:
+        context.args = arguments
+        return arguments
+
+
 def _parsed(parse: Callable[[Any], Any]) -> Callable[[click.Context, click.Parameter, Any], Any]:
     def callback(context: click.Context, option: click.Parameter, value: Any) -> Any:
         try:

@@ -4,6 +4,7 @@ import numpy as np
 import polars as pl
 
 from ranktrace.format.events import Model
+from ranktrace.format.tables import NO_STEP
 from ranktrace_analyzer.derived.loaders.epochs import Epoch, Loader, used_loaders
 from ranktrace_analyzer.derived.loaders.steps import BATCH, batches_of, steps_taken
 from ranktrace_analyzer.derived.samples.tally import tally_of
@@ -64,7 +65,7 @@ def _amounts(batches: pl.DataFrame, scan: Scan | None) -> tuple[str, pl.DataFram
 def _heat(run: Run, loader: Loader, scan: Scan | None) -> Heat | None:
     noun, batches = _amounts(batches_of(run, loader), scan)
     axis, title = "step", f"{noun}, by rank and step"
-    if loader.phase != "train" or batches["step"].min() == batches["step"].max():
+    if loader.phase != "train" or batches["step"].min() in (NO_STEP, batches["step"].max()):
         epoch = next((epoch for epoch in reversed(loader.epochs) if epoch.finished), loader.epochs[-1])
         axis, title = "batch", f"{noun}, by rank and batch, {epoch.label}"
         batches = batches.filter(epoch=epoch.number)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import polars as pl
 
-from ranktrace.format.tables import REMOVED, UNKNOWN_ROW
+from ranktrace.format.tables import NO_STEP, REMOVED, UNKNOWN_ROW
 from ranktrace_analyzer.derived.loaders.epochs import Epoch, epoch_of_pass, loaders
 from ranktrace_analyzer.derived.loaders.steps import BATCH, batches_of, step_of
 from ranktrace_analyzer.derived.samples.deliveries import as_recorded, deliveries
@@ -34,7 +34,13 @@ def _places(run: Run, found: list[tuple[Epoch, dict]]) -> Table:
         step = step_of(run, *places[number][:3])
         row = {REMOVED: "removed", UNKNOWN_ROW: "?"}.get(each["row"], each["row"])
         version = f"version {versions.setdefault(each['content'], len(versions) + 1)}" if each["content"] else "unknown"
-        cells = (each["rank"], step if epoch.phase == "train" else "-", each["batch"], row, version)
+        cells = (
+            each["rank"],
+            step if epoch.phase == "train" and step is not None else "-",
+            each["batch"],
+            row,
+            version,
+        )
         loss = [describe_loss(losses.get(places[number]))] if losses else []
         rows[f"{number + 1}. {epoch.label}"] = [*map(str, cells), *loss]
     return Table(rows, caption=f"and {len(found) - _SHOWN_PLACES:,} more" if len(found) > _SHOWN_PLACES else "")
@@ -92,7 +98,7 @@ def step_sections(run: Run, step: int, rank: int | None) -> Iterator[Section]:
     training = [batches_of(run, loader) for loader in loaders(run) if loader.phase == "train"]
     if not training:
         raise RanktraceError("the run has no steps: nothing was trained")
-    every = pl.concat(training).select(*BATCH, "step")
+    every = pl.concat(training).select(*BATCH, "step").filter(pl.col("step") != NO_STEP)
     chosen = every.filter(pl.col("step") == step, *([] if rank is None else [pl.col("rank") == rank])).sort(pl.all())
     if not len(chosen):
         known = f"steps run from {every['step'].min()!r} to {every['step'].max()!r}"

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
 from types import ModuleType
@@ -12,8 +13,9 @@ from ranktrace.capture.predictions import record_column
 from ranktrace.format.events import StateLoaded
 from ranktrace.hooks.loader import LoaderWrapper, new_pass
 from ranktrace.hooks.saving import note_state
+from ranktrace.preflight.reading import replace_loaders
 from ranktrace.runtime import guard, state
-from ranktrace.runtime.patching import Watch, replace, watch
+from ranktrace.runtime.patching import Watch, replace, uncompiled, watch
 from ranktrace.runtime.recording import Recording
 from ranktrace.runtime.stacks import Stack
 from ranktrace.tensors.columns import columns_of
@@ -21,10 +23,13 @@ from ranktrace.tensors.columns import columns_of
 HOOKS = {"accelerate.accelerator": "install_accelerator", "accelerate.data_loader": "install_loaders"}
 STACK = Stack(packages=("accelerate",), stream_padders=("IterableDatasetShard",))
 
+_NO_MORE = object()
+
 
 def install_loaders(module: ModuleType) -> None:
     for name in ("DataLoaderShard", "DataLoaderDispatcher", "SkipDataLoader"):
         replace(getattr(module, name), "__iter__", _wrap_iter)
+    watch(module, "prepare_data_loader", _loader_prepared)
 
 
 def install_accelerator(module: ModuleType) -> None:
@@ -35,8 +40,8 @@ def install_accelerator(module: ModuleType) -> None:
 class _Wrapper(LoaderWrapper):
     """One iteration of an Accelerate loader."""
 
-    def __init__(self, recording: Recording, loader: Any) -> None:
-        self._loader = loader
+    def __init__(self, recording: Recording, loader: Any, batches: Iterator[Any]) -> None:
+        self._loader, self._batches = loader, batches
         self._dispatches = hasattr(loader, "_fetch_batches")
         self._held: deque[Captured] = deque()
         self._to_skip = loader.skip_batches
@@ -46,6 +51,22 @@ class _Wrapper(LoaderWrapper):
             # The inner loader's length counts the batches of all ranks.
             self.current.loader = dataclasses.replace(self.current.loader, length=None)
             self.current.about.source, self.current.about.skipped = "dispatch", loader.skip_batches
+
+    def __iter__(self) -> "_Wrapper":
+        return self
+
+    @uncompiled
+    def __next__(self) -> Any:
+        state.thread.wrapper = self
+        try:
+            batch = next(self._batches, _NO_MORE)
+        finally:
+            state.thread.wrapper = None
+        if batch is _NO_MORE:
+            guard.attempt(self.end)
+            raise StopIteration
+        guard.attempt(self.deliver, batch)
+        return batch
 
     def adopt(self, inner: Pass) -> Pass:
         if self._dispatches and self.current is not None:
@@ -69,6 +90,7 @@ class _Wrapper(LoaderWrapper):
 
     def deliver(self, batch: Any) -> None:
         if self.current is not None:
+            self.current.iterator = weakref.ref(self)
             self.current.deliver(self._held.popleft() if self._held else Captured(batch), batch)
             # Trainer never runs the generator to its end.
             if self._loader.end_of_dataloader:
@@ -83,24 +105,20 @@ def _wrap_iter(original: Callable[[Any], Iterator[Any]]) -> Callable[[Any], Iter
     def iterate(loader: Any) -> Iterator[Any]:
         thread, batches = state.thread, original(loader)
         watched = state.recording is not None and not thread.in_fetch and thread.wrapper is None
-        wrapper = guard.attempt(_Wrapper, state.recording, loader) if watched else None
+        wrapper = guard.attempt(_Wrapper, state.recording, loader, batches) if watched else None
         if wrapper is None:
             yield from batches
             return
-        while True:
-            thread.wrapper = wrapper
-            try:
-                batch = next(batches)
-            except StopIteration:
-                break
-            finally:
-                thread.wrapper = None
-            guard.attempt(wrapper.deliver, batch)
+        for batch in wrapper:
             yield batch
             del batch
-        guard.attempt(wrapper.end)
 
     return iterate
+
+
+def _loader_prepared(recording: Recording, dataloader: Any, *args: Any, **kwargs: Any) -> Watch:
+    if recording.settings.preflight_steps and (prepared := (yield).result) is not None:
+        replace_loaders(recording, [dataloader, vars(prepared).get("base_dataloader")], prepared)
 
 
 def _gathered(recording: Recording, accelerator: Any, tensor: Any) -> None:

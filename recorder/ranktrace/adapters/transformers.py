@@ -65,13 +65,21 @@ def _announce_tokenizer(trainer: Any) -> None:
         tokenizer_facts.announce(tokenizer, own)
 
 
+def _evaluation_loaders(trainer: Any) -> list[Any]:
+    """Trainer makes them only when it evaluates."""
+    if isinstance(datasets := trainer.eval_dataset, dict):
+        return [trainer.get_eval_dataloader(dataset) for dataset in datasets.values()]
+    return [] if datasets is None else [trainer.get_eval_dataloader()]
+
+
 def _training(recording: Recording, trainer: Any, /, *args: Any, **kwargs: Any) -> Watch:
     _announce_tokenizer(trainer)
     recording.library_step = lambda: trainer.state.global_step + 1
     recording.library_phase = lambda: None if state.thread.scoring is None else "evaluate"
+    recording.library_loaders = lambda: _evaluation_loaders(trainer)
     _, error = yield
     recording.optimizer_steps = trainer.state.global_step
-    recording.library_step = recording.library_phase = None
+    recording.library_step = recording.library_phase = recording.library_loaders = None
 
 
 def _evaluating(recording: Recording, trainer: Any, /, *args: Any, **kwargs: Any) -> Watch:

@@ -94,3 +94,5 @@ def record_step(recording: Recording, optimizer: int) -> None:
         recording.batch_since_step, recording.last_optimizer = False, optimizer
         if (batch := recording.learning or recording.consumed) is not None:
             batch.owner.trains = True
+        if Recording.on_step:
+            Recording.on_step(recording)

@@ -3,6 +3,7 @@
 import dataclasses
 import time
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -77,6 +78,10 @@ class Pass(PassUse):
     It holds no reference to its loader, so that workers shut down when they otherwise would.
     """
 
+    # `preflight` sets these.
+    on_begin: Callable[["Pass"], None] | None = None
+    on_end: Callable[["Pass"], None] | None = None
+
     def __init__(self, recording: Recording, loader: LoaderFacts, view: View, source: str, stream: bool) -> None:
         self.recording, self.loader, self.view = recording, loader, view
         # Its id is -1 until the job first asks for a batch.
@@ -84,7 +89,12 @@ class Pass(PassUse):
         # The job may have let go of borrowed indices before the writer comes to them.
         self._source = Source(recording, self.about, loader.files, _unresolved if view.is_borrowed else view.resolve)
         self.batches = 0
+        self.iterator: Callable[[], Any] = lambda: None  # a weak reference to what gives the job its batches
         self._ended_at = -1
+
+    @property
+    def has_ended(self) -> bool:
+        return self._ended_at == self.batches
 
     @property
     def id(self) -> int:
@@ -104,6 +114,8 @@ class Pass(PassUse):
         about.phase = recording.library_phase() if recording.library_phase else None
         about.tokenizer, about.view = tokenizer_facts.record(recording), self._record_view()
         recording.event(about)
+        if Pass.on_begin:
+            Pass.on_begin(self)
 
     def _put_blocks(self, whole: Delivery, uncopied: dict[str, Any]) -> None:
         """The writer's queue is bounded, so this takes the same memory for a batch of any size."""
@@ -168,9 +180,11 @@ class Pass(PassUse):
 
     def end(self) -> None:
         self.begin()
-        if self._ended_at != self.batches:
+        if not self.has_ended:
             self._ended_at = self.batches
             self.recording.event(PassEnded(self.id, self.batches))
+            if Pass.on_end:
+                Pass.on_end(self)
 
     def _count_batch(self) -> int:
         number, self.batches = self.batches, self.batches + 1

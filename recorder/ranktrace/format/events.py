@@ -445,6 +445,21 @@ class TokenCap(Event):
 
 
 @dataclass
+class Preflight(Event):
+    """`ranktrace preflight` stopped the training. Later batches were read without the model."""
+
+    steps: Public[Count]
+
+
+@dataclass
+class ReadingLimit(Event):
+    """`ranktrace preflight` stopped reading a loader before its end."""
+
+    pass_id: Public[int]
+    batches: Public[Count]
+
+
+@dataclass
 class Flush(Event):
     """The size of every other file so far, by table. Readers stop at the last flush that all files reach."""
 
@@ -481,6 +496,8 @@ EVENTS: dict[str, type[Event]] = {
     "stall": Stall,
     "gap": Gap,
     "token-cap": TokenCap,
+    "preflight": Preflight,
+    "reading-limit": ReadingLimit,
     "flush": Flush,
     "end": End,
 }

@@ -16,6 +16,9 @@ LONGEST_ROW = 2**26  # tokens
 # Stands in a bundle for a token that was removed.
 BLANK = -(2**31)
 
+# The step of a batch that `preflight` read after it had stopped the training.
+NO_STEP = -1
+
 # Values of samples.row that are no row.
 UNKNOWN_ROW, REMOVED = -1, -2
 
@@ -71,7 +74,7 @@ _PASS = Column(pa.int32(), PUBLIC, "The pass, numbered within its process.", COU
 _PASS_IF_ANY = Column(pa.int32(), PUBLIC, "The pass, numbered within its process; -1 for none.", ANY)
 _BATCH = Column(pa.int32(), PUBLIC, "The batch, numbered from 0 within its pass.", COUNT)
 _BATCH_IF_ANY = _BATCH._replace(bounds=ANY)
-_STEP = Column(pa.int64(), PUBLIC, "The optimizer step in progress.", ANY)
+_STEP = Column(pa.int64(), PUBLIC, "The optimizer step in progress; -1 once `preflight` has stopped the training.", ANY)
 _POSITIONS = pa.list_(pa.int32())
 
 TABLES: dict[str, Table] = {

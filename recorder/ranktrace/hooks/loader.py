@@ -2,6 +2,7 @@
 
 import itertools
 import threading
+import weakref
 from types import ModuleType
 from typing import Any, Protocol
 
@@ -113,7 +114,9 @@ def _loader_measured(recording: Recording, loader: Any) -> Watch:
 def _iteration_begins(recording: Recording, iterator: Any, loader: Any, first_iter: bool = False) -> None:
     # A loader inside a dataset is part of that dataset.
     if not first_iter and not state.thread.in_fetch and not recording.is_worker:
-        _iterations.set(iterator, _Iteration(new_pass(recording, loader)))
+        current = new_pass(recording, loader)
+        current.iterator = weakref.ref(iterator)
+        _iterations.set(iterator, _Iteration(current))
 
 
 def _indices_drawn(recording: Recording, iterator: Any) -> Watch:

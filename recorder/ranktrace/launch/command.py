@@ -50,11 +50,11 @@ def _parse_mebibytes(text: str) -> int:
     return int(text) * 2**20
 
 
-def _parser() -> argparse.ArgumentParser:
+def recording_parser(name: str, summary: str, folder: str) -> argparse.ArgumentParser:
     usage = "%(prog)s [OPTIONS] -- COMMAND..."
-    parser = argparse.ArgumentParser("ranktrace record", usage, SUMMARY, allow_abbrev=False)
+    parser = argparse.ArgumentParser(f"ranktrace {name}", usage, summary, allow_abbrev=False)
     add = parser.add_argument
-    add("-o", "--output", default="ranktrace-run", metavar="DIR", help="Folder to add to. Default: %(default)s.")
+    add("-o", "--output", default=folder, metavar="DIR", help="Folder to add to. Default: %(default)s.")
     add("--run-id", metavar="NAME", help="A name that ties together the nodes of one run.")
     add("--role", action="append", default=[], type=parse_role, metavar="ROLE=MARKER", help=ROLE_HELP)
     add("--field", action="append", default=[], type=parse_field, metavar="ROLE=NAME", help=FIELD_HELP)
@@ -72,14 +72,11 @@ def _say(text: str) -> None:
         print(f"ranktrace: {text}", file=sys.stderr, flush=True)
 
 
-def record(arguments: Sequence[str], read_tokenizer: Callable[[Path], object] | None = None) -> NoReturn:
-    parser = _parser()
+def parse(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> tuple[argparse.Namespace, Settings]:
     options = parser.parse_args(arguments)
-    command = options.command[1:] if options.command[:1] == ["--"] else options.command
-    if not command:
+    options.command = options.command[1:] if options.command[:1] == ["--"] else options.command
+    if not options.command:
         parser.error("give the COMMAND to run")
-    if options.tokenizer and read_tokenizer is None:
-        parser.error("this install has only the recorder: give --tokenizer to `ranktrace check` instead")
     settings = Settings(
         os.path.abspath(options.output),
         run_id=options.run_id,
@@ -89,9 +86,18 @@ def record(arguments: Sequence[str], read_tokenizer: Callable[[Path], object] | 
         layout=list(options.layout.items()),
         token_cap=options.token_cap,
     )
+    return options, settings
+
+
+def record(arguments: Sequence[str], read_tokenizer: Callable[[Path], object] | None = None) -> NoReturn:
+    parser = recording_parser("record", SUMMARY, "ranktrace-run")
+    options, settings = parse(parser, arguments)
+    if options.tokenizer and read_tokenizer is None:
+        parser.error("this install has only the recorder: give --tokenizer to `ranktrace check` instead")
     try:
-        require_libraries(command)
-        status = launch(command, settings, options.tokenizer and read_tokenizer and read_tokenizer(options.tokenizer))
+        require_libraries(options.command)
+        tokenizer = options.tokenizer and read_tokenizer and read_tokenizer(options.tokenizer)
+        status = launch(options.command, settings, tokenizer)
     except LaunchError as error:
         _say(str(error))
         sys.exit(REFUSED)

@@ -9,7 +9,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from queue import SimpleQueue
 
@@ -97,7 +97,7 @@ class _Relay:
         self._sent_to_group.add(-witness.returncode)
 
 
-def _wait(job: subprocess.Popen[bytes]) -> int:
+def wait_for(job: subprocess.Popen[bytes]) -> int:
     if sys.platform == "win32":  # its console sends Ctrl-C to every process, and it has no other signal to pass on
         signal.signal(signal.SIGINT, signal.SIG_IGN)
         return job.wait()
@@ -110,8 +110,14 @@ def _write_status(settings: Settings, started: float, status: int) -> None:
         _write_launch(settings, started, status)
 
 
-def launch(command: Sequence[str], settings: Settings, tokenizer: object = None) -> int:
-    """Returns the command's exit status, which is negative if a signal ended it."""
+def launch(
+    command: Sequence[str],
+    settings: Settings,
+    tokenizer: object = None,
+    wait: Callable[[subprocess.Popen[bytes]], int] = wait_for,
+    output: int | None = None,
+) -> int:
+    """Returns the command's exit status, which is negative if a signal ended it. `output` replaces its stdout."""
     started = time.time()
     try:
         os.makedirs(settings.folder, exist_ok=True)
@@ -122,11 +128,12 @@ def launch(command: Sequence[str], settings: Settings, tokenizer: object = None)
         raise LaunchError(f"cannot write to {settings.folder}: {error.strerror}. The job was not started") from None
     try:
         # Launchers and schedulers pass open descriptors to the job.
-        job = subprocess.Popen(command, env=os.environ | settings.environment(os.environ), close_fds=False)
+        environment = os.environ | settings.environment(os.environ)
+        job = subprocess.Popen(command, stdout=output, env=environment, close_fds=False)
     except OSError as error:
         Path(settings.folder, f"launch-{settings.launch}.json").unlink()
         raise LaunchError(f"cannot run {command[0]}: {error.strerror}") from None
-    status = _wait(job)
+    status = wait(job)
     # In a thread, so that a stalled filesystem cannot keep the job's status from its caller.
     writing = threading.Thread(target=_write_status, args=(settings, started, status), daemon=True)
     writing.start()

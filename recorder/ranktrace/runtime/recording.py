@@ -65,6 +65,8 @@ def describe_frame(frame: FrameType, line: int) -> Frame:
 
 
 class Recording:
+    on_step: Callable[["Recording"], None] | None = None  # set by `preflight`
+
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.started = time.time()
@@ -77,6 +79,7 @@ class Recording:
         self.batch_since_step = False
         self.library_step: Callable[[], int] | None = None
         self.library_phase: Callable[[], str | None] | None = None
+        self.library_loaders: Callable[[], list[Any]] | None = None  # makes those that it would evaluate on
         self.open_joins = 0
         self.ignore_index = -1
         self.encoder_decoder = False

@@ -7,6 +7,7 @@ from typing import Any, Literal
 import polars as pl
 
 from ranktrace.format.events import Model, PassBegan, PassEnded, Raised, SamplerLayer
+from ranktrace.format.tables import NO_STEP
 from ranktrace_analyzer.reading.run import Run, derived
 
 Phase = Literal["train", "evaluate", "unused"]
@@ -81,6 +82,8 @@ def _lacks_backward(each: Pass) -> bool:
 
 
 def _phase(each: Pass, rank_learns: bool) -> Phase:
+    if each.info.phase == "preflight":  # no model showed what it is for; one that shuffles may be for a later stage
+        return "unused" if each.shuffles else "evaluate"
     if each.info.phase == "evaluate" or (rank_learns and each.called and _lacks_backward(each)):
         return "evaluate"
     if each.called:
@@ -97,8 +100,8 @@ def passes(run: Run) -> dict[tuple[int, int], Pass]:
     counts = run.table("batches", "pass_id", "step", "samples").group_by("rank", "pass_id")
     for rank, pass_id, batches, first, last, largest, samples in counts.agg(
         pl.len(),
-        first=pl.col("step").min(),
-        last=pl.col("step").max(),
+        first=pl.col("step").filter(pl.col("step") != NO_STEP).min().fill_null(0),
+        last=pl.col("step").max().clip(0),
         largest=pl.col("samples").max(),
         samples=pl.col("samples").cast(pl.Int64).sum(),
     ).iter_rows():

@@ -4,6 +4,7 @@ from collections import Counter
 
 import polars as pl
 
+from ranktrace.format.tables import NO_STEP
 from ranktrace_analyzer.derived.loaders.epochs import Loader, epoch_of_pass
 from ranktrace_analyzer.reading.run import Run, derived
 
@@ -43,7 +44,7 @@ def batches_of(run: Run, loader: Loader) -> pl.DataFrame:
 
 def step_of(run: Run, rank: int, pass_id: int, batch: int) -> int | None:
     found = _with_steps(run).filter(rank=rank, pass_id=pass_id, batch=batch)
-    return found["step"][0] if len(found) else None
+    return found["step"][0] if len(found) and found["step"][0] != NO_STEP else None
 
 
 @derived

@@ -2,6 +2,7 @@ from collections.abc import Iterator
 
 import polars as pl
 
+from ranktrace.format.events import Preflight
 from ranktrace_analyzer.derived.loaders.epochs import Epoch, Loader, used_loaders
 from ranktrace_analyzer.derived.loaders.passes import Pass
 from ranktrace_analyzer.derived.loaders.steps import updates
@@ -37,7 +38,9 @@ def _ran_out(run: Run, epoch: Epoch) -> Finding | None:
     ahead = max(members, key=lambda each: each.batches)
     if short is None or ahead.batches <= short.batches or any(each.joined for each in members):
         return None
-    if not _communicates_each_step(run, epoch, ahead) or _made_up_for_it(run, short, ahead):
+    # Under `preflight` no step was taken on the last batches, so nothing shows what the loop would do there.
+    is_untried = bool(run.all(Preflight)) and ahead.batches > ahead.called + 1
+    if not _communicates_each_step(run, epoch, ahead) or (not is_untried and _made_up_for_it(run, short, ahead)):
         return None
     groups: dict[tuple[int, bool], list[int]] = {}
     for each in members:
@@ -49,6 +52,7 @@ def _ran_out(run: Run, epoch: Epoch) -> Finding | None:
     return Finding(
         f"{name_ranks(groups[short.batches, True])} ran out after {count_of(short.batches, 'batch')} while rank "
         f"{ahead.rank} went on, in a loop that communicates at every step",
+        "warning" if is_untried else "error",
         ranks=groups[short.batches, True],
         dataset=epoch.loader.name,
         where=epoch.where,

@@ -16,6 +16,7 @@ _SIGNS = {
     "timeout": r"Timed out waiting|[Ww]atchdog caught|Timeout\b.*\bms\b",
     "from-worker": r"in DataLoader worker process",
     "bad-index": r"index out of range in self|device-side assert",
+    "media-count": r"(?i)(image|video|audio) (features|tokens).{0,80}(do not|does not|doesn't|mis) ?match",
 }
 _BAD_KEYWORDS = re.compile(r"unexpected keyword argument|must be a mapping|missing \d+ required")
 _BAD_UNPACKING = re.compile(r"values to unpack \(expected (?:at least )?(\d+)")

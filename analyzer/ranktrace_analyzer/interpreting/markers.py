@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import re
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -12,19 +13,29 @@ from ranktrace_analyzer.reading.events import changed
 
 # A header's last newline may merge with white space that begins the turn.
 _SPACES = ["".join(chars) for size in (1, 2, 3, 4) for chars in itertools.product(" \n", repeat=size)]
+_BLOCK_NAME = re.compile("think|thought|reason|call", re.IGNORECASE)
 
 
 class Codec(NamedTuple):
     encode: Callable[[str], list[int]]
     decode: Callable[[int], str]
     added: dict[int, str]
+    is_exact: bool = True  # it encodes as the job's tokenizer does
+
+    def text_of(self, token: int) -> str:
+        return self.added[token] if token in self.added else self.decode(token)
+
+    def blank_tokens(self, spaces: list[str]) -> set[int]:
+        """Those that spell this white space, and any other that may begin a turn."""
+        beside = {token for text in spaces + _SPACES for token in self.encode(f"a{text}a") + self.encode(f"a{text}")}
+        return {token for token in beside if not self.text_of(token).strip()}
 
 
 def whole_codec(tokenizer: Any) -> Codec:
     """Of what `load_tokenizer` gave."""
     return Codec(
         lambda text: tokenizer.encode(text, add_special_tokens=False).ids,
-        lambda token: tokenizer.decode([token], skip_special_tokens=False),
+        functools.cache(lambda token: tokenizer.decode([token], skip_special_tokens=False)),
         {token: entry.content for token, entry in tokenizer.get_added_tokens_decoder().items()},
     )
 
@@ -47,7 +58,7 @@ def partial_codec(template: Template) -> Codec:
             at += len(piece)
         return ids
 
-    return Codec(encode, lambda token: texts.get(token, "?"), added)
+    return Codec(encode, lambda token: texts.get(token, "?"), added, is_exact=False)
 
 
 def _finds_turns(markers: list[RoleMarker], ids: list[int]) -> bool:
@@ -58,13 +69,40 @@ def _finds_turns(markers: list[RoleMarker], ids: list[int]) -> bool:
     return roles.count("user") >= 2 and roles.count("assistant") >= 2
 
 
+def block_tokens(added: dict[int, str]) -> list[tuple[int, int]]:
+    """Pairs of added tokens that open and close reasoning or a tool call."""
+    ids = {text: token for token, text in added.items() if _BLOCK_NAME.search(text)}
+    closers = {text: re.sub("start|begin", "end", text) for text in ids}
+    closers |= {text: closing for text in ids if (closing := f"{text[0]}/{text[1:]}") in ids}
+    return sorted((ids[text], ids[closing]) for text, closing in closers.items() if closing != text and closing in ids)
+
+
+def _with_generation_prompt(event: Tokenizer, ids: list[int]) -> Tokenizer:
+    """`ids` are those of one question with the generation prompt. Only the template's own tokens are kept of them."""
+    found = [(at, own) for at in range(len(ids)) for own in event.markers if ids[at : at + len(own.ids)] == own.ids]
+    replies = [(at, at + len(marker.ids)) for at, marker in found if marker.role == "assistant"]
+    if not replies:
+        return event
+    end = max(end for _, end in replies)
+    header = min(at for at, own_end in replies if own_end == end)
+    # What a prompt says of reasoning depends on options, and a template may strip it from earlier turns.
+    known = {*event.special, *event.blank} - {opener for opener, _ in event.blocks}
+    after = list(itertools.takewhile(known.__contains__, ids[end:]))
+    before = list(itertools.takewhile(known.__contains__, reversed(ids[:header])))[::-1]
+    return changed(
+        event,
+        opening=list(itertools.takewhile(event.special.__contains__, ids[: found[0][0]])),
+        # White space with no special token before it may merge with the question's last word.
+        before_reply=list(itertools.dropwhile(event.blank.__contains__, before)),
+        reply_prompt=ids[header:end] + after,
+    )
+
+
 def with_markers(event: Tokenizer, codec: Codec, renderings: dict[str, str], roles: Mapping[str, str]) -> Tokenizer:
     encode, added = functools.cache(codec.encode), codec.added
     bos, eos = (event.texts.get(str(token)) for token in (event.bos, event.eos))
 
-    @functools.cache
-    def text_of(token: int) -> str:
-        return added[token] if token in added else codec.decode(token)
+    text_of = functools.cache(codec.text_of)
 
     def spellings(marker: str) -> list[list[int]]:
         """A marker's ids after each thing that may precede it. White space at its ends may merge, so it is left out."""
@@ -88,16 +126,17 @@ def with_markers(event: Tokenizer, codec: Codec, renderings: dict[str, str], rol
     ]
     if learnt.headers and not _finds_turns(markers, encode(renderings["exchanges"])):
         markers, learnt = [], Headers()
-    spaces = [piece for piece in learnt.pieces if piece.isspace()] + (_SPACES if markers else [])
-    beside_spaces = {token for text in spaces for token in encode(f"a{text}a") + encode(f"a{text}")}
-    blank = {token for token in beside_spaces if not text_of(token).strip()}
+    blank = codec.blank_tokens([piece for piece in learnt.pieces if piece.isspace()]) if markers else set()
     in_markers = {token for marker in markers for token in marker.ids}
     special = {
         token for token, text in added.items() if text.strip() and (token in in_markers or text in learnt.pieces)
     }
+    blocks = block_tokens(added) if markers else []
+    special.update(token for pair in blocks for token in pair)
     opener, closer = first_id(learnt.opener), encode("a" + learnt.closer)[len(encode("a")) :][:1]
-    return changed(
+    marked = changed(
         event,
+        blocks=blocks,
         special=sorted(special.union(event.special)),
         endings=sorted(set(event.endings) - special),
         blank=sorted(blank),
@@ -108,3 +147,5 @@ def with_markers(event: Tokenizer, codec: Codec, renderings: dict[str, str], rol
         frame=[opener, closer[0]] if opener is not None and closer else None,
         texts={str(token): text_of(token) for token in sorted(special | blank | in_markers)} | event.texts,
     )
+    has_prompt = learnt.headers and "prompt" in renderings and codec.is_exact
+    return _with_generation_prompt(marked, encode(renderings["prompt"])) if has_prompt else marked

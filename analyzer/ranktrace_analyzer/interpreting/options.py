@@ -28,7 +28,7 @@ def interpreted(run: Run, options: Options) -> Run:
     roles, fields = options.roles or run.info.roles, run.info.fields | options.fields
     ranks: dict[int, Process] = {}
     if options.tokenizer is not None:
-        events = describe_tokenizer(options.tokenizer, roles)
+        events = describe_tokenizer(run, options.tokenizer, roles)
         for rank, process in run.processes.items():
             ranks[rank] = WithTokenizer(process, events if rank == run.ranks[0] else events[:1])
     else:

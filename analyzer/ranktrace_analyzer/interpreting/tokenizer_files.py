@@ -19,7 +19,9 @@ def _renderings(source: str, special: dict[str, str]) -> dict[str, str]:
     # These two tags are transformers' own, and write nothing.
     source = re.sub(r"(?<=%)(-?\s*)(end)?generation\b", lambda tag: tag[1] + ("endif" if tag[2] else "if 1"), source)
     names = {f"{name}_token": text for name, text in special.items()} | {"strftime_now": time.strftime}
-    return render_all(lambda turns: environment.from_string(source).render(messages=turns, **names))
+    return render_all(
+        lambda turns, **options: environment.from_string(source).render(messages=turns, **names, **options)
+    )
 
 
 def read_tokenizer(path: Path) -> dict[str, Any]:

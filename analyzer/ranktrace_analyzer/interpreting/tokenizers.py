@@ -8,6 +8,7 @@ from ranktrace.format.tables import ENDING_NAME
 from ranktrace_analyzer.derived.tokens.vocabulary import load_tokenizer
 from ranktrace_analyzer.errors import RanktraceError
 from ranktrace_analyzer.interpreting.markers import Codec, partial_codec, whole_codec, with_markers
+from ranktrace_analyzer.interpreting.row_markers import sampled_rows, shows_markers, with_row_markers
 from ranktrace_analyzer.reading.events import WrongKeyError, changed, read_event
 from ranktrace_analyzer.reading.processes import Process, ProcessView
 from ranktrace_analyzer.reading.run import Run, derived
@@ -15,7 +16,7 @@ from ranktrace_analyzer.reading.run import Run, derived
 _LONGEST_RENDERING, _MOST_PIECES = 2**15, 2**12  # far above any real template's; a forged one would take hours
 
 
-def describe_tokenizer(files: dict[str, Any], roles: Mapping[str, str]) -> list[Event]:
+def describe_tokenizer(run: Run, files: dict[str, Any], roles: Mapping[str, str]) -> list[Event]:
     """The events for what `read_tokenizer` gave."""
     try:
         texts = read_event(
@@ -34,7 +35,10 @@ def describe_tokenizer(files: dict[str, Any], roles: Mapping[str, str]) -> list[
     event = Tokenizer(
         0, tokenizer.get_vocab_size(), **ids, special=sorted(special), texts=names, endings=sorted(endings)
     )
-    return [with_markers(event, whole_codec(tokenizer), _bounded(texts).renderings, roles), file]
+    codec = whole_codec(tokenizer)
+    event = with_markers(event, codec, _bounded(texts).renderings, roles)
+    rows = [] if roles else sampled_rows(run, run.ranks[0], None)
+    return [event if shows_markers(event, rows) else with_row_markers(event, codec, rows), file]
 
 
 def _bounded(template: Template) -> Template:
@@ -69,13 +73,20 @@ class Learner:
             return whole_codec(tokenizer)
         return None if template is None else partial_codec(template)
 
+    def _marked(self, event: Tokenizer, template: Template | None) -> Tokenizer:
+        if (codec := self._codec(event, template)) is None:
+            return event
+        if template is not None or self._roles:
+            event = with_markers(event, codec, template.renderings if template else {}, self._roles)
+        rows = sampled_rows(self._run, self._run.ranks[0], event.id) if codec.is_exact and not self._roles else []
+        return event if shows_markers(event, rows) else with_row_markers(event, codec, rows)
+
     def learn(self, event: Tokenizer, template: Template | None) -> Tokenizer:
-        if template is None and not self._roles:
+        if event.markers and not self._roles:  # format 1 has them already
             return event
         key, template = repr((event, template)), template and _bounded(template)
         if key not in self._learnt:
-            codec, renderings = self._codec(event, template), template.renderings if template else {}
-            self._learnt[key] = event if codec is None else with_markers(event, codec, renderings, self._roles)
+            self._learnt[key] = self._marked(event, template)
         return changed(self._learnt[key], time=event.time)
 
 

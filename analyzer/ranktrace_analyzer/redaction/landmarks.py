@@ -12,6 +12,7 @@ import numpy as np
 from ranktrace.format.tables import BLANK
 from ranktrace_analyzer.derived.tokens.landmarks import spread
 from ranktrace_analyzer.derived.tokens.rows import Rows
+from ranktrace_analyzer.derived.tokens.turns import Turns
 from ranktrace_analyzer.derived.tokens.vocabulary import SPACE, SPECIAL
 from ranktrace_analyzer.findings.roles import UNKNOWN
 
@@ -70,7 +71,7 @@ def _usual_spaces(rows: Rows, places: np.ndarray, is_edge: np.ndarray, most: int
 
 def _spaces(rows: Rows, special: np.ndarray) -> Iterator[Kept]:
     marks, (start, end, role) = rows.landmarks, rows.landmarks.headers
-    if not len(start):
+    if not rows.vocabulary.markers:
         return
     is_edge = np.zeros(len(marks.tokens) + 1, bool)
     is_edge[rows.offsets] = True
@@ -90,6 +91,13 @@ def _spaces(rows: Rows, special: np.ndarray) -> Iterator[Kept]:
     leads = spread(end[is_trained], words[is_trained])
     leads = leads[marks.are(leads, SPACE) & ~rows.is_trained(leads)]
     yield leads, min(rows.vocabulary.spaces, default=BLANK)
+
+    # So does the finding on a reply that holds nothing else.
+    turns = Turns(rows)
+    replies = turns.replies[turns.closed[turns.replies]]
+    replies = replies[turns.words(replies) >= turns.end[replies]]
+    inside = spread(turns.name_end[replies], turns.end[replies])
+    yield inside[marks.are(inside, SPACE)], min(rows.vocabulary.spaces, default=BLANK)
 
 
 def _headers(rows: Rows) -> Iterator[Kept]:
@@ -114,6 +122,7 @@ def blanked(rows: Rows, embeddings: int | None) -> np.ndarray:
         kept = [*reversed(list(_spaces(rows, special))), (special, tokens[special]), *_headers(rows)]
     else:
         kept = list(_edges(rows)) if len(tokens) else []
+    kept.append((rows.landmarks.placeholders, tokens[rows.landmarks.placeholders]))
     for places, ids in kept:
         shown[places] = ids
     return shown

@@ -9,6 +9,7 @@ from ranktrace.runtime import stacks
 from ranktrace.runtime.recording import Recording
 
 _NOT_A_MODEL = -1
+_PLACEHOLDERS = [f"{medium}_token_{end}" for medium in ("image", "video", "audio") for end in ("id", "index")]
 
 
 def _kinds(module: Any) -> set[str]:
@@ -28,6 +29,10 @@ def model_number(recording: Recording, module: Any) -> int | None:
 
 class Embeddings(dict[int, int]):
     """By model: the rows of its largest embedding."""
+
+
+class Vocabularies(set[int]):
+    """The models whose last linear layer has an output for each row of an embedding."""
 
 
 def _ids(*holders: Any, name: str) -> list[int]:
@@ -52,6 +57,9 @@ def _describe(recording: Recording, module: Any, number: int) -> None:
     sizes = [each.num_embeddings for each in modules if isinstance(each, torch.nn.Embedding)]
     if sizes:
         recording.notes(Embeddings)[number] = max(sizes)
+    heads = [each.out_features for each in modules if isinstance(each, torch.nn.Linear)]
+    if heads and heads[-1] in sizes:
+        recording.notes(Vocabularies).add(number)
     described = Model(
         id=number,
         kind=type(inner if pretrained is None else pretrained).__name__,
@@ -66,5 +74,7 @@ def _describe(recording: Recording, module: Any, number: int) -> None:
         and any(kind.endswith(("ForCausalLM", "LMHeadModel")) for kind in _kinds(pretrained)),
         start=_ids(config, name="bos_token_id"),
         stop=_ids(config, getattr(pretrained, "generation_config", None), name="eos_token_id"),
+        decoder_start=next(iter(_ids(config, name="decoder_start_token_id")), None) if encoder_decoder else None,
+        placeholders=sorted({token for name in _PLACEHOLDERS for token in _ids(config, name=name)}),
     )
     recording.event(described)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ranktrace.encode.code_keys import keys_in_code
-from ranktrace.encode.fields import Guess, find_class_label
+from ranktrace.encode.fields import Guess, are_next_tokens, find_class_label
 from ranktrace.encode.records import Batch, Structure, positions_of
 from ranktrace.encode.samples import encode_group
 from ranktrace.encode.sequences import find_padding
@@ -93,11 +93,14 @@ class Delivery(Batch):
         ids = next((path for path, own in vectors.items() if own.dtype in INTEGERS and roles[path] is None), None)
         if ids is None:
             return []
-        holds_samples = self.fetched is not None and self.fetched.field == ids
+        holds_samples = self.fetched is not None and (self.fetched.field == ids or self.fetched.is_flat)
         is_named = leaf_name(ids).endswith(("input_ids", "tokens")) and vectors[ids].shape != (self.samples,)
-        if not (holds_samples or is_named or "cu_seqlens" in roles.values()):
+        alike = [path for path in vectors if vectors[path].shape == vectors[ids].shape and roles[path] != "cu_seqlens"]
+        if holds_samples or is_named or "cu_seqlens" in roles.values():
+            return alike
+        if vectors[ids].shape == (self.samples,):
             return []
-        return [path for path in vectors if vectors[path].shape == vectors[ids].shape and roles[path] != "cu_seqlens"]
+        return alike if any(are_next_tokens(vectors[path].array(), vectors[ids].array()) for path in alike) else []
 
     def _time_major(self) -> list[str]:
         fetched, samples = self.fetched, self.samples

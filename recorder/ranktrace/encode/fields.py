@@ -15,20 +15,27 @@ from ranktrace.tensors.field_names import INTEGERS, names_tokens, role_by_name, 
 from ranktrace.tensors.snapshot import Snapshot
 
 MOST_SPARE = 4
+FEWEST_FLAT_TOKENS = 16  # fewer classes may follow one another by chance
 
 
 def _is_matrix(snapshot: Snapshot) -> bool:
     return snapshot.has_array and len(snapshot.shape) == 2 and snapshot.dtype in INTEGERS
 
 
-def _are_next_tokens(values: np.ndarray, tokens: np.ndarray) -> bool:
+def are_next_tokens(labels: np.ndarray, tokens: np.ndarray) -> bool:
+    """Of a flat row. Where two samples meet, or a label is ignored, they are not."""
+    is_next = (labels[:-1] == tokens[1:]) & (labels[:-1] != tokens[:-1])
+    return bool(len(tokens) >= FEWEST_FLAT_TOKENS and is_next.mean() > 0.5)
+
+
+def _are_next_letters(values: np.ndarray, tokens: np.ndarray) -> bool:
     """Ones and zeros are labels all the same, where the alphabet has no other letter."""
     return values.shape[1] > 1 and bool(values.min() < values.max()) and np.array_equal(values[:, :-1], tokens[:, 1:])
 
 
 def _role_by_value(values: np.ndarray, tokens: np.ndarray) -> str | None:
     """None where this batch does not tell. `spare_mask` and `spare_labels` are for what only may have the role."""
-    if values.min() >= 0 and values.max() <= 1 and not _are_next_tokens(values, tokens):
+    if values.min() >= 0 and values.max() <= 1 and not _are_next_letters(values, tokens):
         ones = values != 0
         if ones.all() or not ones.any():
             return None
@@ -111,6 +118,16 @@ class Guess:
         elif role in ("labels", "spare_labels", "loss_mask", "spare_mask") and len(stream.spare) < MOST_SPARE:
             stream.spare.append(("labels" if role.endswith("labels") else "loss_mask", path))
 
+    def _has_decoder(self, encoder_decoder: bool) -> bool:
+        return encoder_decoder or any(leaf_name(path).startswith("decoder_") for path in self._fields)
+
+    def _decoder(self, labels: str) -> TokenFields:
+        fields, decoder = self._fields, TokenFields(labels, DECODER, labels=labels)
+        mask = next((path for path in fields if leaf_name(path) == "decoder_attention_mask"), None)
+        if mask and fields[mask].shape == fields[labels].shape:
+            decoder.mask = mask
+        return decoder
+
     def _find_streams(self, encoder_decoder: bool, first: list[str]) -> list[TokenFields]:
         fields, roles = self._fields, self._roles
         matrices = [path for path, value in fields.items() if _is_matrix(value) and roles[path] in (None, "tokens")]
@@ -124,18 +141,16 @@ class Guess:
         # Integers that come after a float input, and have no telling name, are its targets.
         named = [path for path in matrices if roles[path] or names_tokens(path)]
         tokens = next((path for path in named + first if path in matrices), None)
-        if tokens is None:
-            return []
+        if tokens is None:  # the encoder of a speech or an image model is given no tokens
+            labels = next((path for path in fields if roles[path] == "labels" and _is_matrix(fields[path])), None)
+            return [self._decoder(labels)] if labels and self._has_decoder(encoder_decoder) else []
         stream = self._stream(tokens, PLAIN, list(fields))
         labels = next((path for path in fields if _is_matrix(fields[path]) and roles[path] == "labels"), None)
         labels = labels or next((path for path in matrices if _copies(fields[path], fields[tokens])), None)
-        has_decoder = encoder_decoder or any(leaf_name(path).startswith("decoder_") for path in fields)
+        has_decoder = self._has_decoder(encoder_decoder)
         if labels is None or (not has_decoder and fields[labels].shape == fields[tokens].shape):
             return [stream]
-        stream.labels, decoder = None, TokenFields(labels, DECODER, labels=labels)
-        mask = next((path for path in fields if leaf_name(path) == "decoder_attention_mask"), None)
-        if mask and fields[mask].shape == fields[labels].shape:
-            decoder.mask = mask
+        stream.labels, decoder = None, self._decoder(labels)
         if not has_decoder and _copies(fields[labels], fields[tokens]):
             decoder.copy_of = tokens
         return [stream, decoder]

@@ -5,15 +5,35 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ranktrace.encode.fields import FEWEST_FLAT_TOKENS
 from ranktrace.format.events import Probe
 from ranktrace.runtime.writer import Output, event_row
 from ranktrace.tensors.snapshot import Snapshot
+
+MOST_TARGETS = 0.75  # of a flat row; samples of eight tokens, shifted twice, leave so many
 
 
 def _is_behind(given: np.ndarray, labels: np.ndarray) -> bool:
     """A decoder is given its labels one position late, with a pad token for each that is ignored."""
     is_kept = labels[:, :-1] >= 0
     return bool(is_kept.any() and (given[:, 1:] == labels[:, :-1])[is_kept].all())
+
+
+def _ahead(given: np.ndarray, row: np.ndarray) -> str | None:
+    """In a flat row, targets that were shifted sample by sample differ from the tokens where two samples meet."""
+    for how, shift in (("shifted", 1), ("twice", 2)):
+        size = min(len(given), len(row) - shift)
+        fits = len(row) - shift <= len(given) <= len(row) and size >= FEWEST_FLAT_TOKENS
+        if fits and (given[:size] == row[shift : shift + size]).mean() > MOST_TARGETS:
+            return how
+    return None
+
+
+def _is_two_ahead(given: np.ndarray, field: np.ndarray) -> bool:
+    rows, width = field.shape
+    if width < 4 or given.size not in (rows * (width - 2), rows * (width - 1)):
+        return False
+    return np.array_equal(given.reshape(rows, -1)[:, : width - 2], field[:, 2:])
 
 
 def _relation(given: np.ndarray, field: np.ndarray, is_lookup: bool) -> str | None:
@@ -31,7 +51,11 @@ def _relation(given: np.ndarray, field: np.ndarray, is_lookup: bool) -> str | No
         return "same"
     if is_lookup and given.size == field.size and _is_behind(given.reshape(field.shape), field):
         return "behind"
-    return None
+    if is_lookup:
+        return None
+    if _is_two_ahead(given, field):
+        return "twice"
+    return _ahead(given, field[0]) if len(field) == 1 else None
 
 
 def encode_probes(jobs: list["Comparison"]) -> Iterator[Output]:

@@ -32,6 +32,7 @@ class Fetched:
     ids: list[str | None] | None = None
     roles: list[str | None] | None = None
     paired: bool = False
+    is_flat: bool = False  # a model that predicts tokens was given its first field, which has no batch dimension
     field: str | None = None  # the batch field in which the samples were found
     time_major: bool = False  # they were found in its columns
     places: list[Place | None] | None = None

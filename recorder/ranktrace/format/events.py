@@ -170,6 +170,8 @@ class Model(Event):
     causal: Public[bool]
     stop: Public[list[int]]
     start: Public[list[int]] = field(default_factory=list)
+    decoder_start: Public[int | None] = None  # the token that it puts before a decoder's labels
+    placeholders: Public[list[int]] = field(default_factory=list)  # ids that stand for an image, a video or a sound
 
 
 @dataclass
@@ -273,6 +275,13 @@ class Tokenizer(Event):
     markers: Public[list[RoleMarker]] = field(default_factory=list)
     turn_ends: Public[list[int]] = field(default_factory=list)
     endings: Reduced[list[int]] = field(default_factory=list)  # added tokens that a model may stop on
+    blocks: Public[list[tuple[int, int]]] = field(
+        default_factory=list
+    )  # tokens that open and close reasoning or a call
+    opening: Public[list[int]] = field(default_factory=list)  # special tokens before the template's first header
+    before_reply: Public[list[int]] = field(default_factory=list)  # in its generation prompt: what ends the question
+    reply_prompt: Public[list[int]] = field(default_factory=list)  # and the rest, from the reply's header on
+    markers_from_rows: Public[bool] = False  # `markers` are those that the rows show, and no template's
 
 
 @dataclass

@@ -10,6 +10,7 @@ CONVERSATIONS = {
     "system": ["system", "user", "assistant"],
     "tools": ["user", "call", "tool", "assistant"],
     "copied": ["user", "assistant", WORD.format("role"), "assistant"],
+    "prompt": ["user"],  # with the generation prompt
 }
 _CALL = {"id": "abcdefghi", "type": "function", "function": {"name": WORD.format("call"), "arguments": {}}}
 
@@ -28,12 +29,13 @@ def _turn(role: str, word: str, in_parts: bool) -> dict[str, Any]:
     return turn | {"content": [{"type": "text", "text": turn["content"]}]} if in_parts else turn
 
 
-def render_all(render: Callable[[list[dict[str, Any]]], str]) -> dict[str, str]:
+def render_all(render: Callable[..., str]) -> dict[str, str]:
     for in_parts in (False, True):  # a processor's template may take only lists of parts
         texts = {}
         for name, roles in CONVERSATIONS.items():
             with contextlib.suppress(Exception):  # templates raise on roles that they do not support
-                texts[name] = str(render([_turn(*turn, in_parts) for turn in zip(roles, words_of(name))]))
+                turns = [_turn(*turn, in_parts) for turn in zip(roles, words_of(name))]
+                texts[name] = str(render(turns, add_generation_prompt=name == "prompt"))
         if all(word in texts.get("exchanges", "") for word in words_of("exchanges")):
             return texts
     return {}

@@ -11,13 +11,14 @@ from ranktrace.capture.datasets import Whole, new_root
 from ranktrace.capture.gradients import GradientWatch
 from ranktrace.capture.graph import is_in_backward
 from ranktrace.capture.holders import fields_beside
-from ranktrace.capture.model_facts import model_number
+from ranktrace.capture.model_facts import Vocabularies, model_number
 from ranktrace.capture.origins import first_origin, tensors_among
 from ranktrace.capture.passes import Captured, LoaderFacts, Pass
 from ranktrace.capture.predictions import record_column, tensors_in
 from ranktrace.capture.probes import probe, write_if_beyond
 from ranktrace.capture.terms import mark_position_outputs
 from ranktrace.encode.code_keys import files_of
+from ranktrace.encode.records import Fetched
 from ranktrace.runtime import patching, state
 from ranktrace.runtime.patching import Watch, replace, watch, watched_call
 from ranktrace.runtime.recording import BatchRef, Recording
@@ -72,11 +73,12 @@ def _deliver_arguments(recording: Recording, model: int, grad: bool, args: Any, 
         loop.passes[grad] = Pass(recording, loader, Whole(new_root("model inputs", None)), "model", True)
     loop.model = model
     batch = {**dict(enumerate(args)), **kwargs}
-    tokens = next(iter(batch.values()))
-    if type(tokens) is torch.Tensor and tokens.ndim == 2 and tokens.dtype in (torch.int64, torch.int32):
-        beside = fields_beside(tokens).items()
+    tokens, is_flat = next(iter(batch.values())), False
+    if type(tokens) is torch.Tensor and tokens.dtype in (torch.int64, torch.int32):
+        is_flat = tokens.ndim == 1 and model in recording.notes(Vocabularies)
+        beside = fields_beside(tokens).items() if is_flat or tokens.ndim == 2 else ()
         batch |= {key: own for key, own in beside if key not in batch and not any(own is it for it in batch.values())}
-    loop.passes[grad].deliver(Captured(batch))
+    loop.passes[grad].deliver(Captured(batch, fetched=Fetched(is_flat=True) if is_flat else None))
 
 
 def _probe_arguments(recording: Recording, batch: BatchRef, tensors: list[torch.Tensor], given: dict[str, Any]) -> None:

@@ -9,10 +9,12 @@ from ranktrace_analyzer.derived.loaders.epochs import Loader, epoch_of_pass
 from ranktrace_analyzer.derived.ranks.failures import has_failed
 from ranktrace_analyzer.reading.run import Run, derived
 
+_SHIFTS = {"shifted": 1, "twice": 2}
+
 
 class Loss(NamedTuple):
     batch: tuple[int, int, int]  # its rank, pass and number
-    shifted: bool  # its target is the field, one position on
+    shifted: int  # its target is the field, so many positions on
     ignore: int
     reduced: bool
     classes: int
@@ -43,6 +45,11 @@ class Consumer:
     @property
     def encoder_decoder(self) -> bool:
         return any(model.encoder_decoder for model in self.models)
+
+    @property
+    def changes_tokens(self) -> bool:
+        """Whether the model embeds other tokens than the batch's."""
+        return self.embeds and not (self.lookups or self.inputs)
 
     @property
     def embeddings(self) -> int | None:
@@ -133,7 +140,7 @@ def _consumers(run: Run) -> dict[Loader, Consumer]:
             consumer.all_classes.add(probe.classes)
             lists = {"labels": consumer.losses, "tokens": consumer.token_losses, "class": consumer.class_losses}
             for kind, how in related.items():
-                lists[kind].append(Loss(batch, how == "shifted", probe.ignore, probe.reduced, probe.classes))
+                lists[kind].append(Loss(batch, _SHIFTS.get(how, 0), probe.ignore, probe.reduced, probe.classes))
     for scoring in run.all(Scoring):
         if epoch := epochs.get((scoring.rank, scoring.pass_id)):
             found[epoch.loader].scorings.append(scoring)

@@ -68,6 +68,12 @@ class Landmarks:
     def where_id(self, token: int | None) -> np.ndarray:
         return self._found[:0] if token is None else self._found[self._ids == token]
 
+    @functools.cached_property
+    def placeholders(self) -> np.ndarray:
+        """The positions of the ids that stand for an image or a sound."""
+        ids = self.vocabulary.placeholders
+        return np.flatnonzero(np.isin(self.tokens, ids)) if ids else self._found[:0]
+
     def row_of(self, positions: np.ndarray) -> np.ndarray:
         """For positions in ascending order."""
         return np.repeat(np.arange(len(self.offsets) - 1), np.diff(positions.searchsorted(self.offsets)))

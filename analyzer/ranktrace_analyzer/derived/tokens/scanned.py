@@ -100,6 +100,12 @@ class Scan:
         return by_row | ((pl.col("reach") == self.counts.longest_segment) & shows(shapes.PACKED))
 
     @property
+    def lost_reply_header(self) -> pl.Expr:
+        """Whether a row's prompt was cut to make room for its reply."""
+        is_longest = (pl.col("length") == self.longest) | (pl.col("reach") == self.counts.longest_segment)
+        return shows(shapes.HEADLESS_REPLY) & is_longest & (not self.chunked)
+
+    @property
     def shows_cuts(self) -> bool:
         """Whether a row with no stop token says anything. Rows of one length that all lack one may be whole."""
         if self.counts.turns:

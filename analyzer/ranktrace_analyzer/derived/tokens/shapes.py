@@ -5,7 +5,7 @@ import numpy as np
 from ranktrace_analyzer.derived.tokens.rows import count_between
 from ranktrace_analyzer.derived.tokens.signs import Block, Found, Marks, Sign, at_rows, at_segments, at_tokens, detector
 from ranktrace_analyzer.derived.tokens.vocabulary import STOP
-from ranktrace_analyzer.findings.roles import ASSISTANT, UNKNOWN
+from ranktrace_analyzer.findings.roles import ASSISTANT, TOOL, UNKNOWN, USER
 
 PACKED = Sign()
 OVERFLOW = Sign()  # `cu_seqlens` reaches past its end
@@ -15,6 +15,8 @@ UNKNOWN_ROLE = Sign()
 STARTS_INSIDE_TURN = Sign()
 ENDS_INSIDE_TURN = Sign()  # one that is no reply
 NO_REPLY = Sign()
+HEADLESS_REPLY = Sign()  # where training begins in a last question, which is masked until then and ends as a reply does
+UNANSWERED_TOOL = Sign()  # a segment ends in a tool's result
 OPEN_REPLY = Sign()  # a segment ends inside a trained reply
 OPEN_TEXT = Sign()  # a segment with no turns ends in a trained token that is no stop token
 OPEN_COMPLETION = Sign()  # and it began with a masked prompt
@@ -57,6 +59,21 @@ def _turns(block: Block) -> Found:
         own = own[~turns.closed[own] & turns.is_last[own]]
         stops_beyond = rows.ends_in_label[turns.row[own]] & rows.is_last[turns.segment[own]]
         yield at_tokens(OPEN_REPLY, turns.end[own[~stops_beyond]] - 1)
+
+
+@detector
+def _last_turns(block: Block) -> Found:
+    rows, turns = block.rows, block.turns
+    if not block.has_replies:
+        return
+    yield at_tokens(UNANSWERED_TOOL, turns.limit[turns.is_last & (turns.role == TOOL)] - 1)
+    own = np.flatnonzero(turns.is_last & (turns.role == USER))
+    own = own[rows.labelled[turns.row[own]] & ~rows.is_trained(turns.body[own])]
+    stops = rows.landmarks.where(STOP)
+    stops = np.append(-1, stops[rows.is_trained(stops)])
+    last_stop = stops[stops.searchsorted(turns.limit[own]) - 1]
+    begins = rows.spans.take(rows.spans.searchsorted(turns.body[own], "right"), mode="clip") if len(rows.spans) else own
+    yield at_tokens(HEADLESS_REPLY, begins[(last_stop > turns.body[own]) & (begins < last_stop)])
 
 
 @detector

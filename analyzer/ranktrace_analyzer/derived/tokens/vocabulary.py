@@ -1,7 +1,7 @@
 """The few token ids that mean something: special tokens, white space and role headers."""
 
 import functools
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -43,6 +43,13 @@ class Vocabulary:
     special: frozenset[int] = frozenset()
     spaces: frozenset[int] = frozenset()
     markers: tuple[Marker, ...] = ()  # longest first
+    markers_from_rows: bool = False
+    blocks: tuple[tuple[int, int], ...] = ()
+    opening: tuple[int, ...] = ()
+    before_reply: tuple[int, ...] = ()
+    reply_prompt: tuple[int, ...] = ()
+    decoder_start: int | None = None
+    placeholders: tuple[int, ...] = ()
     texts: dict[str, str] = field(default_factory=dict, compare=False)
     number: int | None = field(default=None, compare=False)  # of its `tokenizer` event
 
@@ -107,7 +114,23 @@ def _from_tokenizer(event: Tokenizer, model_stops: frozenset[int]) -> Vocabulary
         special=special | stops,
         spaces=_ids(*event.blank) - special,
         markers=markers,
+        markers_from_rows=event.markers_from_rows,
+        blocks=tuple(event.blocks[:_MOST_MARKERS]),
+        opening=tuple(event.opening[:LONGEST_MARKER]),
+        before_reply=tuple(event.before_reply[:LONGEST_MARKER]),
+        reply_prompt=tuple(event.reply_prompt[: 2 * LONGEST_MARKER]),
         number=event.id,
+    )
+
+
+def _with_model_ids(vocabulary: Vocabulary, models: list[Model]) -> Vocabulary:
+    starts = _ids(*{model.decoder_start for model in models})
+    placeholders = _ids(*{token for model in models for token in model.placeholders})
+    return replace(
+        vocabulary,
+        decoder_start=min(starts, default=None),
+        special=vocabulary.special | starts,
+        placeholders=tuple(sorted(placeholders)[:_MOST_MARKERS]),
     )
 
 
@@ -118,10 +141,11 @@ def vocabularies(run: Run) -> dict[tuple[int, int], Vocabulary]:
     stops = _ids(*{token for model in models for token in model.stop})
     starts = _ids(*{token for model in models for token in model.start})
     bare = Vocabulary(bos=min(starts, default=None), eos=min(stops, default=None), stops=stops, special=stops | starts)
+    bare = _with_model_ids(bare, models)
     distinct: dict[Vocabulary, Vocabulary] = {}
     described: dict[tuple[int, int | None], Vocabulary] = {}
     for event in run.all(Tokenizer):
-        vocabulary = _from_tokenizer(event, stops)
+        vocabulary = _with_model_ids(_from_tokenizer(event, stops), models)
         described[event.rank, event.id] = distinct.setdefault(vocabulary, vocabulary)
     return {key: described.get((each.rank, each.info.tokenizer), bare) for key, each in passes(run).items()}
 

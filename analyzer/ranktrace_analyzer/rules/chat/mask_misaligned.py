@@ -1,9 +1,10 @@
 from collections.abc import Iterator
 
 import numpy as np
+import polars as pl
 
 from ranktrace_analyzer.derived.tokens.rows import Rows
-from ranktrace_analyzer.derived.tokens.scanned import Scan
+from ranktrace_analyzer.derived.tokens.scanned import KEY, Scan
 from ranktrace_analyzer.derived.tokens.signs import Block, Found, Marks, Sign, detector, shows
 from ranktrace_analyzer.derived.tokens.vocabulary import SPACE, SPECIAL
 from ranktrace_analyzer.findings.outcomes import Finding, Outcome
@@ -24,6 +25,8 @@ from ranktrace_analyzer.rules.tokens.judging import (
 PROMPT_TRAINED = Sign()  # while another prompt, or a reply, is masked
 PROMPT_AFTER_MASK = Sign()  # trained, while only the template before it is masked
 LATE_START = Sign()
+HEADER_TRAINED = Sign()  # of a reply, after a question that is masked
+FILLED_IN = 0.9  # a loss that scores less than this share of what the batch selects is no next-token loss
 
 
 def _next_edge(rows: Rows, positions: np.ndarray) -> np.ndarray:
@@ -44,6 +47,15 @@ def _late_starts(block: Block) -> Found:
     after_block |= marks.are(begins - 2, SPECIAL) & marks.are(begins - 1, SPACE)
     after_block |= marks.are(begins - 3, SPECIAL) & marks.are(begins - 2, SPACE)
     yield Marks(LATE_START, words[~after_block], begins[~after_block])
+
+
+@detector
+def _trained_headers(block: Block) -> Found:
+    rows, turns = block.rows, block.turns
+    if block.has_replies and block.consumer.changes_tokens:
+        own = block.trained_replies[block.trained_replies > 0]
+        own = own[(turns.trained[own - 1] == 0) & rows.is_trained(turns.name_end[own] - 1)]
+        yield Marks(HEADER_TRAINED, turns.header[own], turns.body[own])
 
 
 @detector
@@ -70,10 +82,10 @@ def _trained_prompts(block: Block) -> Found:
 
 
 def _prompts(run: Run, scan: Scan) -> Iterator[Finding]:
-    if not len(certain := scan.showing(PROMPT_TRAINED)):
+    if not len(certain := scan.showing(PROMPT_TRAINED).filter(~scan.lost_reply_header)):
         return
     # A mask that is off may stop short of the question in some rows. Alone, those would look deliberate.
-    faulty = FaultyRows(run, scan, scan.showing(PROMPT_TRAINED, PROMPT_AFTER_MASK))
+    faulty = FaultyRows(run, scan, scan.showing(PROMPT_TRAINED, PROMPT_AFTER_MASK).filter(~scan.lost_reply_header))
     tokens, targets = scan.counts.role_tokens, scan.counts.role_targets
     roles = {ROLE_NAMES[role]: role for role in (USER, TOOL) if targets[role]}
     shares = [f"{targets[role]:,} of {count_of(tokens[role], f'{name} token')}" for name, role in roles.items()]
@@ -101,16 +113,38 @@ def _late(run: Run, scan: Scan) -> Iterator[Finding]:
         )
 
 
+def _fills_in(scan: Scan) -> bool:
+    """Whether the step hides tokens from the model, and has a loss over the vocabulary on only some of the targets."""
+    consumer = scan.consumer
+    if not consumer.changes_tokens or consumer.causal or consumer.losses or not consumer.predicts_tokens:
+        return False
+    # Targets that were drawn at random cannot be found in the batch at all.
+    scored = {(each.rank, each.pass_id, each.batch): each.scored for each in consumer.scorings}
+    watched = pl.DataFrame(list(scored), dict.fromkeys(KEY[:3], pl.Int32), orient="row")
+    selected = int(scan.rows.join(watched, KEY[:3], "semi")["targets"].sum())
+    return not scored or sum(scored.values()) < FILLED_IN * selected
+
+
+def _headers(run: Run, scan: Scan) -> Iterator[Finding]:
+    if (faulty := FaultyRows(run, scan, scan.showing(HEADER_TRAINED))) and _fills_in(scan):
+        yield faulty.finding(
+            f"in {faulty.subject()}, a model that fills in hidden tokens is trained on the reply's header",
+            faulty.excerpt("the prompt will supply this, so it is never hidden at inference", HEADER_TRAINED),
+            severity="warning",
+            help="measure the prompt with `add_generation_prompt=True`",
+            kind="header",
+        )
+
+
 def _judge(run: Run, scan: Scan) -> Iterator[Outcome]:
     counts = scan.counts
     if not counts.turns:
         yield without_turns(scan)
     elif not scan.labelling.causal:
         yield without_labels(scan)
-    elif findings := [*_prompts(run, scan), *_late(run, scan)]:
+    elif findings := [*_prompts(run, scan), *_late(run, scan), *_headers(run, scan)]:
         yield from findings
-    elif scan.consumer.embeds and not (scan.consumer.lookups or scan.consumer.inputs):
-        # A next-token model may be trained on a reply's header. One that fills in masked tokens must not.
+    elif scan.consumer.changes_tokens:
         yield skipped(scan, "has tokens that the step changes before the model gets them, as in denoising")
     elif counts.trained_replies:
         replies = count_of(counts.trained_replies, "trained reply", "trained replies")
@@ -127,7 +161,7 @@ def mask_misaligned(run: Run) -> Iterator[Outcome]:
     ## What it checks
 
     Where part of a conversation is masked, no user or tool text may be trained, and each trained reply must be
-    trained from its first word.
+    trained from its first word. A model that fills in hidden tokens must not be trained on a reply's header.
 
     ## Usual causes
 
@@ -142,6 +176,7 @@ def mask_misaligned(run: Run) -> Iterator[Outcome]:
 
     ## What it leaves alone
 
-    Loss on everything; loss on the last reply only; a trained header; a masked reasoning block; left padding.
+    Loss on everything; loss on the last reply only; a header that is trained by next-token prediction; a masked
+    reasoning block; left padding; a prompt that `prompt-truncated` reports.
     """
     return once_for_all_loaders(judge_scans(run, _judge, reads_ids=True, reads_labels=True))

@@ -20,6 +20,7 @@ from ranktrace_analyzer.rules.tokens.faulty_rows import FaultyRows, how_many
 from ranktrace_analyzer.rules.tokens.judging import judge_loader, skipped, verified, without_turns
 
 USER_REPEATS, REPLY_REPEATS = Sign(), Sign()
+UNCALLED_RESULT = Sign()
 
 
 @detector
@@ -37,6 +38,24 @@ def _repeats(block: Block) -> Found:
     calls |= np.pad(role, (0, 1))[again + 1] == TOOL
     for sign, chosen in ((USER_REPEATS, role[again] == USER), (REPLY_REPEATS, (role[again] == ASSISTANT) & ~calls)):
         yield Marks(sign, turns.header[again[is_one & chosen]], turns.name_end[again[is_one & chosen]])
+
+
+@detector
+def _uncalled_results(block: Block) -> Found:
+    turns = block.turns
+    results = np.flatnonzero(turns.role[1:] == TOOL) + 1
+    results = results[(turns.role[results - 1] == USER) & (turns.segment[results - 1] == turns.segment[results])]
+    yield Marks(UNCALLED_RESULT, turns.header[results], turns.name_end[results])
+
+
+def _uncalled(faulty: FaultyRows) -> Finding:
+    return faulty.finding(
+        f"{faulty.subject('has', 'have')} a tool's result with no call before it",
+        faulty.excerpt("this follows the user's turn", UNCALLED_RESULT),
+        severity="warning",
+        help="keep the assistant's turn that makes the call: a filter on empty content removes it",
+        follows=("role-overwritten",),
+    )
 
 
 def _repeating(scan: Scan, faulty: FaultyRows, signs: list[Sign]) -> Finding:
@@ -74,12 +93,16 @@ def _in_tokens(run: Run, scan: Scan) -> Iterator[Outcome]:
     signs = [USER_REPEATS] if scan.chunked and not scan.counts.packs else [USER_REPEATS, REPLY_REPEATS]
     if repeating := FaultyRows(run, scan, scan.showing(*signs)):
         yield _repeating(scan, repeating, signs)
+    if uncalled := FaultyRows(run, scan, scan.showing(UNCALLED_RESULT)):
+        yield _uncalled(uncalled)
     silent = FaultyRows(
-        run, scan, scan.showing(shapes.NO_REPLY).filter(~scan.at_limit, ~shows(*signs, shapes.OVERFLOW))
+        run,
+        scan,
+        scan.showing(shapes.NO_REPLY).filter(~scan.at_limit, ~scan.lost_reply_header, ~shows(*signs, shapes.OVERFLOW)),
     )
     if silent and scan.labelling.causal and not scan.prompts_only:
         yield _unanswered(silent)
-    elif repeating:
+    elif repeating or uncalled:
         return
     elif scan.has(REPLY_REPEATS):
         yield skipped(scan, "has two replies in a row, in chunks that do not show where a conversation begins")
@@ -101,7 +124,7 @@ def _in_loader(run: Run, loader: Loader) -> list[Outcome]:
 
 @rule
 def role_order(run: Run) -> Iterator[Outcome]:
-    """A user or assistant turn repeats, or a conversation has no reply.
+    """A user or assistant turn repeats, a tool's result has no call, or a conversation has no reply.
 
     ## What it checks
 

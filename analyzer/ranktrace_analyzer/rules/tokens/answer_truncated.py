@@ -31,18 +31,22 @@ def _cut_replies(run: Run, scan: Scan) -> Iterator[Outcome]:
     cut_sign = _sign_of_a_cut(scan)
     # A sample that is left with no target is a case of masked-labels.
     has_target = ~shows(shapes.NO_TARGET, shapes.NO_TARGET_AT_EDGE)
-    rows = scan.showing(shapes.NO_REPLY, cut_sign).filter(scan.at_limit, has_target)
+    # Where shorter chats end in a tool's result too, that is the data's own form.
+    is_form = len(scan.showing(shapes.UNANSWERED_TOOL).filter(~scan.at_limit)) > 0
+    unanswered = [shapes.NO_REPLY] if is_form else [shapes.NO_REPLY, shapes.UNANSWERED_TOOL]
+    rows = scan.showing(*unanswered, cut_sign).filter(scan.at_limit, has_target, ~scan.lost_reply_header)
     lacks_stops = len(scan.showing(cut_sign).filter(~scan.at_limit)) > len(rows)
     if lacks_stops:
-        rows = rows.filter(shows(shapes.NO_REPLY))
-    unreached, cut = (FaultyRows(run, scan, rows.filter(shows(each))) for each in (shapes.NO_REPLY, cut_sign))
+        rows = rows.filter(shows(*unanswered))
+    unreached, cut = (FaultyRows(run, scan, rows.filter(shows(*each))) for each in (unanswered, [cut_sign]))
     limit = f"the limit of {count_of(scan.cut_length, 'token')}"
     are_many = len(cut.rows) > 1 and len(cut.rows) > MANY_CUT * scan.counts.labelled_rows
     loses_all = len(scan.showing(shapes.NO_TARGET).filter(scan.at_limit)) > 0
     if unreached:
+        reply = "any reply" if unreached.all_show(shapes.NO_REPLY) else "the final reply"
         yield FaultyRows(run, scan, rows).finding(
-            f"{unreached.subject('is', 'are')} cut at {limit} before any reply",
-            unreached.excerpt("it ends here, with no reply", shapes.NO_REPLY),
+            f"{unreached.subject('is', 'are')} cut at {limit} before {reply}",
+            unreached.excerpt("it ends here, with no reply", *unanswered),
             severity="warning",
             notes=[f"{cut.subject('loses', 'lose')} the end of a reply"] if cut else [],
             help=_ADVICE,
@@ -92,7 +96,8 @@ def answer_truncated(run: Run) -> Iterator[Outcome]:
     ## What it checks
 
     Samples that are as long as the longest are taken to be at the limit. It warns if any of them never reaches a
-    reply, or if more than a tenth of all samples stop inside a trained reply. Fewer than that give a note.
+    reply, or the reply to a tool's result, or if more than a tenth of all samples stop inside a trained reply. Fewer
+    than that give a note.
 
     ## Usual causes
 

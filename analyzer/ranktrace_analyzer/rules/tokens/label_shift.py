@@ -27,11 +27,12 @@ def _seen_shifts(scan: Scan) -> dict[int, list[Loss]]:
     consumer, labelling = scan.consumer, scan.labelling
     if "shifted" in consumer.inputs:
         return {}
-    if labelling.only_mask or labelling.convention == "no labels":
-        # A loss on the tokens themselves may be an autoencoder's, so it can only confirm.
-        shifted = [loss for loss in consumer.token_losses if loss.shifted]
-        return {1: shifted} if shifted else {}
     found: dict[int, list[Loss]] = {}
+    if labelling.only_mask or labelling.convention == "no labels":
+        # A loss on the tokens as they are may be an autoencoder's.
+        for loss in filter(lambda loss: loss.shifted, consumer.token_losses):
+            found.setdefault(loss.shifted, []).append(loss)
+        return found
     for loss in consumer.losses:
         found.setdefault(int(labelling.convention == "pre-shifted") + loss.shifted, []).append(loss)
     # Unshifted labels are right for a model that was given other tokens, such as masked ones.
@@ -64,7 +65,8 @@ def _finding(run: Run, scan: Scan, twice: bool) -> Finding:
     )
     model = next((model.kind for model in scan.consumer.models), "the step")
     if twice:
-        message = f"labels are shifted twice, in the batch and again by {model}: it learns the token after the next"
+        where = f", in the batch and again by {model}" if scan.labelling.convention == "pre-shifted" else ""
+        message = f"labels are shifted twice{where}: {'it' if where else model} learns the token after the next"
         advice = "give the model labels that equal the input ids, and leave the shift to it"
     else:
         message = f"labels are never shifted, in the batch or before the loss: {model} learns to copy its input"
@@ -109,8 +111,8 @@ def _judge(run: Run, scan: Scan) -> Iterator[Outcome]:
         watched, batches = len({loss.batch for loss in shifts[1]}), scan.loader.batches
         statement = f"labels are shifted once, {where}, in the {count_of(watched, 'batch')} whose loss was watched"
         yield Verified(statement, scan.loader.name, watched, batches, "observed" if watched == batches else "sampled")
-    elif scan.counts.targets and (shifts or presumed in (0, 2)):
-        yield _finding(run, scan, twice=2 in shifts or presumed == 2)
+    elif (scan.counts.targets or not scan.counts.labelled_rows) and (shifts or presumed in (0, 2)):
+        yield _finding(run, scan, twice=any(shifts) or presumed == 2)
     elif scan.labelling.convention == "no labels":
         yield without_labels(scan)
     else:

@@ -74,7 +74,10 @@ def _finding(scan: Scan, faulty: FaultyRows) -> Finding:
 
 def _judge(run: Run, scan: Scan) -> Iterator[Outcome]:
     counts, faulty = scan.counts, FaultyRows(run, scan, scan.showing(PADDING_TRAINED))
-    as_stop = counts.most_padding_labels == 1 < counts.most_padding and scan.labelling.causal
+    # Where pad is EOS and the mask goes by value, a row's own stop token is the first of its padding.
+    pad_stops = scan.vocabulary.size is None or scan.vocabulary.pad in (None, *scan.vocabulary.stops)
+    is_one_of_many = counts.most_padding > 1 or (pad_stops and not counts.closed)
+    as_stop = counts.most_padding_labels == 1 and is_one_of_many and scan.labelling.causal
     # A translation that is as wide as its source has padding of its own, in other places.
     is_misfit = bool(faulty) and scan.labelling.convention == "unknown" and counts.padding_labels < counts.padding
     if scan.labelling.convention == "no labels" or is_misfit:

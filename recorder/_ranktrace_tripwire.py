@@ -13,7 +13,10 @@ if TYPE_CHECKING:
     from types import ModuleType
     from typing import Any
 
-_TORCH_HOOKS = ("exits", "loader", "fetch", "moves", "model", "learning", "cuda_graphs", "collectives", "saving")
+_TORCH_HOOKS = (
+    *("exits", "files", "loader", "fetch", "moves", "model"),
+    *("learning", "cuda_graphs", "collectives", "saving"),
+)
 # The job's module, and the functions that hook it. Each adapter's `HOOKS` are added.
 INSTALLERS = {
     "torch": [*(f"hooks.{name}:install" for name in _TORCH_HOOKS), "preflight.stopping:install"],

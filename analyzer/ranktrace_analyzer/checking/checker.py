@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Collection, Iterable, Sequence
 
+from ranktrace_analyzer.checking.naming import add_origins
 from ranktrace_analyzer.checking.seen import blind_spots, preflight_remarks, what_was_seen
 from ranktrace_analyzer.derived.loaders.epochs import training_loaders, used_loaders
 from ranktrace_analyzer.errors import RanktraceError
@@ -131,6 +132,8 @@ def check_runs(
             result.coverage = list(dict.fromkeys(result.coverage + verified))
             result.skips = list(dict.fromkeys(result.skips + skips))
         _demote_consequences(findings)
+        for finding in findings:
+            add_origins(run, finding)
         report.findings += findings
         doubts = [*run.doubts, *blind_spots(run)]
         report.doubts += [f"attempt {attempt}: {doubt}" if len(runs) > 1 else doubt for doubt in doubts]

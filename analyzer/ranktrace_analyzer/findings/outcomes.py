@@ -44,7 +44,9 @@ class Finding:
     # If one of these rules has a finding on the same dataset, this one is its consequence and becomes a note.
     follows: tuple[str, ...] = ()
     kind: str = ""  # tells apart the faults that one rule finds
+    root: Any = None  # the dataset that `samples` index, if it is none of a loader's
     # Set by the checker.
+    origins: list[dict[str, Any]] = field(default_factory=list)  # the `file`, `unit` and `number` of the user's rows
     rule: str = ""
     attempt: int = 1
     cause: str | None = None

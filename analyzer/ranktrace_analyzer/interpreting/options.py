@@ -6,9 +6,16 @@ from typing import Any
 
 from ranktrace.format.events import Structure, Tokenizer
 from ranktrace_analyzer.derived.tokens.scan import scans
+from ranktrace_analyzer.interpreting.conclusions import WithConclusions
 from ranktrace_analyzer.interpreting.failures import WithFailuresRead
 from ranktrace_analyzer.interpreting.fields import WithChosenFields, is_named
-from ranktrace_analyzer.interpreting.tokenizers import Learner, WithMarkers, WithTokenizer, describe_tokenizer
+from ranktrace_analyzer.interpreting.tokenizers import (
+    Learner,
+    WithMarkers,
+    WithTokenizer,
+    describe_tokenizer,
+    tokenizer_in_folder,
+)
 from ranktrace_analyzer.reading.processes import Process
 from ranktrace_analyzer.reading.run import Run
 
@@ -29,6 +36,9 @@ def interpreted(run: Run, options: Options) -> Run:
     ranks: dict[int, Process] = {}
     if options.tokenizer is not None:
         events = describe_tokenizer(run, options.tokenizer, roles)
+    else:
+        events = tokenizer_in_folder(run, roles)
+    if events:
         for rank, process in run.processes.items():
             ranks[rank] = WithTokenizer(process, events if rank == run.ranks[0] else events[:1])
     else:
@@ -36,7 +46,9 @@ def interpreted(run: Run, options: Options) -> Run:
         ranks = {rank: WithMarkers(process, learner) for rank, process in run.processes.items()}
     if any(stream.spare for structure in run.all(Structure) for stream in structure.streams):
         ranks = {rank: WithChosenFields(process, run, rank, fields) for rank, process in ranks.items()}
-    read = run.with_processes({rank: WithFailuresRead(process, run, rank) for rank, process in ranks.items()})
+    ranks = {rank: WithFailuresRead(process, run, rank) for rank, process in ranks.items()}
+    first = ranks[run.ranks[0]] = WithConclusions(ranks[run.ranks[0]])
+    read = first.run = run.with_processes(ranks)
     read.helpers = [WithFailuresRead(helper, run, None) for helper in run.helpers]
     return read
 

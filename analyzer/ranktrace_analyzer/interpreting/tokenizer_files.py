@@ -24,6 +24,12 @@ def _renderings(source: str, special: dict[str, str]) -> dict[str, str]:
     )
 
 
+def special_tokens(config: dict[str, Any]) -> dict[str, str]:
+    """Of a `tokenizer_config.json`."""
+    tokens = {name: config.get(f"{name}_token") for name in ("bos", "eos", "pad", "mask", "sep")}
+    return {name: own["content"] if isinstance(own, dict) else own for name, own in tokens.items() if own}
+
+
 def read_tokenizer(path: Path) -> dict[str, Any]:
     """Its `json`, the text of its `special` tokens by name, and its template's `renderings`."""
     file = path / "tokenizer.json" if path.is_dir() else path
@@ -34,8 +40,7 @@ def read_tokenizer(path: Path) -> dict[str, Any]:
         source = template_file.read_text("utf-8-sig") if template_file.exists() else config.get("chat_template")
         if isinstance(source, list):
             source = next((each["template"] for each in source if each["name"] == "default"), None)
-        tokens = {name: config.get(f"{name}_token") for name in ("bos", "eos", "pad", "mask", "sep")}
-        special = {name: own["content"] if isinstance(own, dict) else own for name, own in tokens.items() if own}
+        special = special_tokens(config)
         if "model" not in json.loads(text):
             raise ValueError("it is no tokenizer.json")
     except (OSError, ValueError, TypeError, KeyError, AttributeError) as error:

@@ -1,14 +1,16 @@
 """Gives each tokenizer of a run its role markers, and puts the user's `--tokenizer` in the place of the job's."""
 
+import json
 from collections.abc import Mapping
 from typing import Any
 
-from ranktrace.format.events import Event, PassBegan, Template, Tokenizer, TokenizerFile
+from ranktrace.format.events import Event, Model, PassBegan, Template, Tokenizer, TokenizerFile, TokenizerFolder
 from ranktrace.format.tables import ENDING_NAME
-from ranktrace_analyzer.derived.tokens.vocabulary import load_tokenizer
+from ranktrace_analyzer.derived.tokens.vocabulary import Vocabulary, load_tokenizer
 from ranktrace_analyzer.errors import RanktraceError
 from ranktrace_analyzer.interpreting.markers import Codec, partial_codec, whole_codec, with_markers
 from ranktrace_analyzer.interpreting.row_markers import sampled_rows, shows_markers, with_row_markers
+from ranktrace_analyzer.interpreting.tokenizer_files import special_tokens
 from ranktrace_analyzer.reading.events import WrongKeyError, changed, read_event
 from ranktrace_analyzer.reading.processes import Process, ProcessView
 from ranktrace_analyzer.reading.run import Run, derived
@@ -39,6 +41,20 @@ def describe_tokenizer(run: Run, files: dict[str, Any], roles: Mapping[str, str]
     event = with_markers(event, codec, _bounded(texts).renderings, roles)
     rows = [] if roles else sampled_rows(run, run.ranks[0], None)
     return [event if shows_markers(event, rows) else with_row_markers(event, codec, rows), file]
+
+
+def tokenizer_in_folder(run: Run, roles: Mapping[str, str]) -> list[Event]:
+    """For a job with a tokenizer class of its own: the one beside its model, if that fits its embedding."""
+    folders = run.processes[run.ranks[0]].all(TokenizerFolder)
+    if not folders or run.all(Tokenizer):
+        return []
+    try:
+        files = {"json": folders[0].json, "special": special_tokens(json.loads(folders[0].config)), "renderings": {}}
+        events: list[Any] = describe_tokenizer(run, files, roles)
+    except RanktraceError, ValueError, TypeError, KeyError, AttributeError, RecursionError:
+        return []
+    sizes = [model.embeddings for model in run.all(Model)] or [None]
+    return events if any(map(Vocabulary(events[0].size).fits, sizes)) else []
 
 
 def _bounded(template: Template) -> Template:

@@ -23,11 +23,13 @@ from ranktrace.format.events import (
     RoleMarker,
     SamplerLayer,
     Scoring,
+    Source,
     Stall,
     Structure,
     Template,
     Tokenizer,
     TokenizerFile,
+    TokenizerFolder,
 )
 from ranktrace.format.tables import FORMAT_VERSION, Privacy
 from ranktrace_analyzer.derived.loaders.epochs import epoch_of_pass
@@ -106,7 +108,7 @@ class PublicEvents:
         self.by_kind = {kind: self._of_kind(kind) for kind in EVENTS.values() if self._is_kept(kind)}
 
     def _is_kept(self, kind: type[Event]) -> bool:
-        if kind not in self._process.kinds or kind in (Template, TokenizerFile):
+        if kind not in self._process.kinds or kind in (Template, TokenizerFile, TokenizerFolder, Source):
             return False
         if kind is Stall:  # where a run paused says something only if it did not end well
             all_ended = all(process.ended for process in self._run.processes.values())

@@ -25,6 +25,9 @@ from ranktrace_analyzer.redaction.selection import Selection
 
 _REDUCERS = tables.REDUCERS | {"sequences": tokens.REDUCERS}
 _KEPT = (Privacy.PUBLIC, Privacy.DIGEST, Privacy.LOSS)  # in the unquoted run
+_PRIVATE_TABLES = {
+    name for name, table in TABLES.items() if all(each.privacy is Privacy.PRIVATE for each in table.columns.values())
+}
 _PLACE = ("pass_id", "batch", "slot")
 # What a sample's text is, for those who opt in to it.
 _TEXT = {"samples": ("label", "roles", "id"), "sequences": tokens.REDUCERS[-1].gives}
@@ -62,6 +65,7 @@ class _Unquoted(ProcessView):
         self.kinds, self.last_time = list(self._events), process.last_time - scope.start
         self._scope = scope
         self._owner = None if rank is None else tables.owner_of(scope, rank, public.structures)
+        self.table_sizes = {table: size for table, size in self.table_sizes.items() if table not in _PRIVATE_TABLES}
         if rank is None:
             self.table_sizes = {}
 
@@ -69,7 +73,7 @@ class _Unquoted(ProcessView):
         return self._events.get(kind, [])
 
     def chunks(self, table: str, columns: Sequence[str], where: RowFilter | None = None) -> Iterator[pa.Table]:
-        if self._owner is None:
+        if self._owner is None or table in _PRIVATE_TABLES:
             return
         changed = [name for name in columns if name not in _with_privacy(table, columns, *_KEPT)]
         reducers = _reducers_for(table, set(_with_privacy(table, columns, Privacy.REDUCED)))

@@ -15,7 +15,7 @@ def evidence_as_json(evidence: list[Evidence]) -> list[dict[str, Any]]:
 def _finding(finding: Finding) -> dict[str, Any]:
     fields = {"rule": finding.rule, "severity": finding.severity} | vars(finding)
     fields["evidence"] = evidence_as_json(finding.evidence)
-    del fields["follows"], fields["kind"]
+    del fields["follows"], fields["kind"], fields["root"]
     return fields
 
 

@@ -13,6 +13,7 @@ from ranktrace_analyzer.derived.tokens.summary import token_summary
 from ranktrace_analyzer.findings.pictures import TokenSummary
 from ranktrace_analyzer.findings.wording import count_of, name_ranks, percent
 from ranktrace_analyzer.reading.run import Run
+from ranktrace_analyzer.showing.funnel import funnel
 
 Facts = Iterator[tuple[str, str]]
 _SHOWN_EPOCHS, _SHOWN_LOADERS = 5, 20
@@ -71,7 +72,7 @@ def _token_facts(summary: TokenSummary) -> Facts:
 
 def _loader_facts(run: Run, loader: Loader) -> Facts:
     info = loader.first.info
-    roots = " + ".join(root.kind for root in info.roots[:4])
+    roots = (" over " if info.roots[0].wraps else " + ").join(root.kind for root in info.roots[:4])
     size = "a stream" if info.length is None else count_of(info.length, "sample")
     yield "dataset", f"{roots}, {size}"
     if any(root.processed for root in info.roots):
@@ -92,6 +93,8 @@ def overview(run: Run) -> dict[str, list[tuple[str, str]]]:
     for loader in loaders(run)[:_SHOWN_LOADERS]:
         heading = f"{loader.name} loader, made at {loader.site}, on {name_ranks(loader.epochs[0].ranks)}"
         sections[heading] = list(_loader_facts(run, loader))
+        if loader.phase != "unused" and (facts := funnel(run, loader)):
+            sections[f"{loader.name} loader, from file to batch"] = facts
     if len(loaders(run)) > _SHOWN_LOADERS:
         sections[f"and {count_of(len(loaders(run)) - _SHOWN_LOADERS, 'more loader')}"] = []
     return sections

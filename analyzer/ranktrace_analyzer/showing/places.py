@@ -7,6 +7,7 @@ import polars as pl
 from ranktrace.format.tables import NO_STEP, REMOVED, UNKNOWN_ROW
 from ranktrace_analyzer.derived.loaders.epochs import Epoch, epoch_of_pass, loaders
 from ranktrace_analyzer.derived.loaders.steps import BATCH, batches_of, step_of
+from ranktrace_analyzer.derived.origins.rows import name_origins, origins_of
 from ranktrace_analyzer.derived.samples.deliveries import as_recorded, deliveries
 from ranktrace_analyzer.derived.samples.indices import keyed_passes
 from ranktrace_analyzer.derived.tokens.strips import strips_of
@@ -46,6 +47,10 @@ def _places(run: Run, found: list[tuple[Epoch, dict]]) -> Table:
     return Table(rows, caption=f"and {len(found) - _SHOWN_PLACES:,} more" if len(found) > _SHOWN_PLACES else "")
 
 
+def _may_have_ids(run: Run) -> bool:
+    return bool(run.info.id_field) or any(loader.first.info.stream for loader in loaders(run))
+
+
 def _drawn(run: Run, epoch: Epoch, is_keyed: bool, columns: tuple[str, ...]) -> pl.DataFrame:
     """A sample that was drawn by its record number is looked up by that."""
     if is_keyed:
@@ -57,9 +62,11 @@ def sample_sections(run: Run, sample: str, rank: int | None) -> Iterator[Section
     """`sample` is a root index, or else a value of the id field."""
     is_index = sample.isascii() and sample.isdecimal() and int(sample) < 2**63
     wanted = pl.col("sample") == int(sample) if is_index else pl.col("id") == sample
+    if is_index and _may_have_ids(run):  # a stream's ids may be numbers
+        wanted |= (pl.col("sample") < 0) & (pl.col("id") == sample)
     wanted &= pl.lit(True) if rank is None else pl.col("rank") == rank
     columns: tuple[str, ...] = ("batch", "slot", "row", "sample", "content")
-    if run.info.id_field or not is_index:
+    if _may_have_ids(run) or not is_index:
         columns += ("id",)
     shown = False
     for loader in loaders(run):
@@ -70,6 +77,8 @@ def sample_sections(run: Run, sample: str, rank: int | None) -> Iterator[Section
             names = [f"sample {first['sample']}"] if first["sample"] >= 0 else []
             if first.get("id"):
                 names.append(f"id {first['id']}")
+            if origins := origins_of(run, loader, [first["sample"]]).get(first["sample"]):
+                names.append(f"from {name_origins(origins)}")
             name = ", ".join(names)
             yield f"{loader.name} {name}: {count_of(len(found), 'delivery', 'deliveries')}", [_places(run, found)]
             versions = {each["content"]: (epoch, each) for epoch, each in reversed(found)}
@@ -105,7 +114,7 @@ def step_sections(run: Run, step: int, rank: int | None) -> Iterator[Section]:
         raise RanktraceError(f"no batch was used in step {step}{'' if rank is None else f' on rank {rank}'}; {known}")
     lines, texts = [], []
     in_epoch: dict[Epoch, pl.DataFrame] = {}
-    columns = ("batch", "slot", "sample", "id") if run.info.id_field else ("batch", "slot", "sample")
+    columns = ("batch", "slot", "sample", "id") if _may_have_ids(run) else ("batch", "slot", "sample")
     for (own_rank,), batches in chosen.group_by("rank", maintain_order=True):
         counts = _token_counts(run, own_rank, batches)
         for _, pass_id, batch, _ in batches.iter_rows():

@@ -4,26 +4,43 @@ A dataset is a table and an optional list of indices into it. Shuffles and selec
 enough to know where each table's rows came from.
 """
 
+import itertools
 import weakref
+from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
 
 import numpy as np
 
 from ranktrace.capture import datasets as views
-from ranktrace.capture.datasets import BLOCK, LARGEST_COPY, View, Whole, grouped, new_root, select, select_range
-from ranktrace.format.events import Filter
+from ranktrace.capture import sources
+from ranktrace.capture.datasets import (
+    BLOCK,
+    LARGEST_COPY,
+    Selection,
+    View,
+    Whole,
+    grouped,
+    new_root,
+    select,
+    select_range,
+)
+from ranktrace.format.events import Filter, Shrunk
+from ranktrace.runtime import state
 from ranktrace.runtime.patching import Watch, watch
 from ranktrace.runtime.recording import Recording
 from ranktrace.runtime.side_table import SideTable
 from ranktrace.runtime.sites import caller, is_library, module_of, user_site
 from ranktrace.runtime.stacks import Stack
 
-HOOKS = {"datasets.arrow_dataset": "install"}
+HOOKS = {"datasets.arrow_dataset": "install", "datasets.builder": "install_builder"}
 STACK = Stack(versions=("datasets",), serialisers=("datasets.",), sampler_links=("_ex_iterable", "ex_iterable"))
 
 MOST_NAMED = 1000
 KEPT_INDICES = 2**23  # copied in all, for the tables that outlive the datasets that they were made from
+_ROWS_AT_ONCE = 256
+_LONGEST_GAP = 1000  # rows on end that a map is taken to have left out
+_ROW_FOR_ROW = ("json", "csv", "parquet", "arrow")  # builders that keep the order of a file's rows
 _COLUMN_METHODS = (
     *("remove_columns", "select_columns", "rename_column", "rename_columns", "flatten"),
     *("cast_column", "with_format", "with_transform"),
@@ -47,6 +64,12 @@ def install(module: ModuleType) -> None:
     # Each dataset, and each copy of one, gets a table object of its own.
     watch(module.Dataset, "__init__", _dataset_made)
     watch(module.Table, "__deepcopy__", _table_copied)
+    watch(module.Dataset, "_getitem", _row_read)
+    views.watched_kinds.append(module.Dataset)
+
+
+def install_builder(module: ModuleType) -> None:
+    watch(module.DatasetBuilder, "_as_dataset", _files_loaded)
 
 
 def _origin_of(table: Any) -> View:
@@ -99,14 +122,79 @@ def _columns_changed(recording: Recording, dataset: Any, /, *args: Any, **kwargs
         _origins.set(result._data, _origin_of(dataset._data))
 
 
+def _files_loaded(recording: Recording, builder: Any, split: Any = "train", *args: Any, **kwargs: Any) -> Watch:
+    """Also from the cache, when no file is opened. A part of a split has another name than the split."""
+    result, error = yield
+    files = (getattr(builder.config, "data_files", None) or {}).get(str(split)) if error is None else None
+    if files and len(files) <= sources.MOST_FILES and builder.name in _ROW_FOR_ROW:
+        recording.notes(sources.Opened).link(list(map(str, files)), _origin_of(result._data).roots[0])
+
+
+def _row_read(recording: Recording, dataset: Any, key: Any, /, **kwargs: Any) -> None:
+    if state.thread.lookups is not None:
+        state.thread.lookups.note(dataset, key)
+
+
+def _calling_library() -> str | None:
+    frame = caller(("datasets.",))
+    return module_of(frame).partition(".")[0] if frame and is_library(frame.f_code.co_filename) else None
+
+
+def _rows_of(dataset: Any, columns: list[str]) -> Iterator[dict[str, Any]]:
+    """From its table, since its own `__getitem__` may run a transform of the job's."""
+    for start in range(0, len(dataset), _ROWS_AT_ONCE):
+        positions = np.arange(start, min(start + _ROWS_AT_ONCE, len(dataset)))
+        if dataset._indices is None:
+            rows = dataset._data.fast_slice(start, len(positions))
+        else:
+            rows = dataset._data.fast_gather(_read_indices(dataset, positions))
+        yield from rows.select(columns).to_pylist()
+
+
+def _kept_rows(dataset: Any, result: Any) -> np.ndarray | None:
+    """Where the rows of the result lie in the dataset, if a map only left some out."""
+    columns, kept = result.column_names, []
+    if not set(columns) <= set(dataset.column_names):
+        return None
+    rows = enumerate(_rows_of(dataset, columns))
+    for row in _rows_of(result, columns):
+        kept.append(next((at for at, own in itertools.islice(rows, _LONGEST_GAP) if own == row), -1))
+        if kept[-1] < 0:
+            return None
+    return np.array(kept, np.int64)
+
+
+def _shrunk(recording: Recording, dataset: Any, result: Any, library: str | None, site: str) -> View:
+    """The view of what a batched map made of more rows."""
+    before = _lasting_view_of(dataset)
+    is_small = before is not None and len(dataset) <= sources.MOST_ROWS and dataset._data.nbytes <= sources.MOST_BYTES
+    if before is not None and is_small and (kept := _kept_rows(dataset, result)) is not None:
+        after: View = Selection(before, len(kept), kept.take, is_borrowed=False)
+        recording.event(Filter(before.roots[0], len(dataset), len(result), _removed(before, after), library, site))
+        return after
+    after, source = _processed(len(result)), None
+    texts = [column.name for column in dataset._data.schema if "string" in str(column.type)]
+    if before is not None and is_small and texts and recording.is_first_rank:
+        indices = before.resolve(np.arange(len(dataset)))[1].tolist()
+        rows = zip(indices, itertools.repeat(0), _rows_of(dataset, texts))
+        source = sources.record_rows(recording, rows, None, before.roots[0], len(dataset)).id
+    root = _origin_of(dataset._data).roots[0]
+    recording.event_when_open(Shrunk(root, after.roots[0], len(dataset), library, site, source))
+    return after
+
+
 def _rows_rewritten(recording: Recording, dataset: Any, /, *args: Any, **kwargs: Any) -> Watch:
     packs = "pack" in getattr(getattr(caller(), "f_code", None), "co_name", "")
+    library, site = _calling_library(), user_site(skip="datasets.")
     result, error = yield
-    if error is None and result._data is not dataset._data and result._indices is None:
-        # Packing may happen to give as many packs as there were rows.
-        kept = len(result) == len(dataset) and not (packs and kwargs.get("batched"))
-        source = _lasting_view_of(dataset) if kept else None
-        _origins.set(result._data, source or _processed(len(result)))
+    if error is not None or result._data is dataset._data or result._indices is not None:
+        return
+    if 0 < len(result) < len(dataset):
+        _origins.set(result._data, _shrunk(recording, dataset, result, library, site))
+        return
+    # Packing may happen to give as many packs as there were rows.
+    kept = len(result) == len(dataset) and not (packs and kwargs.get("batched"))
+    _origins.set(result._data, (_lasting_view_of(dataset) if kept else None) or _processed(len(result)))
 
 
 def _selecting(recording: Recording, dataset: Any, /, *args: Any, **kwargs: Any) -> None:
@@ -133,10 +221,7 @@ def _removed(before: View, after: View) -> list[int]:
 
 
 def _filtered(recording: Recording, dataset: Any, /, *args: Any, **kwargs: Any) -> Watch:
-    frame = caller(("datasets.",))
-    library = module_of(frame).partition(".")[0] if frame and is_library(frame.f_code.co_filename) else None
-    site = user_site()
-    del frame
+    library, site = _calling_library(), user_site(skip="datasets.")
     _selecting(recording, dataset)
     result, error = yield
     if error is None and len(result) < len(dataset):

@@ -4,6 +4,7 @@ A view is a tree that mirrors the job's subsets and concatenations. It keeps non
 grow with theirs: a short list of indices is copied, and a long one is read from the job's dataset while that lives.
 """
 
+import dataclasses
 import itertools
 import sys
 import weakref
@@ -17,6 +18,7 @@ from ranktrace.encode.records import Resolved
 from ranktrace.format.digest import digest_pieces
 from ranktrace.format.events import Root
 from ranktrace.runtime.side_table import SideTable
+from ranktrace.tensors.containers import attributes_of
 
 BLOCK = 2**17  # positions that are resolved at once
 LARGEST_COPY = 2**17  # indices of one selection
@@ -30,6 +32,7 @@ class View:
     roots: list[Root]
     length: int | None
     is_whole = False  # a position is an index of its only root
+    wrapped: "View | None" = None  # of the dataset that its first root reads from
     is_borrowed = False  # it reads indices that the job holds, so it resolves only while the job holds them
 
     def resolve(self, positions: np.ndarray) -> Resolved:
@@ -71,7 +74,7 @@ class Selection(View):
 
     def __init__(self, inner: View, length: int, read: Callable[[np.ndarray], np.ndarray], is_borrowed: bool) -> None:
         self.roots, self.length, self.is_borrowed = inner.roots, length, is_borrowed or inner.is_borrowed
-        self._inner, self._read = inner, read
+        self._inner, self._read, self.wrapped = inner, read, inner.wrapped
 
     def _resolve_inside(self, positions: np.ndarray) -> Resolved:
         chosen = self._read(positions)
@@ -131,6 +134,7 @@ _ordinals: Counter[tuple[str, int | None]] = Counter()
 
 # Adapters add functions that know a library's datasets.
 resolvers: list[Callable[[Any, int], View | None]] = []
+watched_kinds: list[type] = []  # datasets that report each row that is read from them
 
 
 def new_root(kind: str, length: int | None, processed: bool = False) -> Root:
@@ -161,19 +165,31 @@ def _has_integer_indices(subset: Any) -> bool:
     return type(first.tolist() if hasattr(first, "tolist") else first) is int
 
 
-def view_of(dataset: Any, may_copy: int = LARGEST_COPY) -> View:
+def rows_inside(dataset: Any, kinds: tuple[type, ...]) -> Any:
+    """The one collection of these kinds that a dataset holds and is as long as, if there is one."""
+    found = {id(value): value for value in attributes_of(dataset).values() if type(value) in kinds}
+    alike = [value for value in found.values() if len(value) == _length_of(dataset)]
+    return alike[0] if len(alike) == 1 and not hasattr(type(dataset), "__getitems__") else None
+
+
+def view_of(dataset: Any, may_copy: int = LARGEST_COPY, unwraps: bool = True) -> View:
     data = sys.modules["torch"].utils.data
     # Exact types: a subclass may index in its own way.
     if type(dataset) is data.Subset and type(dataset.indices) is range:
-        return select_range(view_of(dataset.dataset, may_copy), dataset.indices)
+        return select_range(view_of(dataset.dataset, may_copy, unwraps), dataset.indices)
     if type(dataset) is data.Subset and _has_integer_indices(dataset):
-        return select(view_of(dataset.dataset, may_copy), dataset, len(dataset.indices), _read_subset, may_copy)
+        inner = view_of(dataset.dataset, may_copy, unwraps)
+        return select(inner, dataset, len(dataset.indices), _read_subset, may_copy)
     if type(dataset) is data.ConcatDataset:
-        return Concatenation([view_of(part, may_copy // len(dataset.datasets)) for part in dataset.datasets])
+        return Concatenation([view_of(part, may_copy // len(dataset.datasets), False) for part in dataset.datasets])
     for resolver in resolvers:
         if view := resolver(dataset, may_copy):
             return view
-    return Whole(_root_of(dataset))
+    view = Whole(_root_of(dataset))
+    if unwraps and (rows := rows_inside(dataset, tuple(watched_kinds))) is not None:
+        view.wrapped = view_of(rows, may_copy)
+        view.roots = [dataclasses.replace(view.roots[0], wraps=True), *view.wrapped.roots]
+    return view
 
 
 def _root_of(dataset: Any) -> Root:

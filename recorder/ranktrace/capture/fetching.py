@@ -13,15 +13,19 @@ import torch
 
 from ranktrace.capture.collated_rows import locate
 from ranktrace.capture.conversations import roles_in
+from ranktrace.capture.datasets import is_stream
+from ranktrace.capture.edits import LOOKED_AT, Visits
+from ranktrace.capture.lookups import ListedRows
 from ranktrace.encode.records import Fetched
 from ranktrace.format.digest import BLOCK_WORDS, digest_bytes, digest_rows, digest_text, flat_pieces
 from ranktrace.runtime import guard, state
 from ranktrace.runtime.disguise import uncounted
-from ranktrace.settings import Settings
+from ranktrace.runtime.recording import Recording
+from ranktrace.runtime.side_table import SideTable
 from ranktrace.tensors.containers import MOST_FIELDS, flatten, leaf_name, mapping_of
 from ranktrace.tensors.contents import Parts, content_and_tag, digest_field, digest_tokens, parts_of
-from ranktrace.tensors.field_names import INTEGERS, role_by_name, sides_of
-from ranktrace.tensors.snapshot import dtype_name, host_bytes, is_plain, take
+from ranktrace.tensors.field_names import INTEGERS, id_fields, role_by_name, sides_of
+from ranktrace.tensors.snapshot import digest_object, dtype_name, host_bytes, is_plain, take
 
 _STACKED_BYTES = 2**15  # a larger array is digested at once, and not together with those of the other samples
 _MOST_NESTING = 8
@@ -107,7 +111,7 @@ def _digest_values(parts: Parts, samples: list[dict[str, Any]], path: str) -> np
             return np.fromiter(map(digest_tokens, (row.ravel() for row in rows), masks), np.uint64)
     arrays = list(map(_as_array, values))
     if any(own is None for own in arrays):
-        return np.fromiter(map(_digest_plain, values), np.uint64)
+        return np.fromiter((_digest_plain(value) or digest_object(value) for value in values), np.uint64)
     snapshots = [take(own[None], _STACKED_BYTES) for own in arrays]
     return digest_field(snapshots) if all(own.has_content for own in snapshots) else np.zeros(len(values), np.uint64)
 
@@ -136,16 +140,35 @@ def _id_text(value: Any) -> str | None:
     return str(value.tolist() if hasattr(value, "tolist") else value)
 
 
+class _SampleVisits(SideTable[Visits]):
+    """By dataset, since each epoch has a fetcher of its own."""
+
+    def of(self, dataset: Any) -> Visits:
+        return self.get(dataset) or self.set(dataset, Visits())
+
+
 class WatchedCollator:
     """Stands in for a fetcher's collate function, and notes the samples that it is given."""
 
-    def __init__(self, collate: Callable[[Any], Any], batched: bool, settings: Settings) -> None:
-        self._collate, self._batched, self._id_field = collate, batched, settings.id_field
+    def __init__(self, collate: Callable[[Any], Any], batched: bool, recording: Recording, dataset: Any) -> None:
+        self._collate, self._batched = collate, batched
+        self._id_fields = id_fields(recording.settings.id_field, is_stream(dataset))
+        self._listed, self._visits = ListedRows.of(dataset), recording.notes(_SampleVisits).of(dataset)
+        self._drawn: Any = None
+        self._versions: dict[int, dict[str, int]] = {}
         self._stacks = collate is torch.utils.data.default_collate or not batched
         self._may_converse = True
         self._misses = 0
         self._in_order = 0  # batches in a row whose samples each had their own row, under a mask
         self._field = ""
+
+    def expect(self, drawn: Any) -> None:
+        """A fetch of these indices begins."""
+        self._drawn = drawn if type(drawn) is list and drawn else None
+        if self._drawn and type(drawn[0]) is int:
+            visits = self._visits
+            watched = drawn[:LOOKED_AT] if visits.watches(None) else visits.last.keys() & drawn
+            self._versions = {index: visits.versions(index) for index in watched}
 
     @uncounted
     def __call__(self, samples: Any) -> Any:
@@ -156,10 +179,28 @@ class WatchedCollator:
             guard.attempt(self._find_samples, *sought, batch, fetched)
         return batch
 
+    def _tied_to_indices(self, samples: list[Any], fetched: Fetched) -> list[Any]:
+        """One sample for each index, where the sampler drew packs of them."""
+        drawn = self._drawn
+        if drawn is None or len(drawn) != len(samples):
+            return samples
+        if type(drawn[0]) is int:
+            if self._listed is not None:
+                self._listed.note(drawn, samples, fetched)
+            for index in filter(self._visits.watches, self._versions):
+                slot = drawn.index(index)
+                if path := self._visits.edited(index, _fields_of(samples[slot]), self._versions[index]):
+                    fetched.edited = slot, path
+            return samples
+        pairs = zip(drawn, samples)
+        fetched.is_nested = not self._stacks and all(type(a) is type(b) is list and len(a) == len(b) for a, b in pairs)
+        return [sample for pack in samples for sample in pack] if fetched.is_nested else samples
+
     def _read_samples(self, samples: Any, fetched: Fetched) -> tuple[str, str, list[bytes]] | None:
         """Gives what to look for in the batch: a field, its type, and each sample's bytes of it."""
         if not self._batched or type(samples) is not list:
             return None
+        samples = self._tied_to_indices(samples, fetched)
         fetched.count = len(samples)
         if self._may_converse:
             roles = [roles_in(sample) for sample in samples]
@@ -170,8 +211,8 @@ class WatchedCollator:
         flat = [_fields_of(sample) for sample in samples]
         parts = _digest_samples(flat, fetched)
         fetched.paired = bool(sides_of(*flat[0]))
-        if self._id_field in flat[0]:
-            fetched.ids = [_id_text(fields.get(self._id_field)) for fields in flat]
+        if id_field := next((name for name in self._id_fields if name in flat[0]), None):
+            fetched.ids = [_id_text(fields.get(id_field)) for fields in flat]
         # The field that is most likely to reach the batch unchanged.
         path = parts.tokens or next((path for path, value in flat[0].items() if _form_of(value)[1]), None)
         if fetched.paired or self._misses >= _MOST_MISSES or path is None:

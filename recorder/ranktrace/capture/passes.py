@@ -12,11 +12,12 @@ import torch
 
 from ranktrace.capture import tokenizer_facts
 from ranktrace.capture.datasets import LARGEST_READ_VIEW, View
+from ranktrace.capture.edits import Visits
 from ranktrace.capture.probes import keep_copies
 from ranktrace.encode.deliveries import Delivery
 from ranktrace.encode.records import Blocks, Circumstances, Fetched, Resolved, Source, positions_of
 from ranktrace.format.arrow import build
-from ranktrace.format.events import PassBegan, PassEnded, Raised, RandomStates
+from ranktrace.format.events import Edited, PassBegan, PassEnded, Raised, RandomStates
 from ranktrace.runtime import guard
 from ranktrace.runtime.recording import BatchRef, PassUse, Recording
 from ranktrace.tensors.containers import flatten
@@ -39,6 +40,7 @@ class LoaderFacts:
     number: int
     length: int | None = None  # known only if the job asks: a sampler's __len__ may shuffle
     files: tuple[str, ...] = ()  # of the code that makes its batches
+    visits: Visits = dataclasses.field(default_factory=Visits)
 
 
 class Captured:
@@ -47,6 +49,8 @@ class Captured:
     __slots__ = ("containers", "fetched", "fields", "indices", "on_device", "rows", "size", "tensors", "uncopied")
 
     def __init__(self, batch: Any, indices: Any = None, fetched: Fetched | None = None) -> None:
+        if fetched is not None and fetched.is_nested and indices is not None:
+            indices = [index for pack in indices for index in pack]
         # A batch sampler may reuse its list, and indices of any other kind are the job's own objects.
         is_usual = type(indices) is list and indices and type(indices[0]) is int
         self.indices = list(indices) if is_usual else positions_of(indices)
@@ -142,8 +146,8 @@ class Pass(PassUse):
         circumstances = Circumstances(self.trains, recording.ignore_index, recording.encoder_decoder)
         held = captured.containers, captured.fields, captured.size, captured.indices, captured.fetched
         delivery = Delivery(self._source, circumstances, number, time.time(), recording.step, *held, captured.on_device)
-        if self.view.is_borrowed and (positions := positions_of(captured.indices)) is not None:
-            delivery.resolved = self.view.resolve(positions)
+        if (self.view.is_borrowed or self.view.wrapped) and (positions := positions_of(captured.indices)) is not None:
+            delivery.resolved = self._resolve(positions, captured.fetched)
         if captured.uncopied:
             self._put_blocks(delivery, captured.uncopied)
         recording.put(delivery, delivery.size)
@@ -152,10 +156,31 @@ class Pass(PassUse):
         reference = BatchRef(self, self.id, number, captured.containers, tuple(captured.fields), samples)
         keep_copies(recording, reference, captured.fields)
         recording.latest, recording.batch_since_step = reference, True
-        for tensor in captured.tensors if batch is None else _tensor_refs(flatten(batch)[1]):
+        for tensor in (captured.tensors if batch is None else _tensor_refs(flatten(batch)[1])).values():
             recording.origins.set(tensor(), reference)
         self.note_fetch(captured.fetched)
+        self._note_edits(captured, number)
         self._end_at_length()
+
+    def _resolve(self, positions: np.ndarray, fetched: Fetched | None) -> Resolved:
+        """Where a wrapper was seen to read a row of the dataset inside it, the sample is that row."""
+        parts, samples = self.view.resolve(positions)
+        if self.view.wrapped is None or fetched is None or len(fetched.lookups) != len(positions):
+            return parts, samples
+        first, last = np.array(fetched.lookups).T
+        (inner_parts, inner), others = self.view.wrapped.resolve(first), self.view.wrapped.resolve(last)[1]
+        fetched.others = np.where(others == inner, -1, others).tolist()
+        return np.where(inner < 0, parts, inner_parts + 1), np.where(inner < 0, samples, inner)
+
+    def _note_edits(self, captured: Captured, number: int) -> None:
+        if captured.fetched is not None and captured.fetched.edited:
+            self.recording.event(Edited(self.id, number, *captured.fetched.edited))
+        indices, visits = captured.indices, self.loader.visits
+        key = number if indices is None or not len(indices) else (len(indices), min(indices))
+        if self.about.source != "loader" or not visits.watches(key):
+            return
+        if path := visits.edited(key, {path: tensor() for path, tensor in captured.tensors.items()}):
+            self.recording.event(Edited(self.id, number, None, path))
 
     def fail(self, indices: Any, fetched: Fetched | None) -> None:
         """The loader raised instead of delivering. The job may catch that and go on."""
@@ -210,5 +235,5 @@ class Pass(PassUse):
         return number
 
 
-def _tensor_refs(fields: dict[str, Any]) -> list[Any]:
-    return [weakref.ref(value) for value in fields.values() if isinstance(value, torch.Tensor)]
+def _tensor_refs(fields: dict[str, Any]) -> dict[str, Any]:
+    return {path: weakref.ref(value) for path, value in fields.items() if isinstance(value, torch.Tensor)}

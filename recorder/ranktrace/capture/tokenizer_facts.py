@@ -8,6 +8,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+from ranktrace.capture.sources import record_files
 from ranktrace.format.events import Template, Tokenizer, TokenizerFile
 from ranktrace.format.made_up import render_all
 from ranktrace.format.tables import ENDING_NAME
@@ -87,8 +88,12 @@ def forget() -> None:
 
 
 def record(recording: Recording) -> int | None:
-    """The number of the event that describes the latest tokenizer."""
-    return None if _latest is None or recording.is_worker else guard.attempt(_record, recording, _latest)
+    """The number of the event that describes the latest tokenizer. With it go the texts that it may have been given."""
+    if recording.is_worker:
+        return None
+    if recording.is_first_rank:
+        guard.attempt(record_files, recording, _latest is not None)
+    return None if _latest is None else guard.attempt(_record, recording, _latest)
 
 
 def _record(recording: Recording, latest: _Used) -> int | None:

@@ -1,5 +1,6 @@
 """What the job's thread hands to the writer about a batch. It holds the job's state as it was at that moment."""
 
+import dataclasses
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -39,8 +40,12 @@ class Fetched:
     in_order: bool = False  # each sample has its own row, though it was not looked for
     exact: bool = False  # what the samples leave of that field is padding
     random: dict[str, tuple[int, bool]] | None = None
+    is_nested: bool = False  # the sampler drew a list of indices for each pack, and these are the packs' samples
+    others: list[int] | None = None  # for each sample, another row that its dataset looked up, or -1
+    edited: tuple[int, str] | None = None  # a slot and a field that the fetch edited in place
     failure: Raised | None = None
     fault: tuple[str, str] | None = None  # where the recorder itself failed in a worker, and with what
+    lookups: list[tuple[int, int]] = dataclasses.field(default_factory=list)  # each sample's first and last inner row
 
 
 class Circumstances(NamedTuple):

@@ -12,6 +12,7 @@ from ranktrace.format.digest import digest_rows, digest_texts
 from ranktrace.format.events import TokenCap
 from ranktrace.runtime.writer import Output, event_row
 from ranktrace.tensors.contents import Parts, content_and_tag, digest_field, digest_tokens, parts_of
+from ranktrace.tensors.field_names import id_fields
 from ranktrace.tensors.snapshot import Texts
 
 
@@ -90,9 +91,9 @@ def _batch_row(structure: Structure, batch: Batch) -> Output:
 def _ids(batch: Batch) -> list[str | None] | None:
     if batch.fetched and batch.fetched.ids:
         return batch.fetched.ids
-    id_field = batch.source.recording.settings.id_field
-    value = batch.fields.get(id_field) if id_field else None
-    if value is None or value.shape != (batch.samples,):
+    names = id_fields(batch.source.recording.settings.id_field, batch.source.about.stream)
+    value = next((batch.fields[name] for name in names if name in batch.fields), None)
+    if value is None or value.shape != (batch.samples,) or not (value.has_array or isinstance(value, Texts)):
         return None
     return list(value.texts if isinstance(value, Texts) else map(str, value.array().tolist()))
 
@@ -110,6 +111,7 @@ def _encode_samples(structure: Structure, group: list[Batch], row_content: np.nd
     content, tag, position = of_rows(row_content), of_rows(row_tag), np.full(total, -1)
     roles: list[str | None] = [None] * total
     ids: list[str | None] = [None] * total
+    other = None
     for batch, start, end, first_row in zip(group, offsets.tolist(), offsets[1:].tolist(), row_offsets.tolist()):
         fetched = batch.fetched
         if batch.positions is not None and len(batch.positions) == batch.samples:
@@ -123,7 +125,13 @@ def _encode_samples(structure: Structure, group: list[Batch], row_content: np.nd
         if fetched and fetched.roles:
             roles[start:end] = fetched.roles
         if own_ids := _ids(batch):
-            ids[start:end], tag[start:end] = own_ids, digest_texts(text or "" for text in own_ids)
+            ids[start:end] = own_ids
+            # An id that nobody named may repeat from shard to shard.
+            if source.recording.settings.id_field:
+                tag[start:end] = digest_texts(text or "" for text in own_ids)
+        if fetched and fetched.others and len(fetched.others) == batch.samples:
+            other = np.zeros(total, np.uint64) if other is None else other
+            other[start:end] = np.add(fetched.others, 1)
 
     label, classes = None, structure.class_label
     if classes and all(batch.fields[classes].shape == (batch.rows,) for batch in group):
@@ -145,5 +153,6 @@ def _encode_samples(structure: Structure, group: list[Batch], row_content: np.nd
         "label": label,
         "roles": roles if any(roles) else None,
         "id": ids if any(ids) else None,
+        "other": other,
     }
     return "samples", build("samples", total, columns)

@@ -68,6 +68,7 @@ class Root:
     length: Public[Count | None]
     ordinal: Public[int]  # among roots of this kind and length, so that ranks that build the same datasets agree
     processed: Public[bool]  # its rows were made from the user's rows, but not one for one
+    wraps: Public[bool] = False  # it reads the roots after it, and a delivery has their index where that was seen
 
 
 @dataclass
@@ -322,6 +323,57 @@ class Filter(Event):
     library: Public[str | None]
     site: Public[str]
     description: Private[str | None] = None
+    by_map: Public[bool] = False  # set by the analyzer: the rows show that a `shrunk` map left these out
+
+
+@dataclass
+class Shrunk(Event):
+    """A batched `map` gave fewer rows than it got, and other ones. It may have joined rows, or left some out."""
+
+    root: Public[Root]  # of the rows that it got
+    result: Public[Root]
+    before: Public[Count]
+    library: Public[str | None]
+    site: Public[str]
+    source: Private[int | None] = None  # that holds the rows that it got
+
+
+@dataclass
+class Source(Event):
+    """A data file that the job opened, or the rows that a `map` got. A bundle has no such event."""
+
+    id: Private[int]
+    name: Private[str | None]  # of the file
+    rows: Private[Count | None]  # None if it was not read, and `sources` has nothing of it
+    root: Private[Root | None]  # the dataset that holds its rows in order, after those of earlier files
+
+
+@dataclass
+class TokenizerFolder(Event):
+    """The tokenizer that lies beside a file that the job opened, where it used none of transformers."""
+
+    json: Private[str]
+    config: Private[str]
+
+
+@dataclass
+class Edited(Event):
+    """A tensor was delivered again from the same memory, for the same samples, and had been edited in place."""
+
+    pass_id: Public[int]
+    batch: Public[int]
+    slot: Public[int | None]  # of the sample whose fetch edited it; None if the batch itself held it
+    field: Private[str] = ""
+
+
+@dataclass
+class Growth(Event):
+    """Set by the analyzer: rows with no index that are earlier rows, with the same few tokens once more."""
+
+    pass_id: Public[int]
+    tokens: Public[Count]
+    rows: Public[list[Place]]  # the batch and row of the first few
+    count: Public[Count]
 
 
 @dataclass
@@ -495,6 +547,11 @@ EVENTS: dict[str, type[Event]] = {
     "tokenizer-file": TokenizerFile,
     "random": RandomStates,
     "filter": Filter,
+    "shrunk": Shrunk,
+    "source": Source,
+    "tokenizer-folder": TokenizerFolder,
+    "edited": Edited,
+    "growth": Growth,
     "mesh": Mesh,
     "group": Group,
     "result": ResultMade,

@@ -110,7 +110,10 @@ TABLES: dict[str, Table] = {
         tag=Column(pa.uint64(), DIGEST, "Digest of its scalars and names, or of its id field; 0 if it has none.", ANY),
         label=Column(pa.int64(), REDUCED, "Its class label."),
         roles=Column(pa.string(), REDUCED, "The roles of a conversation in the fetched sample, joined by commas."),
-        id=Column(pa.string(), PRIVATE, "The value of the field named by `record --id-field`."),
+        id=Column(
+            pa.string(), PRIVATE, "The value of the field named by `record --id-field`, or of a stream's own id."
+        ),
+        other=Column(pa.uint64(), DIGEST, "1 more than the index of another row that its dataset looked up for it."),
     ),
     "sequences": _table(
         "One row for each row of tokens, or for each sample where a collator joined several. Padding is left out.",
@@ -228,6 +231,14 @@ TABLES: dict[str, Table] = {
         index=Column(pa.int64(), PUBLIC, "Its place in the collection.", ANY),
         id=Column(pa.string(), PRIVATE, "Its own id."),
         roles=Column(pa.string(), REDUCED, "Role names, joined by commas."),
+    ),
+    "sources": _table(
+        "The first and last characters of the texts in the user's rows, by which a delivered sample is traced to one.",
+        source=Column(pa.int32(), PRIVATE, "The `source` event.", ANY),
+        row=Column(pa.int64(), PRIVATE, "The row in its file, from 0; or the root index, if it has no file.", ANY),
+        line=Column(pa.int64(), PRIVATE, "The line on which the row begins, from 1; 0 if it has no file.", ANY),
+        field=Column(pa.string(), PRIVATE, "The key that holds the text.", ANY),
+        text=Column(pa.string(), PRIVATE, "Up to 40 characters; empty for a row with no text.", ANY),
     ),
     "views": _table(
         "What each position of a subset or concatenation refers to, in order.",

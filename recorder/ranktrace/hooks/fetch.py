@@ -8,6 +8,7 @@ from typing import Any
 
 from ranktrace.capture.failures import describe_failure
 from ranktrace.capture.fetching import WatchedCollator
+from ranktrace.capture.lookups import watched
 from ranktrace.capture.randomness import random_generators, random_state
 from ranktrace.encode.records import Fetched
 from ranktrace.runtime import guard, state
@@ -17,14 +18,28 @@ from ranktrace.runtime.recording import Recording
 MOST_UNCLAIMED = 4096  # abandoned passes leave some behind
 
 _worker_id = -1
+_fetchers: list[type] = []
 _from_workers: dict[tuple[int, int], Fetched] = {}
 
 
 def install(torch: ModuleType) -> None:
     utilities = torch.utils.data._utils
-    watch(utilities.fetch._MapDatasetFetcher, "fetch", _fetch)
-    watch(utilities.fetch._IterableDatasetFetcher, "fetch", _fetch)
+    for kind in (utilities.fetch._MapDatasetFetcher, utilities.fetch._IterableDatasetFetcher):
+        _watch_fetcher(kind)
+    watch(torch.utils.data.dataloader._DatasetKind, "create_fetcher", _fetcher_made)
     replace(utilities.worker, "_worker_loop", watch_worker)
+
+
+def _watch_fetcher(kind: type) -> None:
+    _fetchers.append(kind)
+    watch(kind, "fetch", _fetch)
+
+
+def _fetcher_made(recording: Recording, *args: Any, **kwargs: Any) -> Watch:
+    """A library may put a fetcher of its own in the place of torch's."""
+    fetcher, error = yield
+    if error is None and not isinstance(fetcher, tuple(_fetchers)):
+        _watch_fetcher(type(fetcher))
 
 
 def take_from_worker(workers: list[Any], task: int | None) -> Fetched | None:
@@ -44,8 +59,11 @@ def _fetch(recording: Recording, fetcher: Any, *args: Any, **kwargs: Any) -> Wat
     thread.fetched = fetched = Fetched(_worker_id)
     before = {}
     if not isinstance(fetcher.collate_fn, WatchedCollator):
-        fetcher.collate_fn = WatchedCollator(fetcher.collate_fn, fetcher.auto_collation, recording.settings)
-        before = {name: (found, random_state(found)) for name, found in random_generators(fetcher.dataset).items()}
+        dataset = fetcher.dataset
+        fetcher.collate_fn = WatchedCollator(fetcher.collate_fn, fetcher.auto_collation, recording, dataset)
+        before = {name: (found, random_state(found)) for name, found in random_generators(dataset).items()}
+        fetcher.dataset = watched(dataset)
+    fetcher.collate_fn.expect([*args, *kwargs.values()][0])
     thread.in_fetch = True
     _, error = yield
     thread.in_fetch = False

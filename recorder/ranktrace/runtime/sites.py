@@ -35,10 +35,10 @@ def module_of(frame: FrameType | None) -> str:
     return frame.f_globals.get("__name__") or "" if frame else ""
 
 
-def user_site(nearest: FrameType | None = None) -> str:
-    """`file.py:line` of the nearest frame that is not in an installed library, or else of the nearest outside torch."""
+def user_site(nearest: FrameType | None = None, skip: str = "torch.") -> str:
+    """`file.py:line` of the nearest frame that is in no installed library, or else in neither torch nor `skip`."""
     frame = nearest or caller()
     while frame and is_library(frame.f_code.co_filename):
         frame = frame.f_back
-    frame = frame or caller(("torch.",)) or nearest
+    frame = frame or caller(("torch.", skip)) or nearest
     return f"{_file_name(frame.f_code.co_filename)}:{frame.f_lineno}" if frame else ""

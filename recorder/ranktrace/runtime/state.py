@@ -21,6 +21,7 @@ class _Thread(threading.local):
     muted = False  # a loader is replaying batches to itself
     scoring: dict[Any, int] | None = None  # inside a library's evaluation loop: gathers seen for each batch
     fetched: Any = None  # what the last fetch on this thread found out
+    lookups: Any = None  # the `WatchedDataset` that is fetching a sample
     wrapper: Any = None  # the `LoaderWrapper` that is reading from a torch loader
 
 

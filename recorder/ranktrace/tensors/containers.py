@@ -68,7 +68,10 @@ def entries_of(value: Any, samples: int | None = None) -> tuple[str, Any] | None
             return "dict", stores[0].items()
     if any(map(is_array, attributes.values())) or (attributes and dataclasses.is_dataclass(value)):
         return "object", attributes.items()
-    return None
+    # A graph keeps its tensors in a mapping of its own.
+    stores = [item for item in attributes.values() if Mapping in type(item).__mro__]
+    found = entries_of(stores[0]) if len(stores) == 1 else None
+    return ("object", found[1]) if found and any(is_array(item) for _, item in found[1]) else None
 
 
 def _has_arrays(items: list[Any]) -> bool:

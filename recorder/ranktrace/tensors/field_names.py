@@ -28,6 +28,13 @@ _PAIRS = [
 _SIDE_SUFFIX = re.compile(f"_({'|'.join(word for pair in _PAIRS for word in pair)})$")
 
 
+def id_fields(given: str | None, is_stream: bool) -> tuple[str, ...]:
+    """The fields that may name a sample. A stream has no index, so its own id is kept unasked."""
+    if given:
+        return (given,)
+    return ("__key__", "id", "uid", "uuid", "sample_id") if is_stream else ()
+
+
 @functools.lru_cache(256)
 def names_tokens(path: str) -> bool:
     return bool(_TOKEN_NAME.fullmatch(leaf_name(path)))

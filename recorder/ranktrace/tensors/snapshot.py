@@ -3,7 +3,7 @@
 import ctypes
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,12 +13,15 @@ from ranktrace.format.digest import (
     BLOCK_WORDS,
     LANES,
     digest_blocks,
+    digest_bytes,
     digest_folded,
     digest_rows,
+    digest_text,
     digest_texts,
     fold,
     row_blocks,
 )
+from ranktrace.tensors.containers import MOST_DEPTH, MOST_FIELDS, entries_of, is_array
 
 COPY_BYTES = 8 * 2**20  # a larger array is digested at once, to keep the queue small
 MOST_ROWS = 2**21  # a digest takes 8 bytes, so a value with more rows is known only by its shape
@@ -242,6 +245,39 @@ def _take_lists(rows: Sequence[list[Any]], room: int) -> Snapshot:
     return Digested((len(rows),), "list", digests)
 
 
+def _digest_image(image: Any) -> int:
+    """Of a PIL image. To load one that is not loaded yet would read the job's file."""
+    own = vars(image)
+    is_loaded = own.get("_im", own.get("im")) is not None and not own.get("tile")
+    return digest_bytes(image.tobytes()) if is_loaded else 0
+
+
+def digest_object(value: Any, depth: int = 0) -> int:
+    """Of an image or a graph, or of a list or a dict of those, by its pixels and host arrays. 0 if any is unread."""
+    if any(kind.__module__ == "PIL.Image" for kind in type(value).__mro__):
+        return _digest_image(value)
+    if type(value) in (str, int, float, bool, type(None)):
+        return digest_text(repr(value)) if depth else 0
+    if is_array(value):
+        snapshot = None if getattr(value, "is_cuda", False) else take(value)
+        return digest_bytes(snapshot.digests().tobytes()) if snapshot and snapshot.has_content else 0
+    entries = ("list", enumerate(value)) if type(value) in (list, tuple) else entries_of(value)
+    if entries is None or depth >= MOST_DEPTH:
+        return 0
+    digests = []
+    for _, item in entries[1]:
+        digests.append(digest_object(item, depth + 1))
+        if not digests[-1] or len(digests) > MOST_FIELDS:
+            return 0
+    return digest_bytes(np.array(digests, np.uint64).tobytes())
+
+
+def _is_object(item: Any) -> bool:
+    """Or a list of such. Arrays and dicts in a list may be whole batches, which are no rows."""
+    item = item[0] if type(item) is list and item else item
+    return not is_array(item) and not isinstance(item, (list, tuple, Mapping))
+
+
 def _take_list(items: Sequence[Any], room: int) -> Snapshot:
     kinds = set(map(type, items)) if len(items) <= MOST_ROWS else set()
     if kinds == {str}:
@@ -250,6 +286,8 @@ def _take_list(items: Sequence[Any], room: int) -> Snapshot:
         return _take_array(np.array(items), room)
     if kinds == {list} and all(type(value) in (int, float, bool) for row in items for value in row):
         return _take_lists(items, room)
+    if kinds and _is_object(items[0]) and all(digests := list(map(digest_object, items))):
+        return Digested((len(items),), "list", np.array(digests, np.uint64))
     return Snapshot((len(items),), "list")
 
 

@@ -16,8 +16,8 @@ ADDED = re.compile(r"<\|[\w.:]+\|>|<｜[^｜]+｜>|</?(?:think|tool_call|tool_re
 def learnt(name):
     source = (Path(trl.__file__).parent / "chat_templates" / f"{name}.jinja").read_text(encoding="utf-8")
 
-    def render(turns):
-        return render_jinja_template([turns], chat_template=source, bos_token="<s>", eos_token="</s>")[0][0]
+    def render(turns, **options):
+        return render_jinja_template([turns], chat_template=source, bos_token="<s>", eos_token="</s>", **options)[0][0]
 
     return learn(render_all(render), [*ADDED.findall(source), "<s>", "</s>"], "<s>")
 
@@ -46,7 +46,7 @@ def test_headers_and_terminator(name, user, assistant, terminator):
 
 
 def test_a_role_that_is_copied_into_a_longer_word_is_foreign():
-    def render(turns):
+    def render(turns, add_generation_prompt):
         return "".join(f"<|{turn['role']}_says|>{turn['content']}<|done|>" for turn in turns)
 
     template = learn(render_all(render), ["<|user_says|>", "<|assistant_says|>", "<|done|>"], None)

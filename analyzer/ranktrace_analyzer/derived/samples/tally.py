@@ -124,6 +124,14 @@ def _count_missing(run: Run, tally: Tally, each: Pass, seen: np.ndarray) -> None
         tally.missing_samples = np.union1d(tally.missing_samples, found)[:MOST_SAMPLES]
 
 
+def _has_other_indices(run: Run, each: Pass, frame: pl.DataFrame) -> bool:
+    """Whether samples are named by the rows that a wrapper read. Those that it never read then have no name."""
+    if not each.info.roots[0].wraps:
+        return False
+    own = frame.filter(rank=each.rank)
+    return not np.array_equal(_root_indices(run, each, own["position"].to_numpy()), own["sample"].to_numpy())
+
+
 @derived
 def tally_of(run: Run, epoch: Epoch) -> Tally | None:
     """None for a stream, and for a dataset whose keys are not indices."""
@@ -146,6 +154,8 @@ def tally_of(run: Run, epoch: Epoch) -> Tally | None:
         if epoch.length:
             tally.coverage = _picture(epoch, epoch.length, seen, again)
         _count_missing(run, tally, epoch.first, seen if judged is frame else _distinct(frame["position"].to_numpy())[0])
+        if tally.missing and _has_other_indices(run, epoch.first, frame):
+            tally.missing_samples = _nothing()
         return tally
     by_rank = frame.partition_by("rank", as_dict=True)
     for group in layout_of(run, epoch).groups(epoch.ranks):
@@ -154,4 +164,6 @@ def tally_of(run: Run, epoch: Epoch) -> Tally | None:
         if not same_view and not same_roots:
             tally.within += len(positions) - len(own)
         _count_missing(run, tally, epoch.passes[group[0]], own)
+        if tally.missing and _has_other_indices(run, epoch.passes[group[0]], frame):
+            tally.missing_samples = _nothing()
     return tally

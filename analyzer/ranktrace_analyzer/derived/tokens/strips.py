@@ -26,7 +26,7 @@ _MOST_PARTS = 8  # an excerpt outlines a row with no more turns, or edges of tra
 
 
 @derived
-def _tokenizer(run: Run, vocabulary: Vocabulary) -> Any:
+def tokenizer_of(run: Run, vocabulary: Vocabulary) -> Any:
     """The job's tokenizer, if the trace holds it and it loads."""
     numbers = {(key[0], each.number) for key, each in vocabularies(run).items() if each == vocabulary}
     files = run.all(TokenizerFile) if vocabulary.size is not None else []
@@ -36,7 +36,7 @@ def _tokenizer(run: Run, vocabulary: Vocabulary) -> Any:
 
 def decoder(run: Run, vocabulary: Vocabulary) -> Callable[[list[int]], list[str]]:
     """Gives the text of each of some neighbouring tokens."""
-    tokenizer = _tokenizer(run, vocabulary)
+    tokenizer = tokenizer_of(run, vocabulary)
 
     def decode(ids: list[int]) -> str:
         return tokenizer.decode(ids, skip_special_tokens=False)

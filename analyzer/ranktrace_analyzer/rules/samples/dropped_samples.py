@@ -14,7 +14,7 @@ from ranktrace_analyzer.findings.outcomes import Finding, Inapplicable, Outcome,
 from ranktrace_analyzer.findings.wording import count_of, name_numbers, name_ranks
 from ranktrace_analyzer.reading.run import Run
 from ranktrace_analyzer.rules.rule import rule
-from ranktrace_analyzer.rules.samples.removals import filtered_rows, skipped_batches
+from ranktrace_analyzer.rules.samples.removals import filtered_rows, replaced_samples, skipped_batches
 from ranktrace_analyzer.rules.samples.tables import also_in, held_in_other_orders
 
 MOST_TAIL = 1 / 6  # of a dataset; to lose more in each epoch is no detail, however large the batches
@@ -120,6 +120,8 @@ def _verified(loader: Loader, sound: list[Tally]) -> Verified:
     read = f"all but at most {dropped:,} (drop_last) of" if dropped else "all"
     finished = count_of(len(sound), "finished epoch" if loader.phase == "train" else "finished pass")
     statement = f"{finished} read {read} {count_of(sound[0].length, 'sample')}"
+    if any(root.processed for root in loader.first.info.roots):
+        statement += " of the processed data"
     return Verified(statement, loader.name, len(sound), len(loader.epochs))
 
 
@@ -177,8 +179,9 @@ def dropped_samples(run: Run) -> Iterator[Outcome]:
     ## What it checks
 
     An epoch that every rank finished must cover its dataset, but for what `drop_last` may discard (under one global
-    batch). Evaluation may drop nothing. It also reports samples that a collator removed, and rows that a training
-    library filtered out before any loader existed.
+    batch). Evaluation may drop nothing. It also reports samples that a collator removed, rows that a training library
+    filtered out or that a batched `map` left out as it tokenized them, and samples for which the dataset hands out
+    another of its rows.
 
     ## Usual causes
 
@@ -186,6 +189,7 @@ def dropped_samples(run: Run) -> Iterator[Outcome]:
     - A packing sampler discards a short last step, or samples that exceed its capacity.
     - `drop_last=True` on an evaluation loader.
     - Truncation left nothing to train on, and the library removed those rows.
+    - A lazy dataset draws another row when one is too long, or fails to encode.
 
     ## How to fix it
 
@@ -193,12 +197,14 @@ def dropped_samples(run: Run) -> Iterator[Outcome]:
 
     ## What it leaves alone
 
-    Passes that were abandoned or resumed; sampling with replacement; samplers over a stated subset; streams. The
-    job's own filters, and batches that it skips after an exception, are notes. So is the tail of a shuffled epoch under
-    any sampler, if it is less than one global batch, at most a sixth of the data, and not always the same samples.
+    Passes that were abandoned or resumed; sampling with replacement; samplers over a stated subset; streams; a map
+    that packs rows or cuts them into chunks. The job's own filters, and batches that it skips after an exception, are
+    notes. So is the tail of a shuffled epoch under any sampler, if it is less than one global batch, at most a sixth of
+    the data, and not always the same samples.
     """
     yield from filtered_rows(run)
     for loader in used_loaders(run):
         yield from _unread(run, loader)
         yield from _removed_by_collator(run, loader)
+        yield from replaced_samples(run, loader)
         yield from skipped_batches(run, loader)

@@ -1,10 +1,14 @@
-"""For `dropped-samples`: those that were lost to a dataset filter, or to an exception that the job caught."""
+"""For `dropped-samples`: those that a filter or a map removed, a dataset replaced, or a caught exception lost."""
 
 from collections.abc import Iterator
 
-from ranktrace.format.events import Filter, Raised
+import polars as pl
+
+from ranktrace.format.events import Raised
 from ranktrace_analyzer.derived.loaders.epochs import Loader, loaders
 from ranktrace_analyzer.derived.ranks.failures import fatal_failures
+from ranktrace_analyzer.derived.samples.deliveries import deliveries, place_of
+from ranktrace_analyzer.derived.samples.filters import filters, lineage
 from ranktrace_analyzer.derived.samples.indices import fetched_indices
 from ranktrace_analyzer.findings.outcomes import Finding
 from ranktrace_analyzer.findings.wording import count_of, name_numbers
@@ -12,28 +16,56 @@ from ranktrace_analyzer.reading.run import Run
 
 
 def filtered_rows(run: Run) -> Iterator[Finding]:
-    events = [*run.all(Filter), *(event for helper in run.helpers for event in helper.all(Filter))]
-    alike: dict[tuple[object, ...], list[Filter]] = {}
-    for event in events:
-        alike.setdefault((event.site, event.root.length, event.before, event.after), []).append(event)
-    for group in alike.values():
-        event, root = group[0], group[0].root
+    for group in filters(run):
+        event = group[0]
         count, library = event.before - event.after, event.library
-        users = (each.name for each in loaders(run) if root in each.first.info.roots)
-        why = [f"the filter's description: {event.description}"] if event.description else []
+        users = (each.name for each in loaders(run) if event.root in lineage(run, each))
+        notes = [f"removed: {name_numbers('row', event.removed, 12)}"] if event.removed else []
+        notes += [f"the filter's description: {event.description}"] if event.description else []
+        rows, advice = f"{count:,} of {count_of(event.before, 'row')}", ""
+        if event.by_map:
+            message = f"a batched `map` in {library or 'the job'} left out {rows} as it tokenized them"
+            advice = "see why it skips them: they may be over the length limit, or have roles that it does not expect"
+        else:
+            message = f"{library or 'the job'} filtered out {rows} before any loader"
+            if library:
+                advice = "see whether truncation left them nothing to train on, and if so raise `max_length`"
         yield Finding(
-            f"{library or 'the job'} filtered out {count:,} of {count_of(event.before, 'row')} before any loader",
-            severity="warning" if library else "note",
+            message,
+            severity="warning" if library or event.by_map else "note",
             ranks=[each.rank for each in group if each.rank >= 0],
             dataset=next(users, None),
             samples=event.removed,
             count=count,
             where=event.site,
-            notes=[f"removed: {name_numbers('row', event.removed, 12)}", *why],
-            help="see whether truncation left them nothing to train on, and if so raise `max_length`"
-            if library
-            else "",
+            notes=notes,
+            help=advice,
+            root=event.root,
         )
+
+
+def replaced_samples(run: Run, loader: Loader) -> Iterator[Finding]:
+    """The dataset looked up another row for an index, and gave what it gives for that row."""
+    for epoch in loader.epochs if run.has_values else ():
+        if not deliveries(run, epoch, "other")["other"].max():
+            continue
+        frame = deliveries(run, epoch, "batch", "sample", "content", "other").filter(pl.col("content") != 0)
+        frame = frame.with_columns(other=pl.col("other").fill_null(0).cast(pl.Int64) - 1)
+        genuine = frame.filter(other=-1).select("content", other="sample")
+        if len(replaced := frame.join(genuine, ["other", "content"], "semi", maintain_order="left")):
+            rank, batch, sample, _, other = replaced.row(0)
+            count, total = replaced["sample"].n_unique(), count_of(frame["sample"].n_unique(), "sample")
+            yield Finding(
+                f"the dataset hands out another row in the place of {count:,} of {total} in {epoch.label}",
+                severity="warning",
+                ranks=replaced["rank"].unique().to_list(),
+                dataset=loader.name,
+                samples=replaced["sample"],
+                where=place_of(run, epoch, rank, batch),
+                notes=[f"sample {sample} is never trained, and sample {other} comes in its place"],
+                help="see why `__getitem__` turns them down, often for their length, and mend or drop them beforehand",
+            )
+            return
 
 
 def skipped_batches(run: Run, loader: Loader) -> Iterator[Finding]:

@@ -1,20 +1,25 @@
+import dataclasses
 import math
 from collections.abc import Iterator
 
 import numpy as np
 import polars as pl
 
+from ranktrace.format.events import Edited, Growth
+from ranktrace_analyzer.derived.loaders.epochs import Loader, epoch_of_pass, events_of, used_loaders
+from ranktrace_analyzer.derived.samples.deliveries import deliveries, place_of
 from ranktrace_analyzer.derived.tokens.revisits import revisits
 from ranktrace_analyzer.derived.tokens.scanned import KEY, Scan
-from ranktrace_analyzer.findings.outcomes import Outcome
+from ranktrace_analyzer.findings.outcomes import Finding, Outcome
 from ranktrace_analyzer.findings.wording import count_of
 from ranktrace_analyzer.reading.run import Run
 from ranktrace_analyzer.rules.rule import rule
 from ranktrace_analyzer.rules.tokens.faulty_rows import FaultyRows
-from ranktrace_analyzer.rules.tokens.judging import inapplicable, judge_scans, skipped, verified
+from ranktrace_analyzer.rules.tokens.judging import inapplicable, judge_loader, skipped, verified
 
 UNLIKELY_BITS = 12  # chance would make so many samples grow, and so few shrink, once in 2**12 runs
 FEWEST_EVEN = 3  # samples that grow by one amount, where no other changes
+_COPY = "in __getitem__ and the collator, copy before editing: use `ids + [eos]`, not `append` or `+=`"
 
 
 def _is_one_sided(grown: int, shrunk: int) -> bool:
@@ -24,7 +29,45 @@ def _is_one_sided(grown: int, shrunk: int) -> bool:
     return grown > shrunk and bits >= UNLIKELY_BITS
 
 
+def _grown_without_indices(run: Run, scan: Scan, growth: Growth) -> Finding:
+    places = pl.DataFrame(growth.rows, dict.fromkeys(("batch", "row"), pl.Int32), orient="row")
+    rows = scan.rows.filter(rank=growth.rank, pass_id=growth.pass_id).join(places, ["batch", "row"], "semi")
+    faulty = FaultyRows(run, scan, rows)
+    finding = faulty.finding(
+        f"{count_of(growth.count, 'sample')} grow by {count_of(growth.tokens, 'token')} from one visit to the next",
+        faulty.excerpt("an earlier row was this one, with the repeated tokens once less"),
+        severity="warning",
+        help=_COPY,
+    )
+    return dataclasses.replace(finding, count=growth.count)
+
+
+def _edited_in_place(run: Run, loader: Loader, edits: list[Edited]) -> Finding:
+    first = edits[0]
+    epoch = epoch_of_pass(run)[first.rank, first.pass_id]
+    own = deliveries(run, epoch, "batch", "slot", "sample").filter(rank=first.rank, batch=first.batch)
+    if first.slot is None:
+        message = "the batch is the dataset's own tensor, and what is done to it in place piles up from visit to visit"
+        advice = "clone the batch before the step edits it, or edit it out of place"
+    else:
+        message = "fetching a sample edits the dataset's own tensor in place, and the edits pile up from visit to visit"
+        own, advice = own.filter(slot=first.slot), "in __getitem__ and its transforms, clone a tensor before editing it"
+    return Finding(
+        message,
+        severity="warning",
+        ranks=[edit.rank for edit in edits],
+        dataset=loader.name,
+        samples=own["sample"],
+        where=place_of(run, epoch, first.rank, first.batch),
+        notes=[f"only the first few samples are watched{f'; here it is `{first.field}`' if first.field else ''}"],
+        help=advice,
+    )
+
+
 def _judge(run: Run, scan: Scan) -> Iterator[Outcome]:
+    if growths := events_of(run, scan.loader, Growth):
+        yield _grown_without_indices(run, scan, growths[0])
+        return
     # An edit in place stays inside one process, so only visits by one rank are compared.
     growth = pl.col("length") - pl.col("length_before")
     changed = pl.col("digest") != pl.col("digest_before")
@@ -58,7 +101,7 @@ def _judge(run: Run, scan: Scan) -> Iterator[Outcome]:
             notes=[
                 f"{f'only {shrunk:,} of the visits are' if shrunk else 'no visit is'} shorter, so this is not chance"
             ],
-            help="in __getitem__ and the collator, copy before editing: use `ids + [eos]`, not `append` or `+=`",
+            help=_COPY,
             follows=("role-overwritten",),
         )
     elif len(steps) and not shrunk:
@@ -74,17 +117,22 @@ def _judge(run: Run, scan: Scan) -> Iterator[Outcome]:
 
 @rule
 def sample_mutated(run: Run) -> Iterator[Outcome]:
-    """Samples grow each time that they are read.
+    """Samples grow, or are edited in place, each time that they are read.
 
     ## What it checks
 
     The length of each sample against its last visit by the same rank. It fires when several samples grow by one
-    amount and no other changes, or when more grow and fewer shrink than chance would explain.
+    amount and no other changes, or when more grow and fewer shrink than chance would explain. In a stream, or a
+    loop with no loader, it fires when most rows are earlier rows with the same few tokens once more at one end.
+
+    The first 32 samples and batches of a loader are also watched for a stored tensor that is edited in place, and
+    has other values at each visit. Edits to numpy arrays are not seen.
 
     ## Usual causes
 
     - `__getitem__` or the collator appends EOS to the stored list with `append` or `+=`.
     - An instruction is put before the stored text on every read.
+    - A transform, or the step, adds noise to or masks a tensor that the dataset still holds.
 
     ## How to fix it
 
@@ -92,6 +140,11 @@ def sample_mutated(run: Run) -> Iterator[Outcome]:
 
     ## What it leaves alone
 
-    Random insertion, dropout, masking and cropping; a length limit that rises during training.
+    Random insertion, dropout, masking and cropping; a length limit that rises during training; a buffer that is
+    filled afresh for each batch; an edit that changes nothing the second time.
     """
-    return judge_scans(run, _judge)
+    for loader in used_loaders(run):
+        if edits := events_of(run, loader, Edited):
+            yield _edited_in_place(run, loader, edits)
+        else:
+            yield from judge_loader(run, loader, _judge, reads_ids=False, reads_labels=False)

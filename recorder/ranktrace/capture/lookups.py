@@ -1,0 +1,72 @@
+"""Sees which rows a dataset of the job's looks up for each sample. It may shuffle them, or swap one for another."""
+
+import operator
+from typing import Any
+
+import numpy as np
+import torch
+
+from ranktrace.capture.datasets import rows_inside, watched_kinds
+from ranktrace.encode.records import Fetched
+from ranktrace.runtime import state
+from ranktrace.runtime.disguise import uncounted
+
+LARGEST_INDEXED_LIST = 2**18
+
+
+class WatchedDataset:
+    """Stands in for a fetcher's dataset, where that wraps one whose reads an adapter reports."""
+
+    def __init__(self, dataset: Any, rows: Any) -> None:
+        self._dataset, self._rows = dataset, rows
+        self._read: list[int] = []
+
+    def note(self, rows: Any, key: Any) -> None:
+        if rows is self._rows and isinstance(key, (int, np.integer)):
+            self._read.append(operator.index(key))
+
+    @uncounted
+    def __getitem__(self, index: Any) -> Any:
+        thread, self._read = state.thread, []
+        thread.lookups = self
+        try:
+            sample = self._dataset[index]
+        finally:
+            thread.lookups = None
+        if thread.fetched is not None:
+            thread.fetched.lookups.append((self._read[0], self._read[-1]) if self._read else (-1, -1))
+        return sample
+
+
+def watched(dataset: Any) -> Any:
+    """What to give a fetcher in its place."""
+    inner = dataset
+    while type(inner) is torch.utils.data.Subset:
+        inner = inner.dataset
+    rows = rows_inside(inner, tuple(watched_kinds))
+    return dataset if rows is None else WatchedDataset(dataset, rows)
+
+
+class ListedRows:
+    """For a dataset that hands out the very items of a list that it holds."""
+
+    def __init__(self, rows: list[Any]) -> None:
+        self._rows, self._hands_out_items = rows, False
+        self._places: dict[int, int] | None = None
+
+    @classmethod
+    def of(cls, dataset: Any) -> "ListedRows | None":
+        rows = rows_inside(dataset, (list,))
+        # Equal numbers and short texts may be one object.
+        is_listed = rows and len(rows) <= LARGEST_INDEXED_LIST and type(rows[0]) in (dict, list, tuple)
+        return cls(rows) if is_listed else None
+
+    def note(self, indices: list[int], samples: list[Any], fetched: Fetched) -> None:
+        rows = self._rows
+        are_own = [0 <= index < len(rows) and rows[index] is sample for index, sample in zip(indices, samples)]
+        self._hands_out_items |= any(are_own)
+        if all(are_own) or not self._hands_out_items:
+            return
+        self._places = self._places or {id(row): place for place, row in enumerate(rows)}
+        places = [-1 if is_own else self._places.get(id(sample), -1) for is_own, sample in zip(are_own, samples)]
+        fetched.others = [at if 0 <= at < len(rows) and rows[at] is own else -1 for at, own in zip(places, samples)]

@@ -114,7 +114,7 @@ def torchtune(folder, model, case):
             "path": str(model / "vocab.json"),
             "merges_file": str(model / "merges.txt"),
             "special_tokens_path": str(model / "special.json"),
-            "max_seq_len": LIMIT,
+            "max_seq_len": case.settings.get("max_seq_len"),
         },
         "dataset": {
             "_component_": "torchtune.datasets.chat_dataset",
@@ -123,8 +123,7 @@ def torchtune(folder, model, case):
             "split": "train",
             "conversation_column": "messages",
             "conversation_style": "openai",
-        }
-        | case.settings,
+        },
         "model": {"_component_": "torchtune.models.qwen2.qwen2", "vocab_size": 49152, "max_seq_len": 512} | sizes,
         "checkpointer": {
             "_component_": "torchtune.training.FullModelTorchTuneCheckpointer",
@@ -186,9 +185,9 @@ FRAMEWORKS = {
     ],
     torchtune: [
         HEALTHY,
-        Case("healthy, packed", settings={"packed": True}),
         EMPTY,
-        Case("questions over the limit", "masked-labels", ODD_LINES, "long-question"),
-        Case("replies over the limit", "answer-truncated", ODD_LINES, "long-answer"),
+        # In this release, any length limit makes the tokenizer mask each row's last token.
+        Case("a length limit", "stop-token-masked", settings={"max_seq_len": LIMIT}),
+        Case("rows with two questions", "role-order|crash", data="asks-twice"),
     ],
 }

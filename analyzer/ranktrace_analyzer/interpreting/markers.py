@@ -147,5 +147,11 @@ def with_markers(event: Tokenizer, codec: Codec, renderings: dict[str, str], rol
         frame=[opener, closer[0]] if opener is not None and closer else None,
         texts={str(token): text_of(token) for token in sorted(special | blank | in_markers)} | event.texts,
     )
-    has_prompt = learnt.headers and "prompt" in renderings and codec.is_exact
-    return _with_generation_prompt(marked, encode(renderings["prompt"])) if has_prompt else marked
+    if not (learnt.headers and "prompt" in renderings and codec.is_exact):
+        return marked
+    # Some tokenizers split the same newlines otherwise before a word than at the end of a text.
+    prompt, word = renderings["prompt"], encode("a")
+    ids, answered = encode(prompt), encode(f"{prompt}a")
+    is_respelt = answered[-len(word) :] == word and answered[: -len(word)] != ids
+    marked.respells_spaces = is_respelt
+    return _with_generation_prompt(marked, answered[: -len(word)] if is_respelt else ids)

@@ -49,7 +49,9 @@ def tokenizer_in_folder(run: Run, roles: Mapping[str, str]) -> list[Event]:
     if not folders or run.all(Tokenizer):
         return []
     try:
-        files = {"json": folders[0].json, "special": special_tokens(json.loads(folders[0].config)), "renderings": {}}
+        special = special_tokens(json.loads(folders[0].config))
+        special.pop("pad", None)  # such a job chooses its own
+        files = {"json": folders[0].json, "special": special, "renderings": {}}
         events: list[Any] = describe_tokenizer(run, files, roles)
     except RanktraceError, ValueError, TypeError, KeyError, AttributeError, RecursionError:
         return []

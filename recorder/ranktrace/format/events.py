@@ -282,6 +282,7 @@ class Tokenizer(Event):
     opening: Public[list[int]] = field(default_factory=list)  # special tokens before the template's first header
     before_reply: Public[list[int]] = field(default_factory=list)  # in its generation prompt: what ends the question
     reply_prompt: Public[list[int]] = field(default_factory=list)  # and the rest, from the reply's header on
+    respells_spaces: Public[bool] = False  # that is as it is split before a word, and not as at the end of a prompt
     markers_from_rows: Public[bool] = False  # `markers` are those that the rows show, and no template's
 
 

@@ -48,6 +48,7 @@ class Vocabulary:
     opening: tuple[int, ...] = ()
     before_reply: tuple[int, ...] = ()
     reply_prompt: tuple[int, ...] = ()
+    respells_spaces: bool = False
     decoder_start: int | None = None
     placeholders: tuple[int, ...] = ()
     texts: dict[str, str] = field(default_factory=dict, compare=False)
@@ -114,6 +115,7 @@ def _from_tokenizer(event: Tokenizer, model_stops: frozenset[int]) -> Vocabulary
         special=special | stops,
         spaces=_ids(*event.blank) - special,
         markers=markers,
+        respells_spaces=event.respells_spaces,
         markers_from_rows=event.markers_from_rows,
         blocks=tuple(event.blocks[:_MOST_MARKERS]),
         opening=tuple(event.opening[:LONGEST_MARKER]),

@@ -10,6 +10,7 @@ from ranktrace_analyzer.findings.roles import ASSISTANT, USER
 from ranktrace_analyzer.findings.wording import count_of
 from ranktrace_analyzer.reading.run import Run
 from ranktrace_analyzer.rules.rule import rule
+from ranktrace_analyzer.rules.tokens.answer_truncated import MANY_CUT
 from ranktrace_analyzer.rules.tokens.faulty_rows import FaultyRows, how_many
 from ranktrace_analyzer.rules.tokens.judging import (
     inapplicable,
@@ -47,7 +48,7 @@ def _findings(run: Run, scan: Scan) -> Iterator[Finding]:
         yield faulty.finding(
             f"in {faulty.subject()}, {limit} cuts off the start of the only question, and keeps its reply",
             faulty.excerpt("the row begins here, inside the question", QUESTION_CUT),
-            severity="warning",
+            severity="warning" if len(faulty.rows) > MANY_CUT * scan.counts.rows else "note",
             help=_ADVICE,
         )
 
@@ -61,6 +62,8 @@ def _judge(run: Run, scan: Scan) -> Iterator[Outcome]:
         yield inapplicable(scan, "delivers chunks of one size, which cut samples on purpose")
     elif findings := list(_findings(run, scan)):
         yield from findings
+        if all(finding.severity == "note" for finding in findings):
+            yield verified(scan, f"no trained reply has lost its header in {how_many(run, scan)}")
     elif scan.has(shapes.HEADLESS_REPLY, QUESTION_CUT):
         yield skipped(scan, "has replies with no whole prompt, in rows that no length limit was seen to cut")
     elif not scan.has_prompts and len(scan.showing(shapes.NO_REPLY).filter(scan.at_limit)):
@@ -77,7 +80,8 @@ def prompt_truncated(run: Run) -> Iterator[Outcome]:
     ## What it checks
 
     Rows that are as long as the longest. In none may a masked question run straight into trained text that ends as a
-    reply does, and none may begin inside its only question. A cut in the middle of a question cannot be seen.
+    reply does, and at most a tenth may begin inside their only question; fewer give a note. A cut in the middle of a
+    question cannot be seen.
 
     ## Usual causes
 

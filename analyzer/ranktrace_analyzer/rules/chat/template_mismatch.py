@@ -128,7 +128,8 @@ def _judge(run: Run, scan: Scan) -> Iterator[Outcome]:
     else:
         total = count_of(replies, "reply", "replies")
         which = f"{replies - differing:,} of {total}" if differing else f"all {total}"
-        statement = f"the end of the template's generation prompt comes before {which}, token for token"
+        how = "though its last white space is split otherwise" if vocabulary.respells_spaces else "token for token"
+        statement = f"the end of the template's generation prompt comes before {which}, {how}"
         yield Verified(statement, scan.loader.name, replies, replies)
 
 
@@ -156,6 +157,7 @@ def template_mismatch(run: Run) -> Iterator[Outcome]:
     ## What it leaves alone
 
     Plain text and completions with no role headers; a tokenizer with no template; markers that were named with
-    `--role`; the words of a system prompt; reasoning that a generation prompt opens or that the template strips.
+    `--role`; the words of a system prompt; reasoning that a generation prompt opens or that the template strips; the
+    same newlines, split into other tokens.
     """
     return once_for_all_loaders(judge_scans(run, _judge, reads_ids=True))

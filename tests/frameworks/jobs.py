@@ -71,7 +71,7 @@ def axolotl(folder, model, case):
     settings = {
         "base_model": str(model),
         "datasets": [{"path": "chats.jsonl", "ds_type": "json", "type": "chat_template"}],
-        "dataset_num_proc": 1,
+        "dataset_num_proc": 0,
         "sequence_len": LIMIT,
         "output_dir": "out",
         "micro_batch_size": 4,
@@ -173,8 +173,8 @@ FRAMEWORKS = {
     axolotl: [
         HEALTHY,
         Case("healthy, packed", settings={"sample_packing": True, "micro_batch_size": 1, "sequence_len": 256}),
-        Case("empty replies", "empty-reply|dropped-samples|masked-labels", ODD_LINES, "empty"),
-        Case("rows with two questions", "role-order", ODD_LINES, "asks-twice"),
+        Case("empty replies", "masked-labels", ODD_LINES, "empty"),
+        Case("rows with two questions", "role-order", ODD_LINES, "asks-twice", {"sequence_len": 256}),
         Case("long rows dropped", "dropped-samples", ODD_LINES, "long-question"),
     ],
     litgpt: [

@@ -5,6 +5,7 @@ enough to know where each table's rows came from.
 """
 
 import itertools
+import re
 import weakref
 from collections.abc import Iterator
 from types import ModuleType
@@ -173,7 +174,7 @@ def _shrunk(recording: Recording, dataset: Any, result: Any, library: str | None
         recording.event(Filter(before.roots[0], len(dataset), len(result), _removed(before, after), library, site))
         return after
     after, source = _processed(len(result)), None
-    texts = [column.name for column in dataset._data.schema if "string" in str(column.type)]
+    texts = [column.name for column in dataset._data.schema if re.search("string|json", str(column.type))]
     if before is not None and is_small and texts and recording.is_first_rank:
         indices = before.resolve(np.arange(len(dataset)))[1].tolist()
         rows = zip(indices, itertools.repeat(0), _rows_of(dataset, texts))

@@ -189,7 +189,7 @@ class WatchedCollator:
                 self._listed.note(drawn, samples, fetched)
             for index in filter(self._visits.watches, self._versions):
                 slot = drawn.index(index)
-                if path := self._visits.edited(index, _fields_of(samples[slot]), self._versions[index]):
+                if (path := self._visits.edited(index, _fields_of(samples[slot]), self._versions[index])) is not None:
                     fetched.edited = slot, path
             return samples
         pairs = zip(drawn, samples)

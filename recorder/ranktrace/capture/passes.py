@@ -179,7 +179,7 @@ class Pass(PassUse):
         key = number if indices is None or not len(indices) else (len(indices), min(indices))
         if self.about.source != "loader" or not visits.watches(key):
             return
-        if path := visits.edited(key, {path: tensor() for path, tensor in captured.tensors.items()}):
+        if (path := visits.edited(key, {path: tensor() for path, tensor in captured.tensors.items()})) is not None:
             self.recording.event(Edited(self.id, number, None, path))
 
     def fail(self, indices: Any, fetched: Fetched | None) -> None:

@@ -30,7 +30,8 @@ def _layer(holder: Any) -> SamplerLayer:
     if isinstance(generator := attributes.get("generator"), np.random.Generator):
         settings["seed"] = digest_bytes(repr(generator.bit_generator.state).encode()) >> 1
     indices: Any = holder if type(holder) in (list, tuple, range, np.ndarray) else attributes.get("indices")
-    if type(indices) in (list, tuple, range, np.ndarray):
+    # A list of batches is a plan for the whole dataset, and no choice among its samples.
+    if type(indices) in (list, tuple, range, np.ndarray) and not (len(indices) and type(indices[0]) is list):
         settings["listed"] = len(indices)
     names = [kind.__name__ for kind in type(holder).__mro__ if kind is not object]
     package = type(holder).__module__.partition(".")[0]

@@ -12,6 +12,7 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from ranktrace.capture.conversations import roles_of
 from ranktrace.format.arrow import build_from_rows
 from ranktrace.format.events import Root, Source, TokenizerFolder
 from ranktrace.runtime.recording import Recording
@@ -87,9 +88,18 @@ def _rows_of(path: str) -> Iterator[Row]:
             yield from _json_array(file.read())
 
 
+def _holds_turns(text: str) -> bool:
+    """A table may keep the turns of a chat as JSON."""
+    with contextlib.suppress(ValueError):
+        return roles_of(turns if type(turns := json.loads(text)) is list else [turns]) is not None
+    return False
+
+
 def _add_texts(value: Any, key: str, found: list[tuple[str, str]]) -> None:
     if type(value) is str:
-        if len(value := value.strip()) >= SHORTEST_TEXT:
+        if value.startswith(('{"', '[{"')) and _holds_turns(value):
+            _add_texts(json.loads(value), key, found)
+        elif len(value := value.strip()) >= SHORTEST_TEXT:
             found.append((key, value))
     elif type(value) is dict:
         for name, item in value.items():

@@ -40,5 +40,10 @@ def user_site(nearest: FrameType | None = None, skip: str = "torch.") -> str:
     frame = nearest or caller()
     while frame and is_library(frame.f_code.co_filename):
         frame = frame.f_back
-    frame = frame or caller(("torch.", skip)) or nearest
-    return f"{_file_name(frame.f_code.co_filename)}:{frame.f_lineno}" if frame else ""
+    if frame is not None:
+        return f"{_file_name(frame.f_code.co_filename)}:{frame.f_lineno}"
+    if (frame := caller(("torch.", skip)) or nearest) is None:
+        return ""
+    # Many libraries have a `trainer.py`.
+    package, is_inside, _ = module_of(frame).partition(".")
+    return f"{f'{package}/' if is_inside else ''}{_file_name(frame.f_code.co_filename)}:{frame.f_lineno}"

@@ -8,7 +8,9 @@ The jobs use only torch and transformers, so they cannot lean on how they are ob
 
 from tests.jobs.tokens import (
     scenarios_batches,  # noqa: F401
+    scenarios_formats,  # noqa: F401
     scenarios_labels,  # noqa: F401
+    scenarios_media,  # noqa: F401
     scenarios_packs,  # noqa: F401
     scenarios_roles,  # noqa: F401
     scenarios_special,  # noqa: F401

@@ -4,7 +4,7 @@ import polars as pl
 
 from ranktrace.format.events import Filter, Shrunk
 from ranktrace_analyzer.derived.loaders.epochs import Loader, used_loaders
-from ranktrace_analyzer.derived.origins.files import sources
+from ranktrace_analyzer.derived.origins.files import sources, texts_of
 from ranktrace_analyzer.derived.origins.matching import decode, is_made_of, is_one_for_one, match, whole_epoch
 from ranktrace_analyzer.derived.origins.rows import TRIED_ROWS
 from ranktrace_analyzer.findings.outcomes import MOST_SAMPLES
@@ -23,7 +23,11 @@ def _unseen_rows(run: Run, event: Shrunk, source: int, users: list[Loader]) -> l
     samples = pl.concat(each.samples for each in decoded)
     if not all(each.is_whole for each in decoded) or samples["key"].n_unique() < (event.result.length or 0):
         return None
-    return match(run, source, samples).unseen
+    matches = match(run, source, samples)
+    if len(matches.held) == matches.held["key"].n_unique() == matches.held["row"].n_unique() == event.result.length:
+        # Every row that is left is known, so the others are too, though they may have no text of their own.
+        return texts_of(run, source).join(matches.held, "row", "anti")["row"].unique().sort().to_list()
+    return matches.unseen
 
 
 def _left_out(run: Run, event: Shrunk) -> Filter | None:

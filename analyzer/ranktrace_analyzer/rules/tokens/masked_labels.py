@@ -7,7 +7,7 @@ import polars as pl
 from ranktrace.format.tables import CHOSEN, DECODER, REJECTED
 from ranktrace_analyzer.derived.tokens import shapes
 from ranktrace_analyzer.derived.tokens.scanned import KEY, Scan
-from ranktrace_analyzer.derived.tokens.signs import Block, Found, Marks, Sign, detector, shows
+from ranktrace_analyzer.derived.tokens.signs import Block, Found, Marks, Sign, at_tokens, detector, shows
 from ranktrace_analyzer.findings.outcomes import Finding, Outcome, Verified
 from ranktrace_analyzer.findings.wording import all_of, count_of, percent
 from ranktrace_analyzer.reading.run import Run
@@ -17,6 +17,7 @@ from ranktrace_analyzer.rules.tokens.judging import inapplicable, judge_scans, s
 from ranktrace_analyzer.rules.tokens.padding_trained import PADDING_TRAINED
 
 REPLY_MISSED = Sign()  # a segment with no target has a reply
+REPLY_EMPTY = Sign()  # or one that holds nothing
 DOCUMENT = Sign()  # the text between two EOS of a row with no pack boundaries
 NO_TARGET_IN_DOCUMENT = Sign()
 PROMPTS_AMONG_DOCUMENTS = 0.25  # where so many have no target, EOS ends prompts too
@@ -38,7 +39,9 @@ def _missed_replies(block: Block) -> Found:
     if block.untrained_segments.any():
         segments = turns.segment[turns.replies]
         missed = turns.replies[block.untrained_segments[segments]]
-        missed = missed[turns.end[missed] > turns.body[missed]]
+        is_empty = turns.end[missed] <= turns.body[missed]
+        yield at_tokens(REPLY_EMPTY, turns.end[missed[is_empty & turns.closed[missed]]])
+        missed = missed[~is_empty]
         yield Marks(REPLY_MISSED, turns.body[missed], turns.end[missed])
 
 
@@ -104,6 +107,7 @@ def _causes(scan: Scan) -> list[_Cause]:
             f"truncation at {scan.cut_length:,} tokens leaves only the prompt",
             "raise the length limit, cut the prompt instead of the reply, or drop these samples",
         ),
+        _Cause(shows(REPLY_EMPTY), "the reply is empty", "name the column that holds the replies, or drop these"),
         _Cause(shows(shapes.NO_REPLY), "there is no reply", "drop conversations with no reply, or add one"),
         _Cause(pl.lit(True), "every label is masked", "mend the code that masks labels, or drop these samples"),
     ]
@@ -123,7 +127,7 @@ def _findings(run: Run, scan: Scan, rows: pl.DataFrame) -> Iterator[Finding]:
             follows, advice = (*follows, "padding-trained"), "pad the labels and their mask on the side of the inputs"
         yield faulty.finding(
             f"{faulty.subject(*verbs)} no target: {cause.why}",
-            faulty.excerpt("no label here is trained", REPLY_MISSED, *_NO_TARGET),
+            faulty.excerpt("no label here is trained", REPLY_MISSED, REPLY_EMPTY, *_NO_TARGET),
             notes=notes,
             help=advice,
             follows=follows,

@@ -73,8 +73,8 @@ def _headers(codec: Codec, row: list[int]) -> dict[tuple[int, ...], tuple[str, s
             and text[match.end() : ends[last]].isspace()
         ):
             last += 1
-        if 0 < last - first <= LONGEST_MARKER + 4:
-            ids = tuple(row[first:last][:LONGEST_MARKER])
+        if 0 < last - first <= LONGEST_MARKER:
+            ids = tuple(row[first:last])
             found[ids] = _INSTRUCTION_TAGS.get(name) or ROLE_NAMES[role_named(name)], match[0]
     return found
 

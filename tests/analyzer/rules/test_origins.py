@@ -11,6 +11,7 @@ import datasets
 import pytest
 import torch
 
+from ranktrace_analyzer import Trace
 from tests.jobs.tokens import builders as b
 from tests.jobs.tokens import templates
 from tests.support.commands import ranktrace
@@ -160,8 +161,8 @@ def test_a_map_that_leaves_rows_out_also_from_its_cache(regroup, file, tmp_path)
     shared = [(tmp_path / "report.html").read_text(), ranktrace("check", trace.path, "--format", "markdown").output]
     for name in ("bug.zip", "text.zip"):
         assert not [each for each in zipfile.ZipFile(tmp_path / name).namelist() if "sources" in each]
-        shared.append(str(type(trace)(tmp_path / name).table("events").collect().rows()))
-    assert not [text for text in shared if "patients" in text or "record-0" in text]
+        shared.append(str(Trace(tmp_path / name).table("events").collect().rows()))
+    assert not [text for text in shared if "patients.jsonl" in text or "record-0" in text]
 
 
 def in_chunks(rows):

@@ -57,7 +57,8 @@ def transcribe(edit=lambda labels: labels, padding=IGNORE):
     sizes = {"encoder_layers": 1, "decoder_layers": 1, "encoder_attention_heads": 1, "decoder_attention_heads": 1}
     sizes |= {"d_model": 4, "encoder_ffn_dim": 4, "decoder_ffn_dim": 4, "max_source_positions": 4, "num_mel_bins": 2}
     ids = {"decoder_start_token_id": start, "bos_token_id": end, "eos_token_id": end, "pad_token_id": end}
-    model = transformers.WhisperForConditionalGeneration(transformers.WhisperConfig(len(tokenizer), **sizes, **ids))
+    config = transformers.WhisperConfig(vocab_size=len(tokenizer), **sizes, **ids)
+    model = transformers.WhisperForConditionalGeneration(config)
     clips = [(torch.randn(2, 8), edit(b.gpt2_ids(b.answer(i) + " Yes." * (i % 4)))) for i in ALL]
 
     def collate(rows):

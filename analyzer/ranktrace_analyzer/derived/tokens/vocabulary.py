@@ -16,7 +16,7 @@ SPECIAL, SPACE, STOP, ENDS_TURN, ANCHOR = 1, 2, 4, 8, 16
 
 _LARGEST_ID = 2**22  # a lookup table is as long as the largest id that a trace names
 _MOST_MARKERS = 256
-LONGEST_MARKER = 16  # tokens
+LONGEST_MARKER = 30  # tokens; another model's header is spelt out in many
 # An embedding is often padded to a round size, and a tokenizer may have some tokens that were added after it.
 SIZE_SLACK, MOST_SPARE_ROWS = 0.1, 1024
 

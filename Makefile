@@ -3,7 +3,7 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo test lint browser examples expected docs bench
+.PHONY: demo test lint browser examples expected docs bench frameworks
 
 demo: .venv/installed
 	rm -rf build/demo && mkdir -p build/demo
@@ -37,6 +37,9 @@ docs: .venv/installed-dev
 
 bench: .venv/installed-dev
 	$(BIN)/python -m benchmarks
+
+frameworks: .venv/installed-dev
+	$(BIN)/python -m tests.frameworks
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv

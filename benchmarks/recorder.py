@@ -16,8 +16,9 @@ RANKS = {"short_steps": 2, "trainer": 2, "trl": 2, "distilgpt2": 1, "resnet18": 
 FIXED_ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**30)}
 
 
-def loop_cost(*command):
-    lines = [json.loads(found) for found in re.findall(r"LOOP (\{.*\})", run(*command).output)]
+def loop_cost(*command, statuses=(0,)):
+    done = run(*command, statuses=statuses)
+    lines = [json.loads(found) for found in re.findall(r"LOOP (\{.*\})", done.output + done.errors)]
     return {key: statistics.mean(line[key] for line in lines) for key in lines[0]}
 
 
@@ -60,10 +61,23 @@ def _on_gpu(name, work, pairs):
         yield "needs a GPU"
 
 
+def _preflight(kind, work, pairs):
+    job, trace = [sys.executable, "-m", "benchmarks.reading", kind], work / "preflight"
+    loops = interleave(
+        pairs or 5,
+        bare=lambda: loop_cost(*job, "bare"),
+        read=lambda: loop_cost(*RANKTRACE, "preflight", "-o", trace, *job, "trained", statuses=(0, 1)),
+    )
+    shutil.rmtree(trace)
+    seconds = statistics.median(loop["wall"] / loop["steps"] for loop in loops["bare"])
+    yield f"{slowdown(loops['read'], loops['bare'])}; {1000 * seconds:,.2f} ms a batch"
+
+
 def _probe(name, work, pairs):
     yield from run(sys.executable, "-m", "benchmarks.probes", name, work).output.splitlines()
 
 
 SUITES = {f"record/{name}": functools.partial(overhead, _job(name)) for name in RANKS}
 SUITES |= {f"record/{name}": functools.partial(_probe, name) for name in ("snapshot", "memory", "stalled", "size")}
+SUITES |= {f"preflight/{kind}": functools.partial(_preflight, kind) for kind in ("table", "tensors")}
 SUITES |= {f"gpu/{name}": functools.partial(_on_gpu, name) for name in ("resnet50", "llama", "llama_evaluation")}

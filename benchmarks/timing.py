@@ -15,6 +15,7 @@ class Cost(NamedTuple):
     seconds: float
     megabytes: float  # peak resident memory
     output: str
+    errors: str
 
 
 def run(*command, statuses=(0,)):
@@ -28,7 +29,9 @@ def run(*command, statuses=(0,)):
         errors.seek(0)
         if process.returncode not in statuses:
             raise SystemExit(f"{errors.read()}\n{command} exited with {process.returncode}")
-        return Cost(seconds, usage.ru_maxrss * (1e-6 if sys.platform == "darwin" else 1024e-6), output.read())
+        return Cost(
+            seconds, usage.ru_maxrss * (1e-6 if sys.platform == "darwin" else 1024e-6), output.read(), errors.read()
+        )
 
 
 def interleave(rounds, **measures):

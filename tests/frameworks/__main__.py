@@ -29,11 +29,12 @@ EMPTIED = {"llamafactory": ["torchaudio.py"], "axolotl": ["axolotl/monkeypatch/t
 
 
 def install(name, python, work):
-    """Each list is complete, because the frameworks' own requirements would bring CUDA and another torch."""
+    """Each list is complete, because the frameworks' own requirements would bring GPU kernels and another torch."""
     environment = work / name
     if not (environment / "installed").exists():
         subprocess.run([python, "-m", "venv", environment], check=True)
         pip = [environment / "bin/pip", "install", "--quiet"]
+        subprocess.run([*pip, "torch==2.13.0"], check=True)
         subprocess.run([*pip, "--no-deps", "-r", HERE / "requirements" / f"{name}.txt"], check=True)
         for path in EMPTIED.get(name, ()):
             (next(environment.glob("lib/*/site-packages")) / path).write_text("")

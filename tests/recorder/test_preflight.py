@@ -104,3 +104,12 @@ def test_trainer_and_the_evaluation_that_it_has_yet_to_make(lab):
 def test_a_command_that_cannot_run_is_refused(tmp_path):
     result = ranktrace("preflight", "-o", tmp_path / "trace", "--", "no-such-program")
     assert result.status == 2 and "cannot run no-such-program" in result.errors
+
+
+def test_diff_compares_two_preflights_to_their_ends_and_a_whole_run_for_the_first_steps(lab):
+    for name, masked in (("a", "5"), ("b", "70")):
+        lab.command(*RANKTRACE, "preflight", "-o", name, "--", *RUN_JOB, "preflown:masks", masked).finish(1)
+    lab.fork("preflown:masks", "71", trace="whole").finish()
+    assert "samples 5 and 70" in ranktrace("diff", lab.folder / "a", lab.folder / "b").output
+    result = ranktrace("diff", lab.folder / "b", lab.folder / "whole")
+    assert result.status == 0 and "anything beyond step 3" in result.output

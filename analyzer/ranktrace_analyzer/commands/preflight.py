@@ -3,6 +3,7 @@ import contextlib
 import dataclasses
 import functools
 import shlex
+import signal
 import subprocess
 import threading
 from pathlib import Path
@@ -66,6 +67,8 @@ def _wait_and_end(file: Path, job: subprocess.Popen[bytes]) -> int:
     has_ended, was_stopped = threading.Event(), threading.Event()
 
     def watch() -> None:
+        if hasattr(signal, "pthread_sigmask"):  # a signal that this thread took would not be passed on to the job
+            signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         while not has_ended.wait(_POLL_SECONDS):
             if _all_ranks_are_done(file):
                 was_stopped.set()

@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 
 import polars as pl
 
+from ranktrace.format.events import Preflight
+from ranktrace.format.tables import NO_STEP
 from ranktrace_analyzer.comparing.feed import Feed
 from ranktrace_analyzer.comparing.finals import Final, finals_of
 from ranktrace_analyzer.comparing.resuming import begins_restored
@@ -26,11 +28,16 @@ class Profile:
 
     @property
     def stopped(self) -> bool:
-        return bool(self.failure) or not all(process.ended for process in self.run.processes.values())
+        has_end = all(process.ended for process in self.run.processes.values())
+        return bool(self.failure or self.run.all(Preflight)) or not has_end
 
     @property
     def first_step(self) -> int | None:
-        steps = (feed.batches["step"].to_numpy() for feed in self.feeds.values() if feed.trains)
+        steps = (
+            feed.batches.filter(pl.col("step") != NO_STEP)["step"].to_numpy()
+            for feed in self.feeds.values()
+            if feed.trains
+        )
         return min((int(own.min()) for own in steps if len(own)), default=None)
 
     def shift(self, steps: int) -> None:

@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 import polars as pl
 
+from ranktrace.format.events import Preflight
+from ranktrace.format.tables import NO_STEP
 from ranktrace_analyzer.comparing.feed import Feed
 from ranktrace_analyzer.comparing.joining import dense
 from ranktrace_analyzer.findings.differences import Aspect, Compared, Difference
@@ -93,6 +95,10 @@ def _common_passes(feeds: list[Feed], stopped: list[bool], resumed: bool, found:
 def timeline_of(feeds: list[Feed], stopped: list[bool], resumed: bool, found: Compared) -> Timeline | None:
     """`stopped` says which runs failed, or have no end. None if the feeds have no part in common."""
     by_step = feeds[0].trains and any((feed.batches["step"] > 1).any() for feed in feeds)
+    if by_step and all(feed.run.all(Preflight) for feed in feeds) and feeds[0].replicas == feeds[1].replicas:
+        by_step = False  # most of their batches were in no step
+    elif by_step:
+        feeds = [feed.within(pl.col("step") != NO_STEP) for feed in feeds]
     if not feeds[0].trains:
         feeds = _common_passes(feeds, stopped, resumed, found)
     elif all(len(feed.batches) for feed in feeds):

@@ -38,6 +38,8 @@ def samples_in_findings(runs: Sequence[Run], findings: Sequence[Finding], most: 
         frames = []
         for loader in loaders(run):
             own = (each for each in findings if (each.attempt, each.dataset) == (attempt, loader.name))
+            # Rows that were removed have the indices of an earlier dataset, which name other samples here.
+            own = (each for each in own if each.root is None)
             wanted = sorted({sample for finding in own for sample in finding.samples[:most]})
             selection.samples += len(wanted)
             for epoch in loader.epochs[:epochs] if wanted else ():

@@ -26,8 +26,8 @@ from ranktrace.capture.datasets import (
     select,
     select_range,
 )
+from ranktrace.capture.lookups import note_read
 from ranktrace.format.events import Filter, Shrunk
-from ranktrace.runtime import state
 from ranktrace.runtime.patching import Watch, watch
 from ranktrace.runtime.recording import Recording
 from ranktrace.runtime.side_table import SideTable
@@ -132,8 +132,7 @@ def _files_loaded(recording: Recording, builder: Any, split: Any = "train", *arg
 
 
 def _row_read(recording: Recording, dataset: Any, key: Any, /, **kwargs: Any) -> None:
-    if state.thread.lookups is not None:
-        state.thread.lookups.note(dataset, key)
+    note_read(dataset, key)
 
 
 def _calling_library() -> str | None:
@@ -185,7 +184,9 @@ def _shrunk(recording: Recording, dataset: Any, result: Any, library: str | None
 
 
 def _rows_rewritten(recording: Recording, dataset: Any, /, *args: Any, **kwargs: Any) -> Watch:
-    packs = "pack" in getattr(getattr(caller(), "f_code", None), "co_name", "")
+    function = getattr(getattr(caller(), "f_code", None), "co_name", "")
+    if function == "filter" and module_of(caller()).startswith("datasets."):  # this map gives only indices
+        return
     library, site = _calling_library(), user_site(skip="datasets.")
     result, error = yield
     if error is not None or result._data is dataset._data or result._indices is not None:
@@ -194,7 +195,7 @@ def _rows_rewritten(recording: Recording, dataset: Any, /, *args: Any, **kwargs:
         _origins.set(result._data, _shrunk(recording, dataset, result, library, site))
         return
     # Packing may happen to give as many packs as there were rows.
-    kept = len(result) == len(dataset) and not (packs and kwargs.get("batched"))
+    kept = len(result) == len(dataset) and not ("pack" in function and kwargs.get("batched"))
     _origins.set(result._data, (_lasting_view_of(dataset) if kept else None) or _processed(len(result)))
 
 

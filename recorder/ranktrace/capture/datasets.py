@@ -167,9 +167,14 @@ def _has_integer_indices(subset: Any) -> bool:
 
 def rows_inside(dataset: Any, kinds: tuple[type, ...]) -> Any:
     """The one collection of these kinds that a dataset holds and is as long as, if there is one."""
-    found = {id(value): value for value in attributes_of(dataset).values() if type(value) in kinds}
-    alike = [value for value in found.values() if len(value) == _length_of(dataset)]
-    return alike[0] if len(alike) == 1 and not hasattr(type(dataset), "__getitems__") else None
+    attributes = attributes_of(dataset)
+    # A fetcher does not take the samples of such a dataset one by one.
+    if "__getitems__" in attributes or any(hasattr(type(dataset), name) for name in ("__getitems__", "__getattr__")):
+        return None
+    found = {id(value): value for value in attributes.values() if type(value) in kinds}
+    length = _length_of(dataset) if found else None
+    alike = [value for value in found.values() if len(value) == length]
+    return alike[0] if len(alike) == 1 else None
 
 
 def view_of(dataset: Any, may_copy: int = LARGEST_COPY, unwraps: bool = True) -> View:

@@ -38,6 +38,10 @@ class Visits:
     def watches(self, key: Hashable) -> bool:
         return key in self.last or len(self.last) < LOOKED_AT
 
+    def among(self, keys: list[int]) -> list[int]:
+        """Those to look at."""
+        return keys[:LOOKED_AT] if len(self.last) < LOOKED_AT else list(filter(self.last.__contains__, keys))
+
     def versions(self, key: Hashable) -> dict[str, int]:
         stored = ((path, visit.storage()) for path, visit in self.last.get(key, {}).items())
         return {path: tensor._version for path, tensor in stored if tensor is not None}

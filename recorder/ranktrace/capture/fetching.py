@@ -14,8 +14,8 @@ import torch
 from ranktrace.capture.collated_rows import locate
 from ranktrace.capture.conversations import roles_in
 from ranktrace.capture.datasets import is_stream
-from ranktrace.capture.edits import LOOKED_AT, Visits
-from ranktrace.capture.lookups import ListedRows
+from ranktrace.capture.edits import Visits
+from ranktrace.capture.lookups import ListedRows, WatchedDataset
 from ranktrace.encode.records import Fetched
 from ranktrace.format.digest import BLOCK_WORDS, digest_bytes, digest_rows, digest_text, flat_pieces
 from ranktrace.runtime import guard, state
@@ -154,8 +154,7 @@ class WatchedCollator:
         self._collate, self._batched = collate, batched
         self._id_fields = id_fields(recording.settings.id_field, is_stream(dataset))
         self._listed, self._visits = ListedRows.of(dataset), recording.notes(_SampleVisits).of(dataset)
-        self._drawn: Any = None
-        self._versions: dict[int, dict[str, int]] = {}
+        self.watched_dataset = WatchedDataset.of(dataset)
         self._stacks = collate is torch.utils.data.default_collate or not batched
         self._may_converse = True
         self._misses = 0
@@ -164,11 +163,9 @@ class WatchedCollator:
 
     def expect(self, drawn: Any) -> None:
         """A fetch of these indices begins."""
-        self._drawn = drawn if type(drawn) is list and drawn else None
-        if self._drawn and type(drawn[0]) is int:
-            visits = self._visits
-            watched = drawn[:LOOKED_AT] if visits.watches(None) else visits.last.keys() & drawn
-            self._versions = {index: visits.versions(index) for index in watched}
+        if type(drawn) is list and drawn:
+            watched = self._visits.among(drawn) if type(drawn[0]) is int else ()
+            state.thread.drawn = drawn, {index: self._visits.versions(index) for index in watched}
 
     @uncounted
     def __call__(self, samples: Any) -> Any:
@@ -181,15 +178,15 @@ class WatchedCollator:
 
     def _tied_to_indices(self, samples: list[Any], fetched: Fetched) -> list[Any]:
         """One sample for each index, where the sampler drew packs of them."""
-        drawn = self._drawn
-        if drawn is None or len(drawn) != len(samples):
+        drawn, versions = state.thread.drawn or ([], {})
+        if not drawn or len(drawn) != len(samples):
             return samples
         if type(drawn[0]) is int:
             if self._listed is not None:
                 self._listed.note(drawn, samples, fetched)
-            for index in filter(self._visits.watches, self._versions):
+            for index in filter(self._visits.watches, versions):
                 slot = drawn.index(index)
-                if (path := self._visits.edited(index, _fields_of(samples[slot]), self._versions[index])) is not None:
+                if (path := self._visits.edited(index, _fields_of(samples[slot]), versions[index])) is not None:
                     fetched.edited = slot, path
             return samples
         pairs = zip(drawn, samples)

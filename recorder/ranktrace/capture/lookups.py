@@ -1,6 +1,5 @@
 """Sees which rows a dataset of the job's looks up for each sample. It may shuffle them, or swap one for another."""
 
-import operator
 from typing import Any
 
 import numpy as np
@@ -14,37 +13,40 @@ from ranktrace.runtime.disguise import uncounted
 LARGEST_INDEXED_LIST = 2**18
 
 
+def note_read(rows: Any, key: Any) -> None:
+    """For the adapter of one of `watched_kinds`."""
+    if state.thread.lookups is None:
+        return
+    watched, read = state.thread.lookups
+    if rows is watched and isinstance(key, (int, np.integer)):
+        read.append(int(key))
+
+
 class WatchedDataset:
     """Stands in for a fetcher's dataset, where that wraps one whose reads an adapter reports."""
 
     def __init__(self, dataset: Any, rows: Any) -> None:
-        self._dataset, self._rows = dataset, rows
-        self._read: list[int] = []
+        self.dataset, self._rows = dataset, rows
 
-    def note(self, rows: Any, key: Any) -> None:
-        if rows is self._rows and isinstance(key, (int, np.integer)):
-            self._read.append(operator.index(key))
+    @classmethod
+    def of(cls, dataset: Any) -> "WatchedDataset | None":
+        inner = dataset
+        while type(inner) is torch.utils.data.Subset:
+            inner = inner.dataset
+        rows = rows_inside(inner, tuple(watched_kinds))
+        return None if rows is None else cls(dataset, rows)
 
     @uncounted
     def __getitem__(self, index: Any) -> Any:
-        thread, self._read = state.thread, []
-        thread.lookups = self
+        thread, read = state.thread, list[int]()
+        thread.lookups = self._rows, read
         try:
-            sample = self._dataset[index]
+            sample = self.dataset[index]
         finally:
             thread.lookups = None
         if thread.fetched is not None:
-            thread.fetched.lookups.append((self._read[0], self._read[-1]) if self._read else (-1, -1))
+            thread.fetched.lookups.append((read[0], read[-1]) if read else (-1, -1))
         return sample
-
-
-def watched(dataset: Any) -> Any:
-    """What to give a fetcher in its place."""
-    inner = dataset
-    while type(inner) is torch.utils.data.Subset:
-        inner = inner.dataset
-    rows = rows_inside(inner, tuple(watched_kinds))
-    return dataset if rows is None else WatchedDataset(dataset, rows)
 
 
 class ListedRows:

@@ -8,7 +8,6 @@ from typing import Any
 
 from ranktrace.capture.failures import describe_failure
 from ranktrace.capture.fetching import WatchedCollator
-from ranktrace.capture.lookups import watched
 from ranktrace.capture.randomness import random_generators, random_state
 from ranktrace.encode.records import Fetched
 from ranktrace.runtime import guard, state
@@ -59,14 +58,18 @@ def _fetch(recording: Recording, fetcher: Any, *args: Any, **kwargs: Any) -> Wat
     thread.fetched = fetched = Fetched(_worker_id)
     before = {}
     if not isinstance(fetcher.collate_fn, WatchedCollator):
-        dataset = fetcher.dataset
-        fetcher.collate_fn = WatchedCollator(fetcher.collate_fn, fetcher.auto_collation, recording, dataset)
-        before = {name: (found, random_state(found)) for name, found in random_generators(dataset).items()}
-        fetcher.dataset = watched(dataset)
+        fetcher.collate_fn = WatchedCollator(fetcher.collate_fn, fetcher.auto_collation, recording, fetcher.dataset)
+        before = {name: (found, random_state(found)) for name, found in random_generators(fetcher.dataset).items()}
     fetcher.collate_fn.expect([*args, *kwargs.values()][0])
+    # Only for the fetch: a stateful loader asks its fetcher's dataset for its state.
+    stand_in = fetcher.collate_fn.watched_dataset
+    if stand_in is not None and fetcher.dataset is stand_in.dataset:
+        fetcher.dataset = stand_in
     thread.in_fetch = True
     _, error = yield
-    thread.in_fetch = False
+    thread.in_fetch, thread.drawn = False, None
+    if stand_in is not None and fetcher.dataset is stand_in:
+        fetcher.dataset = stand_in.dataset
     if isinstance(error, StopIteration):
         thread.fetched = None
     elif error is not None:

@@ -21,7 +21,8 @@ class _Thread(threading.local):
     muted = False  # a loader is replaying batches to itself
     scoring: dict[Any, int] | None = None  # inside a library's evaluation loop: gathers seen for each batch
     fetched: Any = None  # what the last fetch on this thread found out
-    lookups: Any = None  # the `WatchedDataset` that is fetching a sample
+    drawn: Any = None  # the indices that it is fetching, with the versions of their stored tensors
+    lookups: Any = None  # a table, and the list of the rows that are read from it for one sample
     wrapper: Any = None  # the `LoaderWrapper` that is reading from a torch loader
 
 

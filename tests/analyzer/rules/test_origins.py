@@ -12,6 +12,7 @@ import pytest
 import torch
 
 from ranktrace_analyzer import Trace
+from ranktrace_analyzer.bundling.bundle import write_bundle
 from tests.jobs.tokens import builders as b
 from tests.jobs.tokens import templates
 from tests.support.commands import ranktrace
@@ -158,6 +159,7 @@ def test_a_map_that_leaves_rows_out_also_from_its_cache(regroup, file, tmp_path)
     assert_bundle_agrees(trace, trace.check(), tmp_path / "bug.zip")
     assert ranktrace("report", trace.path, "-o", tmp_path / "report.html").status == 0
     ranktrace("bundle", trace.path, "-o", tmp_path / "text.zip", "--text", "all")
+    assert write_bundle(trace, tmp_path / "named.zip", "findings").text_samples == 0
     shared = [(tmp_path / "report.html").read_text(), ranktrace("check", trace.path, "--format", "markdown").output]
     for name in ("bug.zip", "text.zip"):
         assert not [each for each in zipfile.ZipFile(tmp_path / name).namelist() if "sources" in each]
@@ -268,3 +270,28 @@ def test_a_tokenizer_beside_the_model_gives_text_and_roles(tmp_path):
     trace = record(tmp_path, job)
     assert "the masker missed it" in faults(trace)["masked-labels"].message
     assert f"assistant  <|im_start|>assistant\\n{b.answer(5)}" in ranktrace("show", trace.path, "--sample", 5).output
+
+
+def test_a_wrapper_keeps_its_state_and_its_way_of_being_read(file, tmp_path):
+    from torchdata.stateful_dataloader import StatefulDataLoader
+
+    class Counting(Lazy):
+        def state_dict(self):
+            return {"count": 7}
+
+        def load_state_dict(self, state):
+            raise NotImplementedError
+
+    class Forwarding(Lazy):
+        """torch finds the table's own `__getitems__` through it, and so never calls its `__getitem__`."""
+
+        def __getattr__(self, name):
+            return getattr(self.rows, name)
+
+    def read():
+        next(iter(loader := StatefulDataLoader(Counting(load(file)), 2, collate_fn=list)))
+        return loader.state_dict(), next(iter(torch.utils.data.DataLoader(Forwarding(load(file)), 2)))
+
+    recorded = []
+    record(tmp_path, lambda: recorded.append(read()))
+    assert recorded[0][0]["dataset_state"] == {"count": 7} and recorded[0][1] == read()[1]

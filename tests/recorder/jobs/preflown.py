@@ -94,6 +94,11 @@ def short_epoch():
     train(DataLoader(Rows(8), 4))
 
 
+def masks(sample):
+    torch.manual_seed(0)
+    train(DataLoader(Rows(80, masked=[int(sample)]), 4))
+
+
 def bad_record():
     train(DataLoader(Rows(80, broken=61), 4))
 

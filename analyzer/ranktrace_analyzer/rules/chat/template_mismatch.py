@@ -2,6 +2,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from ranktrace_analyzer.derived.tokens.rows import count_between
 from ranktrace_analyzer.derived.tokens.scanned import Scan
 from ranktrace_analyzer.derived.tokens.signs import Block, Found, Sign, at_tokens, detector
 from ranktrace_analyzer.derived.tokens.strips import decoder
@@ -52,7 +53,10 @@ def _prompts(block: Block) -> Found:
     if vocabulary.opening:
         starts = rows.segment_start[block.turns.starts_whole]
         yield at_tokens(CONVERSATION, starts)
-        yield at_tokens(OTHER_OPENING, starts[_differ(tokens, starts, vocabulary.opening)])
+        # Padding that no mask tells of may come before it.
+        first_headers = block.turns.header[block.turns.header.searchsorted(starts)]
+        is_missing = count_between(rows.landmarks.where_id(vocabulary.opening[0]), starts, first_headers) == 0
+        yield at_tokens(OTHER_OPENING, starts[is_missing])
 
 
 def _side_by_side(run: Run, faulty: FaultyRows, start: int, expected: tuple[int, ...], size: int = 0) -> Table:
@@ -98,7 +102,7 @@ def _other_prompt(run: Run, scan: Scan) -> Finding:
 def _other_opening(run: Run, scan: Scan) -> Finding:
     faulty = FaultyRows(run, scan, scan.showing(OTHER_OPENING))
     start, _ = faulty.marked(OTHER_OPENING) or (0, 0)
-    opening = "".join(map(scan.vocabulary.text_of, scan.vocabulary.opening))
+    opening = scan.vocabulary.text_of(scan.vocabulary.opening[0])
     return faulty.finding(
         f"{faulty.subject('lacks', 'lack')} the {opening} that the chat template begins a conversation with",
         _side_by_side(run, faulty, start, scan.vocabulary.opening),

@@ -73,6 +73,9 @@ def _stop_again(rows: Rows, stops: np.ndarray, limits: np.ndarray) -> Marks:
     token = marks.at(stops)
     # More than two are padding, and a token that also begins samples may be beginning the next.
     is_pair = (marks.at(again + 1) != token) | (again + 1 == limits)
+    # With no mask, a stop token after the newline is padding, unless it is trained and the only one.
+    is_alone = rows.is_trained(again) & (marks.at(again + 1) != token)
+    is_pair &= (again == stops + 1) | ~rows.unmasked[marks.row_of(stops)] | is_alone
     chosen = (marks.at(again) == token) & (again < limits) & is_pair & (token != rows.vocabulary.bos)
     return Marks(TWO_STOPS, stops[chosen], again[chosen] + 1)
 

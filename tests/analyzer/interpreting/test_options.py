@@ -91,12 +91,12 @@ def test_a_tokenizer_after_the_run(tokenized_earlier, name):
 
 def test_roles_after_the_run(tmp_path):
     def job():
-        texts = [f"{'USER: Hello. ' * (i == 4)}USER: {b.question(i)} ASSISTANT: {b.answer(i)}" for i in b.ALL]
+        texts = [f"{'ME: Hello. ' * (i == 4)}ME: {b.question(i)} YOU: {b.answer(i)}" for i in b.ALL]
         b.fit_gpt2([b.whole(b.gpt2_ids(text)) for text in texts])
 
     trace = record(tmp_path, job)
     assert "role-order" not in faults(trace)
-    assert faults(Trace(trace.path, roles={"user": "USER:", "assistant": "ASSISTANT:"}))["role-order"].samples == [4]
+    assert faults(Trace(trace.path, roles={"user": "ME:", "assistant": "YOU:"}))["role-order"].samples == [4]
     idle = Trace(trace.path, roles={"user": "Human:"}).check()
     assert "--role had no effect: no row holds those markers." in idle.remarks
 

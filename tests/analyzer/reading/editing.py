@@ -6,7 +6,7 @@ import zipfile
 import polars as pl
 import pyarrow as pa
 
-from ranktrace.format.arrow import Encoder
+from ranktrace.format.arrow import BARE, Encoder
 from ranktrace_analyzer.redaction.views import as_arrow
 from traces.cases import FOLDER
 
@@ -34,7 +34,9 @@ def write_bytes(folder, table, data):
 
 def write_table(folder, table, frame):
     encoder = Encoder(table)
-    for batch in as_arrow(frame, table).to_batches():
+    # An example was recorded before the latest columns were added.
+    whole = frame.select(name if name in frame.columns else pl.lit(None).alias(name) for name in BARE[table].names)
+    for batch in as_arrow(whole, table).to_batches():
         encoder.add(batch)
     encoder.finish()
     write_bytes(folder, table, encoder.take())

@@ -1,5 +1,6 @@
 """Each threshold, on either side. A function says how a value is judged; it is true of the first and not the second."""
 
+import json
 import re
 from collections import Counter
 from functools import partial
@@ -14,6 +15,8 @@ import torch
 import torch.nn.functional as F
 
 import ranktrace_analyzer
+from ranktrace_analyzer.derived.loaders.epochs import loaders
+from ranktrace_analyzer.derived.origins.rows import origins_of
 from ranktrace_analyzer.derived.ranks import endings
 from ranktrace_analyzer.derived.results import matching
 from ranktrace_analyzer.derived.samples import agreement, spread, tally
@@ -23,6 +26,7 @@ from ranktrace_analyzer.derived.tokens.counts import Counts
 from ranktrace_analyzer.derived.tokens.scan import scans
 from ranktrace_analyzer.derived.tokens.scanned import Scan
 from ranktrace_analyzer.derived.tokens.vocabulary import Vocabulary
+from ranktrace_analyzer.rules.chat import mask_misaligned
 from ranktrace_analyzer.rules.samples import train_eval_leak
 from ranktrace_analyzer.rules.tokens import masked_labels, sample_mutated, token_out_of_range
 from tests.jobs.tokens import builders as b
@@ -33,7 +37,8 @@ SIDES = {}
 # Capacities and layouts, which judge nothing.
 SIZES = {
     "ANCHOR", "BINS", "BLOCK_BYTES", "ENDS_TURN", "LONGEST_MARKER", "LONGEST_NAME", "MOST_TURNS", "PART_SHIFT",
-    "RECENT_EPOCHS", "SHOWN_RANKS", "SHOWN_SAMPLES", "SIGNS_A_WORD", "SPACE", "SPECIAL", "STOP",
+    "MOST_TOKENS", "RECENT_EPOCHS", "SHOWN_RANKS", "SHOWN_SAMPLES", "SIGNS_A_WORD", "SPACE", "SPECIAL", "STOP",
+    "TRIED_ROWS",
 }  # fmt: skip
 
 
@@ -358,6 +363,57 @@ def a_shuffled_tail_is_a_note(size, folder):
     loader = torch.utils.data.DataLoader(torch.rand(size, 2), batch_sampler=sampler)
     job = partial(b.fit, torch.nn.Linear(2, 1), loader, lambda model, x: model(x).mean())
     return [each.severity for each in record(folder, job).check(select="dropped-samples").findings] == ["note"]
+
+
+@sides("CLOSING_TOKENS", 4, 3)
+def placeholders_that_text_follows_are_inputs(after, folder):
+    rows = [b.whole([*b.document(i), 200, 200, *b.document(i)[-after:]]) for i in b.ALL]
+    return "media-placeholders" in faults(
+        record(folder, lambda: b.fit(b.llama(image_token_id=200), b.loader(rows, b.pad)))
+    )
+
+
+@sides("FILLED_IN", 89, 90)
+def a_loss_scores_only_some_of_its_targets(scored, folder):
+    scorings = [Stub(rank=0, pass_id=0, batch=0, scored=scored)]
+    consumer = Stub(changes_tokens=True, causal=False, losses=[], predicts_tokens=True, scorings=scorings)
+    rows = pl.DataFrame({"rank": 0, "pass_id": 0, "batch": 0, "targets": 100}).cast(pl.Int32)
+    return mask_misaligned._fills_in(Stub(consumer=consumer, rows=rows))
+
+
+# Origins
+
+
+def rows_found(records, texts, folder):
+    """The lines that samples with these texts are traced to."""
+    folder.mkdir()
+    (file := folder / "rows.jsonl").write_text("\n".join(map(json.dumps, records)))
+
+    def job():
+        file.read_text()
+        b.fit_gpt2([b.whole(b.gpt2_ids(text)) for text in texts])
+
+    run = record(folder, job).run
+    return origins_of(run, loaders(run)[0], list(range(len(texts))))
+
+
+@sides("SHORTEST_TEXT", "a b c d 1", "a b c  1")
+def a_short_text_names_its_row(text, folder):
+    records = [{"text": f"{text}{i}"} for i in b.ALL]
+    return rows_found(records, [row["text"] for row in records], folder)
+
+
+@sides("TELLING_TEXT", "abcdefghijk", "abcdefghij")
+def one_text_names_a_row_that_was_cut(text, folder):
+    records = [{"ask": f"{text}{i}", "reply": b.answer(i)} for i in b.ALL]
+    return 0 in rows_found(records, [records[0]["ask"], *(" ".join(row.values()) for row in records[1:])], folder)
+
+
+@sides("USED_FIELD", 1, 2)
+def a_field_that_few_samples_show_is_not_missed(showing, folder):
+    records = [{"ask": f"item no {i}", "note": b.answer(i)} for i in b.ALL]
+    texts = [" ".join(row.values()) if i < showing else row["ask"] for i, row in enumerate(records)]
+    return len(rows_found(records, texts, folder)) == b.N
 
 
 # Ranks and results

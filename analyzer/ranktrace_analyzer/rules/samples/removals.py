@@ -12,7 +12,7 @@ from ranktrace_analyzer.derived.samples.filters import filters, lineage
 from ranktrace_analyzer.derived.samples.indices import fetched_indices
 from ranktrace_analyzer.findings.outcomes import Finding
 from ranktrace_analyzer.findings.wording import count_of, name_numbers
-from ranktrace_analyzer.reading.run import Run
+from ranktrace_analyzer.reading.run import Run, derived
 
 
 def filtered_rows(run: Run) -> Iterator[Finding]:
@@ -44,11 +44,14 @@ def filtered_rows(run: Run) -> Iterator[Finding]:
         )
 
 
+@derived
+def _looks_up_others(run: Run) -> bool:
+    return any(pl.Series(chunk["other"]).max() for _, chunk in run.chunks("samples", "other"))
+
+
 def replaced_samples(run: Run, loader: Loader) -> Iterator[Finding]:
     """The dataset looked up another row for an index, and gave what it gives for that row."""
-    for epoch in loader.epochs if run.has_values else ():
-        if not deliveries(run, epoch, "other")["other"].max():
-            continue
+    for epoch in loader.epochs if run.has_values and _looks_up_others(run) else ():
         frame = deliveries(run, epoch, "batch", "sample", "content", "other").filter(pl.col("content") != 0)
         frame = frame.with_columns(other=pl.col("other").fill_null(0).cast(pl.Int64) - 1)
         genuine = frame.filter(other=-1).select("content", other="sample")

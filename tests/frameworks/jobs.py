@@ -188,6 +188,7 @@ FRAMEWORKS = {
         EMPTY,
         # In this release, any length limit makes the tokenizer mask each row's last token.
         Case("a length limit", "stop-token-masked", settings={"max_seq_len": LIMIT}),
-        Case("rows with two questions", "role-order|crash", data="asks-twice"),
+        # It raises on the first such row that it draws.
+        Case("rows with two questions", "role-order|crash", ODD_LINES[-1:], "asks-twice"),
     ],
 }

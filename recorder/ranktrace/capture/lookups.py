@@ -42,6 +42,10 @@ class WatchedDataset:
         thread.lookups = self._rows, read
         try:
             sample = self.dataset[index]
+        except Exception:
+            if thread.fetched is not None:
+                thread.fetched.failed_lookup = read[-1] if read else -1
+            raise
         finally:
             thread.lookups = None
         if thread.fetched is not None:

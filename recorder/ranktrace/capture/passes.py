@@ -190,11 +190,21 @@ class Pass(PassUse):
         if self.recording.counts["fetch failures"] > DETAILED_FAILURES:
             failure.frames = [dataclasses.replace(frame, locals={}) for frame in failure.frames[-2:]]
         if (positions := positions_of(indices)) is not None:
-            failure.samples = self.view.resolve(positions)[1].tolist()
+            self._name_samples(failure, positions, fetched)
         failure.step, failure.place = self.recording.step, (self.id, self._count_batch())
         failure.worker = fetched.worker if fetched else -1
         self.recording.event(failure)
         self._end_at_length()
+
+    def _name_samples(self, failure: Raised, positions: np.ndarray, fetched: Fetched | None) -> None:
+        """As a delivery would name them. Where a wrapper raised, the rows of the samples after that one are unknown."""
+        if self.view.wrapped is not None and fetched is not None and fetched.failed_lookup is not None:
+            fetched.lookups.append((fetched.failed_lookup, fetched.failed_lookup))
+            parts, samples = self._resolve(positions[: len(fetched.lookups)], fetched)
+            failure.index = int(samples[-1])
+        else:
+            parts, samples = self._resolve(positions, fetched)
+        failure.parts, failure.samples = parts.tolist(), samples.tolist()
 
     def note_fetch(self, fetched: Fetched | None) -> None:
         if fetched is not None and fetched.random:

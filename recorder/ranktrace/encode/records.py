@@ -46,6 +46,7 @@ class Fetched:
     failure: Raised | None = None
     fault: tuple[str, str] | None = None  # where the recorder itself failed in a worker, and with what
     lookups: list[tuple[int, int]] = dataclasses.field(default_factory=list)  # each sample's first and last inner row
+    failed_lookup: int | None = None  # the inner row of the next sample, which raised; -1 if it read none
 
 
 class Circumstances(NamedTuple):

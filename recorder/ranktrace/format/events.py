@@ -481,6 +481,7 @@ class Raised(Event):
     misuse: Public[Misuse | None] = None
     samples: Reduced[list[int]] = field(default_factory=list)
     worker: Public[int] = -1
+    parts: Public[list[int]] = field(default_factory=list)  # each sample's root, as a place among those of the pass
 
 
 @dataclass

@@ -102,6 +102,46 @@ def test_a_finding_names_the_lines_of_the_file(route, file, tmp_path):
         assert faults(trace)["masked-labels"].samples == list(BAD)
 
 
+def refuse(row):
+    if row["ask"] == RECORDS[14]["ask"]:
+        raise ValueError("refused")
+    return healthy(row)
+
+
+@pytest.mark.parametrize("options", [{}, {"num_workers": 1, "multiprocessing_context": "fork"}])
+@pytest.mark.parametrize("seed", [0, 2])
+def test_a_crash_in_a_wrapper_names_the_row_that_it_read(seed, options, file, tmp_path):
+    def job():
+        fit(Lazy(load(file).shuffle(seed=seed), prepare=refuse), batch_size=4, **options)
+
+    trace = record(tmp_path, job, raises=ValueError)
+    assert lines_of(trace, "crash") == [16]
+    assert faults(trace)["crash"].samples == [14]
+    assert_bundle_agrees(trace, trace.check(), tmp_path / "bundle.zip")
+
+
+def test_a_crash_in_a_collator_names_the_rows_of_its_batch(file, tmp_path):
+    def job():
+        fit(
+            Lazy(load(file).select(range(ROWS)[::-1]), prepare=dict),
+            lambda rows: b.padder("chatml")([*map(refuse, rows)]),
+        )
+
+    assert lines_of(record(tmp_path, job, raises=ValueError), "crash") == [14, 15, 16, 17]
+
+
+@pytest.mark.parametrize("kind", ["before a row is read", "in a second dataset"])
+def test_a_crash_does_not_take_the_line_of_another_sample_with_its_number(kind, file, tmp_path):
+    def job():
+        if kind == "before a row is read":
+            fit(Lazy(load(file), lambda index: [ROWS - 1 - index // (index != 14)], healthy))
+        else:
+            fit(torch.utils.data.ConcatDataset([load(file).map(healthy), Lazy(RECORDS, prepare=refuse)]))
+
+    crash = faults(record(tmp_path, job, raises=Exception))["crash"]
+    assert crash.samples == [14] and not crash.origins
+
+
 @pytest.mark.parametrize("form", ["array", "one line", "csv"])
 def test_other_forms_of_file(form, tmp_path):
     path = tmp_path / ("rows.csv" if form == "csv" else "rows.json")

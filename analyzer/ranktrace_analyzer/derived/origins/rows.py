@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import polars as pl
 
-from ranktrace.format.events import Source
+from ranktrace.format.events import Raised, Source
 from ranktrace_analyzer.derived.loaders.epochs import Loader
 from ranktrace_analyzer.derived.origins.files import Origin, by_index, files_of, in_file, sources
 from ranktrace_analyzer.derived.origins.matching import decode, is_one_for_one, match
@@ -61,14 +61,21 @@ def _by_text(run: Run, loader: Loader, identities: list[int]) -> dict[int, list[
     return found
 
 
+def _failed(run: Run, loader: Loader) -> pl.DataFrame:
+    """The `part` and `sample` of all that fetches asked for before they raised."""
+    own = {(rank, each.id) for epoch in loader.epochs for rank, each in epoch.passes.items()}
+    failures = (event for event in run.all(Raised) if (event.rank, event.place[0]) in own)
+    asked = [pair for event in failures for pair in zip(event.parts, event.samples)]
+    return pl.DataFrame(asked, schema={"part": pl.Int32, "sample": pl.Int64}, orient="row")
+
+
 def _identities(run: Run, loader: Loader, samples: list[int]) -> dict[int, int]:
     """Of the samples whose index belongs to only one of the loader's datasets."""
     if len(loader.first.info.roots) == 1:
         return {sample: sample for sample in samples}
-    frames = (
-        deliveries(run, epoch, "part", "sample").filter(pl.col("sample").is_in(samples)) for epoch in loader.epochs
-    )
-    known = pl.concat(frames).select("sample", identity=ROOT_INDEX).unique()
+    frames = [*(deliveries(run, epoch, "part", "sample") for epoch in loader.epochs), _failed(run, loader)]
+    wanted = (frame.filter(pl.col("sample").is_in(samples)).select("sample", identity=ROOT_INDEX) for frame in frames)
+    known = pl.concat(wanted).unique()
     return dict(known.filter(pl.len().over("sample") == 1).iter_rows())
 
 

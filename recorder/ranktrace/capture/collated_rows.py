@@ -28,7 +28,8 @@ def locate(samples: list[bytes], batch: bytes, rows: int, item: int) -> tuple[li
 
 
 def _find(needle: bytes, batch: bytes, start: int, end: int, item: int) -> int:
-    at = batch.find(needle, start, end)
+    # A search first studies the whole needle, which takes far longer than comparing it where it usually is.
+    at = start if batch.startswith(needle, start, end) else batch.find(needle, start, end)
     while at >= 0 and at % item:
         at = batch.find(needle, at + 1, end)
     return at

@@ -117,11 +117,14 @@ def _digest_values(parts: Parts, samples: list[dict[str, Any]], path: str) -> np
 
 
 def _digest_samples(samples: list[dict[str, Any]], fetched: Fetched) -> Parts:
-    """Returns the parts of the first sample."""
+    """Returns the parts of the first sample. It leaves each one's tokens as an array, which is slow to make twice."""
     alike: dict[Any, list[int]] = defaultdict(list)
     for slot, sample in enumerate(samples):
         described = [(path, *_form_of(value)) for path, value in sample.items() if value is not None]
-        alike[(parts_of(described), *[dtype for _, dtype, _ in described])].append(slot)
+        parts = parts_of(described)
+        alike[(parts, *[dtype for _, dtype, _ in described])].append(slot)
+        if parts.tokens and (tokens := _as_array(sample[parts.tokens])) is not None:
+            sample[parts.tokens] = tokens
     contents, tags = np.zeros((2, len(samples)), np.uint64)
     for (parts, *_), slots in alike.items():
         digests = functools.cache(functools.partial(_digest_values, parts, [samples[slot] for slot in slots]))

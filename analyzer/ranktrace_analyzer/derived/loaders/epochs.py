@@ -151,7 +151,12 @@ def training_loaders(run: Run) -> list[Loader]:
     return [loader for loader in loaders(run) if loader.phase == "train"]
 
 
+def pass_keys(loader: Loader) -> set[tuple[int, int]]:
+    """The rank and id of each of its passes."""
+    return {(rank, each.id) for epoch in loader.epochs for rank, each in epoch.passes.items()}
+
+
 def events_of[Kind: Event](run: Run, loader: Loader, kind: type[Kind]) -> list[Kind]:
     """Of a kind of event that names a `pass_id`."""
-    own = {(rank, each.id) for epoch in loader.epochs for rank, each in epoch.passes.items()}
+    own = pass_keys(loader)
     return [event for event in run.all(kind) if (event.rank, vars(event)["pass_id"]) in own]

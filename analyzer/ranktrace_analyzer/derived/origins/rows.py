@@ -7,7 +7,7 @@ from typing import NamedTuple
 import polars as pl
 
 from ranktrace.format.events import Raised, Source
-from ranktrace_analyzer.derived.loaders.epochs import Loader
+from ranktrace_analyzer.derived.loaders.epochs import Loader, pass_keys
 from ranktrace_analyzer.derived.origins.files import Origin, by_index, files_of, in_file, sources
 from ranktrace_analyzer.derived.origins.matching import decode, is_one_for_one, match
 from ranktrace_analyzer.derived.samples.deliveries import PART_SHIFT, ROOT_INDEX, deliveries
@@ -63,7 +63,7 @@ def _by_text(run: Run, loader: Loader, identities: list[int]) -> dict[int, list[
 
 def _failed(run: Run, loader: Loader) -> pl.DataFrame:
     """The `part` and `sample` of all that fetches asked for before they raised."""
-    own = {(rank, each.id) for epoch in loader.epochs for rank, each in epoch.passes.items()}
+    own = pass_keys(loader)
     failures = (event for event in run.all(Raised) if (event.rank, event.place[0]) in own)
     asked = [pair for event in failures for pair in zip(event.parts, event.samples)]
     return pl.DataFrame(asked, schema={"part": pl.Int32, "sample": pl.Int64}, orient="row")

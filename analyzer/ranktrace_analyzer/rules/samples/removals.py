@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import polars as pl
 
 from ranktrace.format.events import Raised
-from ranktrace_analyzer.derived.loaders.epochs import Loader, loaders
+from ranktrace_analyzer.derived.loaders.epochs import Loader, loaders, pass_keys
 from ranktrace_analyzer.derived.ranks.failures import fatal_failures
 from ranktrace_analyzer.derived.samples.deliveries import deliveries, place_of
 from ranktrace_analyzer.derived.samples.filters import filters, lineage
@@ -72,7 +72,7 @@ def replaced_samples(run: Run, loader: Loader) -> Iterator[Finding]:
 
 
 def skipped_batches(run: Run, loader: Loader) -> Iterator[Finding]:
-    own = {(rank, each.id) for epoch in loader.epochs for rank, each in epoch.passes.items()}
+    own = pass_keys(loader)
     fatal = [failure.fetch for failure in fatal_failures(run)]
     caught = [
         event

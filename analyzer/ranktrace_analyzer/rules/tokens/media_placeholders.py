@@ -3,7 +3,7 @@ from collections.abc import Iterator
 import numpy as np
 import polars as pl
 
-from ranktrace_analyzer.derived.loaders.epochs import Loader
+from ranktrace_analyzer.derived.loaders.epochs import Loader, pass_keys
 from ranktrace_analyzer.derived.ranks.failures import fatal_failures
 from ranktrace_analyzer.derived.tokens.scanned import Scan
 from ranktrace_analyzer.derived.tokens.signs import Block, Found, Marks, Sign, at_tokens, detector
@@ -42,7 +42,7 @@ def _placeholders(block: Block) -> Found:
 
 def _ranks_that_raised(run: Run, loader: Loader) -> list[int]:
     """Those whose model complained that its placeholders and features differ."""
-    own = {(rank, each.id) for epoch in loader.epochs for rank, each in epoch.passes.items()}
+    own = pass_keys(loader)
     failures = [each for each in fatal_failures(run) if "media-count" in each.event.signs and each.rank is not None]
     return [each.rank or 0 for each in failures if (each.rank, each.event.place[0]) in own]
 

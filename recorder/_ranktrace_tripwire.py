@@ -23,9 +23,15 @@ INSTALLERS = {
     "torch._dynamo.eval_frame": ["runtime.patching:hide_from_dynamo"],
     "torch.distributed.algorithms.join": ["hooks.layout:install_join"],
     "torch.distributed.device_mesh": ["hooks.layout:install_mesh"],
+    "torch.distributed.pipelining.stage": ["hooks.layout:install_pipeline"],
+    "torch.distributed.checkpoint.state_dict_loader": ["hooks.saving:install_sharded_loader"],
+    "torch.distributed.checkpoint.state_dict_saver": ["hooks.saving:install_sharded_saver"],
 }
 
 _HERE = os.path.dirname(os.path.abspath(__file__))
+# mpirun and the deepspeed launcher pass only some variables on to other nodes, by their prefixes.
+if _FORWARDED := os.environ.get("OMPI_RANKTRACE") or os.environ.get("PYTHON_RANKTRACE"):
+    os.environ.setdefault("RANKTRACE", bytes.fromhex(_FORWARDED).decode())
 _SETTINGS = os.environ.get("RANKTRACE")  # a job may change its environment before it imports torch
 
 

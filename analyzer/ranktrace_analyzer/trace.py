@@ -14,12 +14,14 @@ from ranktrace.settings import FIELD_ROLES
 from ranktrace_analyzer.checking.carried import MANIFEST, carried_outcomes, carried_report, without_quotations
 from ranktrace_analyzer.checking.checker import Report, check_runs
 from ranktrace_analyzer.errors import EmptyTraceError, RanktraceError
+from ranktrace_analyzer.interpreting.numbering import renumbered
 from ranktrace_analyzer.interpreting.options import Options, idle_options, interpreted
 from ranktrace_analyzer.interpreting.tokenizer_files import read_tokenizer
 from ranktrace_analyzer.reading import limits
 from ranktrace_analyzer.reading.attempts import Attempt, find_recordings
 from ranktrace_analyzer.reading.migrations import check_format
 from ranktrace_analyzer.reading.processes import Process, StoredProcess, parse_json
+from ranktrace_analyzer.reading.resting import with_end
 from ranktrace_analyzer.reading.run import Run
 from ranktrace_analyzer.reading.sources import Source
 from ranktrace_analyzer.rules import built_in_rules, find_rule
@@ -78,14 +80,12 @@ class Trace:
         started = min(attempt.started for attempt in recordings[self.number - 1])
         self._newer_launch = run is None and any(self._is_later(note, recordings, started) for note in notes)
         self._options = Options(dict(fields or {}), dict(roles or {}), self._tokenizer(tokenizer, recordings, names))
-        earlier = Trace(after).attempts if after else self._runs(sum(recordings[: self.number - 1], []))
-        self.attempts: list[Run] = self._runs(recordings[self.number - 1])
+        earlier = Trace(after).attempts if after else self._runs(sum(recordings[: self.number - 1], []), [])
+        self.attempts: list[Run] = self._runs(recordings[self.number - 1], earlier, after is not None)
         self._recorded = self.run
-        for index, attempt in enumerate(self.attempts):
+        for attempt in self.attempts:
             attempt.is_excerpt = self.carried is not None
             attempt.carried = carried_outcomes(manifest, attempt.info.run)
-            attempt.earlier = [*earlier, *self.attempts[:index]]
-            attempt.named_earlier = after is not None and index == 0
 
     @property
     def run(self) -> Run:
@@ -182,7 +182,7 @@ class Trace:
 
     def _read_processes(self, names: list[PurePosixPath]) -> list[Process]:
         folders = sorted("/".join(name.parts[:-1]) for name in names if name.name == "events.arrow")
-        distinct: dict[tuple[object, ...], Process] = {}
+        distinct: dict[tuple[object, ...], StoredProcess] = {}
         for process in (StoredProcess(self.source, folder) for folder in folders):
             if ProcessInfo in process.kinds:
                 info = process.info
@@ -190,15 +190,18 @@ class Trace:
                 key = (info.launch, info.rank, info.started)
                 distinct[key] = max(distinct.get(key, process), process, key=lambda each: each.last_time)
         if distinct:
-            return list(distinct.values())
+            return [with_end(process, self._statuses.get(process.info.launch)) for process in distinct.values()]
         if folders:
             raise RanktraceError(f"{self.path} is cut short before its first event")
         if self._statuses:
             raise EmptyTraceError(f"{self.path} is empty: the command has not used a DataLoader or a torch model")
         raise RanktraceError(f"{self.path} holds no ranktrace recording; make one with `ranktrace record`")
 
-    def _runs(self, attempts: list[Attempt]) -> list[Run]:
-        runs = [interpreted(Run(attempt, self._statuses, self._layout), self._options) for attempt in attempts]
-        for index, run in enumerate(runs):
-            run.is_last = not any(attempts[index].launches & later.launches for later in attempts[index + 1 :])
+    def _runs(self, attempts: list[Attempt], earlier: list[Run], is_named: bool = False) -> list[Run]:
+        runs: list[Run] = []
+        for index, attempt in enumerate(attempts):
+            run = interpreted(Run(attempt, self._statuses, self._layout), self._options)
+            run.is_last = not any(attempt.launches & later.launches for later in attempts[index + 1 :])
+            run.earlier, run.named_earlier = [*earlier, *runs], is_named and index == 0
+            runs.append(renumbered(run))
         return runs

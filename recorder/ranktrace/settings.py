@@ -1,4 +1,4 @@
-"""What to record and where. Settings reach every process of a job through one environment variable."""
+"""What to record and where. Settings reach every process of a job through its environment."""
 
 import json
 import os
@@ -48,7 +48,10 @@ class Settings:
     def environment(self, base: Mapping[str, str]) -> dict[str, str]:
         """The variables that make child processes record."""
         python_path = os.pathsep.join(filter(None, [_BOOT, base.get("PYTHONPATH")]))
-        return {VARIABLE: json.dumps(asdict(self)), "PYTHONPATH": python_path}
+        text = json.dumps(asdict(self))
+        # In hex, because launchers write the variables that they pass on into a shell command, unquoted.
+        forwarded = dict.fromkeys((f"OMPI_{VARIABLE}", f"PYTHON_{VARIABLE}"), text.encode().hex())
+        return {VARIABLE: text, **forwarded, "PYTHONPATH": python_path}
 
     @classmethod
     def from_json(cls, text: str) -> "Settings":

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from ranktrace.format.events import PassBegan, Preflight, ReadingLimit, TokenCap
+from ranktrace_analyzer.checking.restarts import summary_of_restarts
 from ranktrace_analyzer.derived.loaders.epochs import Loader, events_of, loaders, training_loaders, used_loaders
 from ranktrace_analyzer.derived.loaders.layout import known_layout
 from ranktrace_analyzer.derived.loaders.steps import steps_taken, unseen_steps
@@ -51,7 +52,8 @@ def what_was_seen(runs: Sequence[Run]) -> list[str]:
     if len(used) > _SHOWN_LOADERS:
         facts.append(count_of(len(used), "loader"))
     lead = f"attempt {runs.index(run) + 1} of {len(runs)}: " if len(runs) > 1 else ""
-    return [lead + ", ".join(facts), *(_describe_loader(run, loader) for loader in used[:_SHOWN_LOADERS])]
+    described = (_describe_loader(run, loader) for loader in used[:_SHOWN_LOADERS])
+    return [lead + ", ".join(facts), *described, *summary_of_restarts(run)]
 
 
 def preflight_remarks(run: Run) -> Iterator[str]:

@@ -9,6 +9,7 @@ from ranktrace_analyzer.reading.processes import Process
 
 # How far the clocks of a run's nodes may differ: with only a port to go by, and with a launcher's id.
 CLOCK_SLACK_SECONDS, ID_SLACK_SECONDS = 5.0, 120.0
+CLAIMED_WORLD = ("num_replicas", "num_processes", "world_size")  # a sampler's settings
 
 
 @dataclass
@@ -38,6 +39,38 @@ class Attempt:
         return self.info.run
 
 
+def _launches_ranks(process: Process, others: list[Process]) -> bool:
+    """A pod or a scheduler may give a launcher a rank. It reads nothing, and outlasts a rank that clashes with it."""
+    info = process.info
+    if info.in_group or process.all(PassBegan):
+        return False
+    inside = (each for each in others if info.started < each.info.started and each.last_time <= process.last_time)
+    workers = (each.info for each in inside if each.info.in_group or each.all(PassBegan))
+    return any(each.rank is not None and (each.world != info.world or each.rank == info.rank) for each in workers)
+
+
+def _trains_alone(process: Process) -> bool:
+    """A scheduler's task that trains with no group, and shards by no sampler, is one run of a sweep."""
+    if not process.info.by_scheduler or not process.table_sizes.get("updates"):
+        return False
+    layers = (layer for event in process.all(PassBegan) for layer in event.chain)
+    return not any(layer.settings.get(name) == process.info.world for layer in layers for name in CLAIMED_WORLD)
+
+
+def _has_own_run(process: Process) -> bool:
+    """A child that only calls a model without gradients, as a pool's worker may, is a part of its parent's run."""
+    passes = process.all(PassBegan)
+    is_scorer = all(each.source == "model" for each in passes) and not process.table_sizes.get("updates")
+    return bool(passes) and not (process.info.child and is_scorer)
+
+
+def _awaits(attempt: Attempt, process: Process) -> bool:
+    """Whether it lacks this rank, and its own were all running when this one began."""
+    info = process.info
+    is_alike = (attempt.run_id, attempt.world) == (info.run, info.world) and info.rank not in attempt.ranks
+    return is_alike and all(each.info.in_group and each.last_time >= info.started for each in attempt.ranks.values())
+
+
 def _split_launch(processes: list[Process]) -> list[Attempt]:
     """The attempts that one `ranktrace record` saw. A rank that appears again begins a new one."""
     grouped = {process.info.rank for process in processes if process.info.in_group}
@@ -50,9 +83,12 @@ def _split_launch(processes: list[Process]) -> list[Attempt]:
         # A program that a rank starts inherits its RANK. A rank that dies before it joins the group does not overlap.
         inherited = not info.in_group and info.rank in grouped
         key = (info.run, info.restart, info.world)
+        if info.in_group:  # each node counts its own restarts, so the ranks of one group may disagree on them
+            key = next((own for own, each in reversed(current.items()) if _awaits(each, process)), key)
         holder = current[key].ranks.get(info.rank) if key in current and info.rank is not None else None
-        if info.rank is None or (inherited and holder and holder.last_time >= info.started):
-            (strays if process.all(PassBegan) else helpers).append(process)
+        is_inherited = inherited and holder and holder.last_time >= info.started
+        if info.rank is None or is_inherited or _trains_alone(process) or _launches_ranks(process, processes):
+            (strays if _has_own_run(process) else helpers).append(process)
             continue
         if key not in current or holder:
             current[key] = Attempt(info.world, {})

@@ -76,6 +76,7 @@ class StoredProcess(Process):
     def __init__(self, source: Source, folder: str) -> None:
         self.source, self.folder = source, folder
         self.cut, self.table_sizes, self.last_time = False, {}, 0.0
+        self.rests_with: dict[str, int] | None = None  # the sizes of its tables when it last came to rest
         self._parsed: dict[type, list[Any]] = {}
         self._texts: dict[str, list[tuple[float, str]]] = {}
         self._format = FORMAT_VERSION
@@ -90,6 +91,14 @@ class StoredProcess(Process):
         if kind not in self._parsed:
             self._parsed[kind] = [self._parse(kind, *entry) for entry in self._texts.get(KINDS[kind], ())]
         return self._parsed[kind]
+
+    @property
+    def is_at_rest(self) -> bool:
+        """Whether its last `resting` event vouches for every byte of its tables."""
+        sizes = {
+            table: size for table in BARE if table != "events" and (size := self.source.sizes.get(self._path(table)))
+        }
+        return sizes == self.rests_with
 
     def event_rows(self) -> list[tuple[float, str, str]]:
         return [(time, kind, text) for kind, own in self._texts.items() for time, text in own]
@@ -139,6 +148,9 @@ class StoredProcess(Process):
             # Who the process was is known even if none of its tables can be trusted.
             events, last = events.filter(kinds == "process"), len(events)
         events = events.head(last + 1)
+        for rest in (events["kind"] == "resting").arg_true().tail(1):
+            for text in events[rest:].filter(kind="flush")["data"].head(1):
+                self.rests_with = parse_json(text, path)
         self.last_time = events["time"][-1] if len(events) else 0.0
         for time, kind, text in events.filter(events["kind"] != "flush").iter_rows():
             self._texts.setdefault(kind, []).append((time, text))

@@ -180,6 +180,7 @@ class PublicEvents:
         streams = []
         for own in event.streams:
             named = {role: paths[path] for role, path in vars(own).items() if isinstance(path, str)}
+            named.pop("tower", None)
             streams.append(dataclasses.replace(own, **named, spare=[]))  # type: ignore[arg-type]
         roles = [path for own in event.streams for path in (own.tokens, own.labels, own.shift_labels)]
         self._role_paths |= {path: paths[path] for path in (*roles, event.class_label) if path is not None}

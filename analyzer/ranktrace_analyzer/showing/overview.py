@@ -2,9 +2,14 @@
 
 from collections.abc import Iterator
 
+import polars as pl
+
 from ranktrace.format.events import Model
+from ranktrace.format.tables import NO_STEP
+from ranktrace_analyzer.checking.restarts import restart_facts
 from ranktrace_analyzer.checking.seen import blind_spots, describe_ranks
 from ranktrace_analyzer.derived.loaders.epochs import Loader, loaders
+from ranktrace_analyzer.derived.loaders.steps import batches_of
 from ranktrace_analyzer.derived.loaders.structures import describe, structures_of
 from ranktrace_analyzer.derived.ranks.failures import exit_status, fatal_failures
 from ranktrace_analyzer.derived.samples.deliveries import deliveries
@@ -14,6 +19,7 @@ from ranktrace_analyzer.findings.pictures import TokenSummary
 from ranktrace_analyzer.findings.wording import count_of, name_ranks, percent
 from ranktrace_analyzer.reading.run import Run
 from ranktrace_analyzer.showing.funnel import funnel
+from ranktrace_analyzer.showing.supply import source_facts, wait_facts
 
 Facts = Iterator[tuple[str, str]]
 _SHOWN_EPOCHS, _SHOWN_LOADERS = 5, 20
@@ -37,12 +43,13 @@ def _run_facts(run: Run) -> Facts:
 
 
 def _epoch_facts(run: Run, loader: Loader) -> Facts:
+    batches = batches_of(run, loader).filter(pl.col("step") != NO_STEP)
     for epoch in loader.epochs[:_SHOWN_EPOCHS]:
         members, tally = epoch.passes.values(), tally_of(run, epoch)
         parts = [count_of(sum(each.batches for each in members), "batch")]
         parts.append(count_of(len(deliveries(run, epoch, "batch")), "delivery", "deliveries"))
-        if epoch.phase == "train" and epoch.first.batches:
-            parts.append(f"steps {epoch.first.first_step}-{epoch.first.last_step}")
+        if epoch.phase == "train" and len(steps := batches.filter(epoch=epoch.number, rank=epoch.first.rank)["step"]):
+            parts.append(f"steps {steps.min()!r}-{steps.max()!r}")
         if tally and tally.length:
             read = tally.length - tally.missing
             parts.append(f"covers {read:,} of {count_of(tally.length, 'sample')} ({percent(read, tally.length)})")
@@ -83,6 +90,8 @@ def _loader_facts(run: Run, loader: Loader) -> Facts:
     if uses := structures_of(run, loader):
         yield "batch", describe(uses[0].structure, uses[0].shapes, with_types=True)
     yield from _epoch_facts(run, loader)
+    yield from source_facts(run, loader)
+    yield from wait_facts(run, loader)
     if summary := token_summary(run, loader):
         yield from _token_facts(summary)
 
@@ -90,6 +99,8 @@ def _loader_facts(run: Run, loader: Loader) -> Facts:
 def overview(run: Run) -> dict[str, list[tuple[str, str]]]:
     """Labelled facts under headings."""
     sections = {"run": list(_run_facts(run))}
+    if restarts := list(restart_facts(run)):
+        sections["across restarts"] = restarts
     for loader in loaders(run)[:_SHOWN_LOADERS]:
         heading = f"{loader.name} loader, made at {loader.site}, on {name_ranks(loader.epochs[0].ranks)}"
         sections[heading] = list(_loader_facts(run, loader))

@@ -8,7 +8,7 @@ import sys
 
 _HERE = os.path.dirname(os.path.abspath(__file__))
 
-if sys.version_info >= (3, 10) and os.environ.get("RANKTRACE"):
+if sys.version_info >= (3, 10) and any(map(os.environ.get, ("RANKTRACE", "OMPI_RANKTRACE", "PYTHON_RANKTRACE"))):
     sys.path.append(os.path.dirname(os.path.dirname(_HERE)))
     __import__("_ranktrace_tripwire")
     del sys.modules["_ranktrace_tripwire"], sys.path[-1]

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -57,7 +58,7 @@ class _Wrapper(LoaderWrapper):
 
     @uncompiled
     def __next__(self) -> Any:
-        state.thread.wrapper = self
+        state.thread.wrapper, asked = self, time.time()
         try:
             batch = next(self._batches, _NO_MORE)
         finally:
@@ -65,7 +66,7 @@ class _Wrapper(LoaderWrapper):
         if batch is _NO_MORE:
             guard.attempt(self.end)
             raise StopIteration
-        guard.attempt(self.deliver, batch)
+        guard.attempt(self.deliver, batch, asked)
         return batch
 
     def adopt(self, inner: Pass) -> Pass:
@@ -88,10 +89,10 @@ class _Wrapper(LoaderWrapper):
             self._held.append(captured)
         return True
 
-    def deliver(self, batch: Any) -> None:
+    def deliver(self, batch: Any, asked: float) -> None:
         if self.current is not None:
             self.current.iterator = weakref.ref(self)
-            self.current.deliver(self._held.popleft() if self._held else Captured(batch), batch)
+            self.current.deliver(self._held.popleft() if self._held else Captured(batch), batch, asked)
             # Trainer never runs the generator to its end.
             if self._loader.end_of_dataloader:
                 self.current.end()

@@ -66,6 +66,8 @@ def install(module: ModuleType) -> None:
     watch(module.Dataset, "__init__", _dataset_made)
     watch(module.Table, "__deepcopy__", _table_copied)
     watch(module.Dataset, "_getitem", _row_read)
+    watch(module, "_concatenate_map_style_datasets", _concatenated)
+    watch(module, "_interleave_map_style_datasets", _interleaved)
     views.watched_kinds.append(module.Dataset)
 
 
@@ -121,6 +123,23 @@ def _columns_changed(recording: Recording, dataset: Any, /, *args: Any, **kwargs
     result, error = yield
     if error is None and _origins.get(result._data) is None and result._data.num_rows == dataset._data.num_rows:
         _origins.set(result._data, _origin_of(dataset._data))
+
+
+def _concatenated(recording: Recording, dsets: Any, *args: Any, **kwargs: Any) -> Watch:
+    result, error = yield
+    sizes = [each._data.num_rows for each in dsets if each.num_rows]
+    if error is None and len(sizes) > 1 and sum(sizes) == result._data.num_rows:
+        _origin_of(result._data).sizes = sizes
+
+
+def _interleaved(recording: Recording, datasets: Any, probabilities: Any = None, *args: Any, **kwargs: Any) -> Watch:
+    result, error = yield
+    if (
+        error is None
+        and probabilities is not None
+        and len((origin := _origin_of(result._data)).sizes or ()) == len(datasets)
+    ):
+        origin.weights = list(map(float, probabilities))
 
 
 def _files_loaded(recording: Recording, builder: Any, split: Any = "train", *args: Any, **kwargs: Any) -> Watch:

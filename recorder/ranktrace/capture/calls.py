@@ -33,20 +33,23 @@ class Capture:
         self.calls.append((call, [weakref.ref(buffer) for buffer in buffers]))
 
 
-def record_call(recording: Recording, call: Call, matched: BatchRef | None) -> tuple[BatchRef | None, int | None]:
+def record_call(
+    recording: Recording, call: Call, matched: BatchRef | None, received: int = -1
+) -> tuple[BatchRef | None, int | None]:
     """The batch that is credited with the call, and the call's number if it was recorded."""
     batch = recording.consumed = matched or recording.latest
     if call.grad:
-        recording.learning = batch
+        recording.learning, recording.learnt_since_step = batch, True
         if batch is not None:
-            batch.spent_at = None
+            batch.spent_at, batch.owner.has_gradients = None, True
     if batch is None or batch.calls >= RECORDED_CALLS:
         return batch, None
     note_use(batch)
     batch.calls += 1
     batch.matched |= matched is not None
     number, is_joined = recording.number("call"), recording.open_joins > 0
-    row = (number, time.time(), recording.step, *call, is_joined, batch.pass_id, batch.batch, matched is not None)
+    place = batch.pass_id, batch.batch
+    row = (number, time.time(), recording.step, *call, is_joined, *place, matched is not None, received)
     recording.put(("calls", row))
     if batch.calls == 1 and (embeddings := recording.notes(Embeddings).get(call.model)):
         write_if_beyond(recording, batch, embeddings, 2)
@@ -81,17 +84,19 @@ def _record_update(recording: Recording, kind: str) -> None:
 
 
 def record_backward(recording: Recording) -> None:
+    recording.learnt_since_step = True
     if recording.learning is not None:
         recording.learning.backwards += 1
     _record_update(recording, "backward")
 
 
 def record_step(recording: Recording, optimizer: int) -> None:
-    # Several optimizers that step on one batch make one step.
-    if recording.batch_since_step or optimizer == recording.last_optimizer:
+    # Several optimizers that step on one batch make one step, and so does one that steps for each group of weights.
+    if recording.batch_since_step or (optimizer == recording.last_optimizer and recording.learnt_since_step):
         _record_update(recording, "step")
         recording.optimizer_steps += 1
-        recording.batch_since_step, recording.last_optimizer = False, optimizer
+        recording.batch_since_step = recording.learnt_since_step = False
+        recording.last_optimizer = optimizer
         if (batch := recording.learning or recording.consumed) is not None:
             batch.owner.trains = True
         if Recording.on_step:

@@ -33,6 +33,8 @@ class View:
     length: int | None
     is_whole = False  # a position is an index of its only root
     wrapped: "View | None" = None  # of the dataset that its first root reads from
+    sizes: list[int] | None = None  # of the sources that lie end to end in its one root
+    weights: list[float] | None = None  # stated for those, or else for its roots
     is_borrowed = False  # it reads indices that the job holds, so it resolves only while the job holds them
 
     def resolve(self, positions: np.ndarray) -> Resolved:
@@ -75,6 +77,7 @@ class Selection(View):
     def __init__(self, inner: View, length: int, read: Callable[[np.ndarray], np.ndarray], is_borrowed: bool) -> None:
         self.roots, self.length, self.is_borrowed = inner.roots, length, is_borrowed or inner.is_borrowed
         self._inner, self._read, self.wrapped = inner, read, inner.wrapped
+        self.sizes, self.weights = inner.sizes, inner.weights
 
     def _resolve_inside(self, positions: np.ndarray) -> Resolved:
         chosen = self._read(positions)

@@ -11,7 +11,9 @@ from typing import Any
 from ranktrace.capture.batch_access import batch_uses
 from ranktrace.capture.conversations import id_of, record_conversations, roles_in
 from ranktrace.capture.probes import WRITE_SECONDS
+from ranktrace.capture.written import read_written
 from ranktrace.format.events import Local, Raised
+from ranktrace.runtime import guard
 from ranktrace.runtime.recording import MOST_FRAMES, Recording, describe_frame
 from ranktrace.runtime.sites import is_recorder
 from ranktrace.tensors.containers import attributes_of, is_array, mapping_of
@@ -102,4 +104,5 @@ def end_recording(recording: Recording, error: BaseException | None = None) -> N
     error = error or (None if interactive else getattr(sys, "last_value", None))
     if error is not None and not (isinstance(error, SystemExit) and not error.code):
         record_failure(recording, error, "uncaught")
+    guard.attempt(read_written, recording)
     recording.close()

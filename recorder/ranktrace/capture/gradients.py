@@ -24,6 +24,11 @@ class GradientWatch:
         self._left: Snapshot | None = None  # by the last backward pass
         self._scale: Snapshot | None = None
 
+    @property
+    def model(self) -> Any:
+        """The last that was called with gradients, while it lives."""
+        return self._model()
+
     def note_model(self, module: Any) -> None:
         if self._model() is not module:
             self._model = weakref.ref(module)

@@ -16,7 +16,24 @@ def origin_of(recording: Recording, tensor: torch.Tensor) -> BatchRef | None:
     if (batch := recording.origins.get(tensor)) is not None:
         return batch
     with torch._C.DisableTorchFunction():  # a subclass or a mode would see the question
-        return recording.origins.get(_base_of(tensor))
+        batch = recording.origins.get(base := _base_of(tensor))
+        if batch is not None and not batch.calls and recording.group_rank:
+            _note_slice(batch, tensor, base)
+        return batch
+
+
+def _note_slice(batch: BatchRef, view: torch.Tensor, field: torch.Tensor) -> None:
+    if view.ndim == field.ndim and view.numel() and (parts := round(field.numel() / view.numel())) > 1:
+        batch.part = parts, view.storage_offset() == field.storage_offset()
+
+
+def broadcast_into(recording: Recording, tensor: torch.Tensor) -> int:
+    """The collective that last filled a tensor, or the one that it is a view or a copy of; -1 for none."""
+    if recording.received.is_empty:
+        return -1
+    with torch._C.DisableTorchFunction():
+        numbers = (recording.received.get(each) for each in (tensor, _base_of(tensor)))
+        return max((number for number in numbers if number is not None), default=-1)
 
 
 def first_origin(recording: Recording, tensors: Iterable[torch.Tensor]) -> BatchRef | None:

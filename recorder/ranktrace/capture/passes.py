@@ -14,10 +14,11 @@ from ranktrace.capture import tokenizer_facts
 from ranktrace.capture.datasets import LARGEST_READ_VIEW, View
 from ranktrace.capture.edits import Visits
 from ranktrace.capture.probes import keep_copies
+from ranktrace.capture.written import read_written
 from ranktrace.encode.deliveries import Delivery
 from ranktrace.encode.records import Blocks, Circumstances, Fetched, Resolved, Source, positions_of
 from ranktrace.format.arrow import build
-from ranktrace.format.events import Edited, PassBegan, PassEnded, Raised, RandomStates
+from ranktrace.format.events import Edited, Mixture, PassBegan, PassEnded, Raised, RandomStates
 from ranktrace.runtime import guard
 from ranktrace.runtime.recording import BatchRef, PassUse, Recording
 from ranktrace.tensors.containers import flatten
@@ -93,6 +94,7 @@ class Pass(PassUse):
         # The job may have let go of borrowed indices before the writer comes to them.
         self._source = Source(recording, self.about, loader.files, _unresolved if view.is_borrowed else view.resolve)
         self.batches = 0
+        self.weights: list[float] = []  # stated for its sources
         self.iterator: Callable[[], Any] = lambda: None  # a weak reference to what gives the job its batches
         self._ended_at = -1
 
@@ -114,10 +116,13 @@ class Pass(PassUse):
         recording, about = self.recording, self.about
         recording.largest_dataset = max(recording.largest_dataset, *(root.length or 0 for root in self.view.roots))
         recording.identify()
+        read_written(recording)
         about.id, about.step = recording.number("pass"), recording.step
         about.phase = recording.library_phase() if recording.library_phase else None
         about.tokenizer, about.view = tokenizer_facts.record(recording), self._record_view()
         recording.event(about)
+        if self.weights:
+            recording.event(Mixture(about.id, self.weights))
         if Pass.on_begin:
             Pass.on_begin(self)
 
@@ -139,13 +144,14 @@ class Pass(PassUse):
             block.fetched, block.real = Fetched(count=samples), {}
             self.recording.put(block, size)
 
-    def deliver(self, captured: Captured, batch: Any = None) -> None:
+    def deliver(self, captured: Captured, batch: Any = None, asked: float | None = None) -> None:
         """Record a batch. Give `batch` if the job gets a copy of what was captured, on another device perhaps."""
         self.begin()
         recording, number = self.recording, self._count_batch()
         circumstances = Circumstances(self.trains, recording.ignore_index, recording.encoder_decoder)
         held = captured.containers, captured.fields, captured.size, captured.indices, captured.fetched
         delivery = Delivery(self._source, circumstances, number, time.time(), recording.step, *held, captured.on_device)
+        delivery.asked = asked or delivery.time
         if (self.view.is_borrowed or self.view.wrapped) and (positions := positions_of(captured.indices)) is not None:
             delivery.resolved = self._resolve(positions, captured.fetched)
         if captured.uncopied:

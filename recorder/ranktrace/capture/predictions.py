@@ -1,7 +1,7 @@
 """Takes snapshots of rows on their way to a result: model outputs, gathered tensors, and what is finally saved."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -69,12 +69,16 @@ def tensors_in(value: Any, most: int) -> Iterator[tuple[str, torch.Tensor]]:
 
 def record_result(recording: Recording, name: str, how: str, value: Any) -> None:
     """Record something that was `saved`, `returned` by a library, `scored` by one, or `named` by the user."""
-    if recording.latest is None:
-        return
-    number = recording.number("result") if how == "named" else None
-    for column in itertools.islice(columns_of(value), MOST_COLUMNS):
+    if recording.latest is not None:
+        record_columns(recording, ResultMade(-1, name, how, user_site(), recording.place), columns_of(value))
+
+
+def record_columns(recording: Recording, made: ResultMade, columns: Iterable[Column]) -> None:
+    number = recording.number("result") if made.how == "named" else None
+    for column in itertools.islice(columns, MOST_COLUMNS):
         number = recording.number("result") if number is None else number
         record_column(recording, "result", recording.place, number, column)
     # Last, so that a trace that is cut off never shows a part of a result as all of it.
     if number is not None:
-        recording.event(ResultMade(number, name, how, user_site(), recording.place))
+        made.id = number
+        recording.event(made)

@@ -82,4 +82,5 @@ def probe(recording: Recording, batch: BatchRef, given: Any, given_to: str, **fa
         if batch.probes + batch.lookups == 1:  # the first keeps the batch's copies alive
             size += sum(value.size for value in fields.values())
         event = Probe(given_to, batch.pass_id, batch.batch, {}, math.prod(snapshot.shape), **facts)
-        recording.put(Comparison(snapshot, fields, event, size), size)
+        may_be_slice = given_to == "input" and not batch.matched and recording.group_rank is not None
+        recording.put(Comparison(snapshot, fields, event, size, may_be_slice), size)

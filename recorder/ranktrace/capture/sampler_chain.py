@@ -50,17 +50,24 @@ def _inner(holder: Any) -> Any:
     return attributes_of(dataset).get("_sampler")  # Lightning's wrapper passes a sampler off as a dataset
 
 
-def describe_chain(loader: Any) -> list[SamplerLayer]:
-    """The layers that decide which samples a loader delivers, outermost first."""
+def layers_of(loader: Any) -> list[Any]:
+    """The objects that decide which samples a loader delivers, outermost first."""
     if is_stream(loader.dataset):
         holder = loader.dataset
     else:
         holder = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
-    chain: list[SamplerLayer] = []
-    while holder is not None and len(chain) < MOST_LAYERS:
+    layers: list[Any] = []
+    while holder is not None and len(layers) < MOST_LAYERS:
+        layers.append(holder)
+        holder = _inner(holder)
+    return layers
+
+
+def describe_chain(loader: Any) -> list[SamplerLayer]:
+    chain = []
+    for holder in layers_of(loader):
         chain.append(_layer(holder))
         sized_on: Any = attributes_of(holder).get("dataset", attributes_of(holder).get("data_source"))
         if chain[-1].package == "torch" and not is_stream(holder) and hasattr(type(sized_on), "__len__"):
             chain[-1].settings["sized_on"] = len(sized_on)
-        holder = _inner(holder)
     return chain

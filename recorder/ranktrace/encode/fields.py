@@ -4,6 +4,7 @@ The guess decides only how rows are stored. A field that might be labels or a lo
 stored as *spare*, so that the analyzer or the user can choose it later.
 """
 
+import re
 from collections.abc import Mapping
 
 import numpy as np
@@ -16,6 +17,8 @@ from ranktrace.tensors.snapshot import Snapshot
 
 MOST_SPARE = 4
 FEWEST_FLAT_TOKENS = 16  # fewer classes may follow one another by chance
+_TARGETS = ("labels", "shift_labels", "loss_mask")
+_POSITIVE = re.compile(r"(^|[._])pos(itive)?s?[._]")
 
 
 def _is_matrix(snapshot: Snapshot) -> bool:
@@ -128,6 +131,22 @@ class Guess:
             decoder.mask = mask
         return decoder
 
+    def _towers(self, matrices: list[str]) -> list[TokenFields]:
+        """Two texts that each have a mask of their own, and no labels, are both inputs."""
+        fields, roles = self._fields, self._roles
+        if any(roles[path] in _TARGETS and len(value.shape) > 1 for path, value in fields.items()):
+            return []
+        prefixes = [path.removesuffix("input_ids") for path in matrices if path.endswith(("_input_ids", ".input_ids"))]
+        towers = []
+        for side, prefix in zip((CHOSEN, REJECTED), (each for each in prefixes if f"{each}attention_mask" in fields)):
+            towers.append(self._stream(f"{prefix}input_ids", side, [f"{prefix}attention_mask"]))
+            towers[-1].tower = "first" if side == CHOSEN else "positive" if _POSITIVE.search(prefix) else "second"
+        return (
+            towers
+            if len(towers) == 2 and fields[towers[0].tokens].shape[0] == fields[towers[1].tokens].shape[0]
+            else []
+        )
+
     def _find_streams(self, encoder_decoder: bool, first: list[str]) -> list[TokenFields]:
         fields, roles = self._fields, self._roles
         matrices = [path for path, value in fields.items() if _is_matrix(value) and roles[path] in (None, "tokens")]
@@ -138,6 +157,12 @@ class Guess:
         ]
         if len(pair) == 2:
             return pair
+        if (
+            not self._has_decoder(encoder_decoder)
+            and "tokens" not in roles.values()
+            and (towers := self._towers(matrices))
+        ):
+            return towers
         # Integers that come after a float input, and have no telling name, are its targets.
         named = [path for path in matrices if roles[path] or names_tokens(path)]
         tokens = next((path for path in named + first if path in matrices), None)

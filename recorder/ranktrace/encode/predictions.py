@@ -12,6 +12,7 @@ from ranktrace.tensors.snapshot import Snapshot
 
 RANKED_CLASSES = 3
 SORTED_CLASSES = 16  # with more, picking the best three is quicker than sorting
+_MARK = np.zeros(1, np.uint64)  # for a row of the table that only says what a column is
 
 
 def encode_values(jobs: list["Values"]) -> Iterator[Output]:
@@ -42,6 +43,8 @@ class Values:
     def digests(self) -> Iterator[tuple[str, str, np.ndarray]]:
         """The kind, name and digests of each row of the table."""
         yield self.kind, self.name, np.concatenate([part.digests() for part in self.parts])
+        if self.kind == "result" and self.is_whole and all(part.dtype == "str" for part in self.parts):
+            yield "result-text", self.name, _MARK
         if self.kind not in ("output", "result") or not self.is_whole or not all(part.has_array for part in self.parts):
             return
         if len({part.shape[1:] for part in self.parts}) > 1:
@@ -53,8 +56,21 @@ class Values:
                 views = itertools.chain(views, _rounded_views(array, self.parts[0].dtype))
             for kind, suffix, view in views:
                 yield kind, self.name + suffix, digest_rows(view)
-        elif self.kind == "result" and _may_be_indices(array, self.index_limit):
-            yield "result-index", self.name, array.astype(np.uint64)
+        elif self.kind == "result":
+            if _is_counter(array):
+                yield "result-counter", self.name, _MARK
+            if _may_be_indices(array, self.index_limit):
+                yield "result-index", self.name, array.astype(np.uint64)
+
+
+def _is_counter(array: np.ndarray) -> bool:
+    return (
+        array.ndim == 1
+        and array.dtype.kind in "iu"
+        and len(array) > 1
+        and array[0] <= 1
+        and bool((np.diff(array) == 1).all())
+    )
 
 
 def _may_be_indices(array: np.ndarray, limit: int) -> bool:

@@ -1,12 +1,13 @@
 """Compares what a model, an embedding or a loss was really given with the delivered batch."""
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
 from ranktrace.encode.fields import FEWEST_FLAT_TOKENS
-from ranktrace.format.events import Probe
+from ranktrace.format.events import Probe, Slice
 from ranktrace.runtime.writer import Output, event_row
 from ranktrace.tensors.snapshot import Snapshot
 
@@ -58,11 +59,24 @@ def _relation(given: np.ndarray, field: np.ndarray, is_lookup: bool) -> str | No
     return _ahead(given, field[0]) if len(field) == 1 else None
 
 
+def _slice_of(given: np.ndarray, field: np.ndarray) -> Slice | None:
+    """Context parallelism may join a row's parts from both ends, and that is no view of the batch."""
+    if given.ndim != 2 or field.ndim != 2 or len(given) != len(field) or given.shape[1] < 2:
+        return None
+    if (parts := round(field.shape[1] / given.shape[1])) < 2:
+        return None
+    starts = np.flatnonzero(((field[:, :-1] == given[:, :1]) & (field[:, 1:] == given[:, 1:2])).all(0))
+    return Slice(parts, not starts[0]) if len(starts) else None
+
+
 def encode_probes(jobs: list["Comparison"]) -> Iterator[Output]:
     for job in jobs:
         for path, value in job.fields.items():
             if how := _relation(job.given.array(), value.array(), job.event.given_to == "embedding"):
                 job.event.relations[path] = how
+        if job.may_be_slice:
+            slices = (_slice_of(job.given.array(), value.array()) for value in job.fields.values())
+            yield from map(event_row, itertools.islice(filter(None, slices), 1))
         yield event_row(job.event)
 
 
@@ -72,6 +86,7 @@ class Comparison:
     fields: dict[str, Snapshot]
     event: Probe
     size: int
+    may_be_slice: bool
     encoder = staticmethod(encode_probes)
 
     def ready(self) -> bool:

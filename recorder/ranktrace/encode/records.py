@@ -98,6 +98,7 @@ class Batch:
     indices: Any = None
     fetched: Fetched | None = None
     on_device: bool = False
+    asked: float = 0.0  # when the job asked for it
     resolved: Resolved | None = None  # if that could not wait for the writer
     blocks: Blocks | None = None
     first_row: int | None = None  # set if this is only a block of a batch

@@ -85,7 +85,7 @@ def _batch_row(structure: Structure, batch: Batch) -> Output:
         linked = batch.samples == 1 or not fetched.contents or fetched.places is not None or fetched.in_order
         worker = fetched.worker
     place = (batch.source.about.id, batch.number, batch.time, batch.step, worker)
-    return "batches", (*place, structure.number, batch.shapes, batch.rows, batch.samples, linked)
+    return "batches", (*place, structure.number, batch.shapes, batch.rows, batch.samples, linked, batch.asked)
 
 
 def _ids(batch: Batch) -> list[str | None] | None:

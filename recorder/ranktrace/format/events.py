@@ -51,6 +51,7 @@ class ProcessInfo(Event):
     id_field: Reduced[str | None]
     missing_hooks: Public[list[str]]
     versions: Public[dict[str, str]]
+    by_scheduler: Public[bool] = False  # only Slurm or MPI gave it a rank, and their tasks may be unrelated jobs
     contents: Public[int] = 1  # how `samples.content` was made; digests compare only where this is equal
     losses: Public[bool] = False  # its recorder watches backward passes
     roles: Private[dict[str, str]] = field(default_factory=dict)
@@ -100,9 +101,19 @@ class PassBegan(Event):
     batch_size: Public[int | None] = None
     drop_last: Public[bool] = False
     workers: Public[int] = 0
+    persistent: Public[bool] = False  # its workers outlive a pass
+    sizes: Public[list[Count]] = field(default_factory=list)  # of the sources that lie end to end in its one root
     skipped: Public[int] = 0
     feeds: Public[list[int]] = field(default_factory=list)
     convention: Reduced[str | None] = None  # in a bundle: how labels relate to tokens, which its counts no longer show
+
+
+@dataclass
+class Mixture(Event):
+    """The weights that the job stated for the sources of a pass's dataset."""
+
+    pass_id: Public[int]
+    weights: OfLoss[list[float]]  # a sampler's may be made from the labels
 
 
 @dataclass
@@ -138,6 +149,7 @@ class TokenFields:
     cu_seqlens: Reduced[str | None] = None
     lengths: Reduced[str | None] = None
     copy_of: Reduced[str | None] = None
+    tower: Public[str | None] = None  # of two texts that are encoded apart: `first`, and `second` or `positive`
     spare: Private[list[tuple[str, str]]] = field(default_factory=list)  # the role and path of each in `spare`
     open_mask: Reduced[str | None] = None  # set by the analyzer: a field that may or may not decide what is trained
     inferred_mask: Public[bool] = False  # likewise: `loss_mask` was a spare field, and nobody named it
@@ -220,6 +232,14 @@ class Gradients(Event):
 
     step: Public[int]
     untouched: OfLoss[bool]
+
+
+@dataclass
+class Unstepped(Event):
+    """An optimizer was made and has not stepped: whether some weights are as they were at the first backward pass."""
+
+    backwards: Public[Count]
+    unchanged: OfLoss[bool]
 
 
 @dataclass
@@ -379,11 +399,28 @@ class Growth(Event):
 
 @dataclass
 class Mesh(Event):
-    """A device mesh."""
+    """A device mesh. A dimension with no name has an empty one."""
 
     names: Public[list[str]]
     shape: Public[list[World]]
     ranks: Public[list[Rank]]
+
+
+@dataclass
+class Team(Event):
+    """Ranks that a library put to work with this one."""
+
+    role: Public[str]  # `replicas` read different samples; `stages` of a pipeline and `slices` of a sequence share them
+    ranks: Public[list[Rank]]
+    library: Public[str]
+
+
+@dataclass
+class Slice(Event):
+    """On a sampled batch: the model was given one of several equal parts of it."""
+
+    parts: Public[World]
+    is_first: Public[bool]
 
 
 @dataclass
@@ -403,6 +440,7 @@ class ResultMade(Event):
     how: Public[str]
     site: Public[str]
     place: Public[Place]
+    file: Renamed[int | None] = None  # if it was read back from a text file: a digest of the path
 
 
 @dataclass
@@ -528,6 +566,11 @@ class Flush(Event):
 
 
 @dataclass
+class Resting(Event):
+    """The process left its group, or handed back a task's result, with all written. Its launcher may now kill it."""
+
+
+@dataclass
 class End(Event):
     """The process closed its trace."""
 
@@ -536,12 +579,14 @@ EVENTS: dict[str, type[Event]] = {
     "process": ProcessInfo,
     "loader": LoaderMade,
     "pass": PassBegan,
+    "mixture": Mixture,
     "pass-end": PassEnded,
     "structure": Structure,
     "model": Model,
     "loss": Probe,
     "scoring": Scoring,
     "gradients": Gradients,
+    "unstepped": Unstepped,
     "attention": Attention,
     "contrast": Contrast,
     "tokenizer": Tokenizer,
@@ -555,6 +600,8 @@ EVENTS: dict[str, type[Event]] = {
     "edited": Edited,
     "growth": Growth,
     "mesh": Mesh,
+    "team": Team,
+    "slice": Slice,
     "group": Group,
     "result": ResultMade,
     "metric": Metric,
@@ -567,6 +614,7 @@ EVENTS: dict[str, type[Event]] = {
     "preflight": Preflight,
     "reading-limit": ReadingLimit,
     "flush": Flush,
+    "resting": Resting,
     "end": End,
 }
 KINDS = {declaration: kind for kind, declaration in EVENTS.items()}

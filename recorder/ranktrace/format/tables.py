@@ -96,6 +96,7 @@ TABLES: dict[str, Table] = {
         rows=Column(pa.int32(), PUBLIC, "Rows in the batch.", COUNT),
         samples=Column(pa.int32(), PUBLIC, "Samples fetched for it.", COUNT),
         linked=Column(pa.bool_(), PUBLIC, "Whether each sample was found in its row, and not only assumed."),
+        asked=_TIME._replace(about="When the job asked its loader for it."),
     ),
     "samples": _table(
         "One row for each delivery of a sample.",
@@ -121,7 +122,7 @@ TABLES: dict[str, Table] = {
         batch=_BATCH,
         row=Column(pa.int32(), PUBLIC, "The batch row.", ANY),
         slot=Column(pa.int32(), PUBLIC, "The sample's slot; -1 if unknown.", ANY),
-        side=Column(pa.int8(), PUBLIC, "0 plain, 1 chosen, 2 rejected, 3 a decoder's labels.", (0, 3)),
+        side=Column(pa.int8(), PUBLIC, "0 plain; 1 chosen, 2 rejected, or two towers; 3 a decoder's labels.", (0, 3)),
         length=Column(pa.int32(), REDUCED, "Real tokens.", (0, LONGEST_ROW)),
         padding=Column(pa.int32(), PUBLIC, "Padding positions; null when no mask or length tells them apart."),
         constant_tail=Column(pa.int32(), REDUCED, "Length of the final run of one repeated token."),
@@ -163,6 +164,7 @@ TABLES: dict[str, Table] = {
         pass_id=_PASS_IF_ANY,
         batch=_BATCH_IF_ANY,
         matched=Column(pa.bool_(), PUBLIC, "Whether it was given a tensor of that batch, else only the latest.", ANY),
+        received=Column(pa.int32(), PUBLIC, "The broadcast that last filled its first input; -1 for none."),
     ),
     "updates": _table(
         "One row for each backward pass, written before it runs, and one for each optimizer step.",
@@ -190,7 +192,7 @@ TABLES: dict[str, Table] = {
         bad_field=Column(pa.string(), PRIVATE, "The field in which they do."),
     ),
     "collectives": _table(
-        "A row on entering each gather, broadcast, barrier or all-reduce of the job's own, and a row on leaving it.",
+        "A row on entering each gather, broadcast, barrier or reduction of the job's own, and a row on leaving it.",
         collective=Column(pa.int32(), PUBLIC, "The collective, numbered within its process.", ANY),
         time=_TIME._replace(bounds=ANY),
         state=Column(pa.string(), PUBLIC, "`enter`, `exit` or `error`. The columns below are set on entry.", ANY),
@@ -216,7 +218,8 @@ TABLES: dict[str, Table] = {
             "`field` of a batch; `input`, `output`, `top` (argmax or threshold) or `ranking` (top three) of a call; "
             "`scored` by a library's evaluation loop; `sent-rows`, `sent` or `received` (one digest a slot) in "
             "a collective; `result`, `result-ranking`, `result-top` (probabilities above 0.5, or classes stored as "
-            "floats) or `result-index` (plain indices, not digests).",
+            "floats) or `result-index` (plain indices, not digests). A `result-text` or `result-counter` row only says "
+            "that its column holds text, or counts up from 0 or 1.",
             ANY,
         ),
         pass_id=_PASS_IF_ANY,
@@ -224,6 +227,16 @@ TABLES: dict[str, Table] = {
         owner=Column(pa.int32(), PUBLIC, "The call, collective or result; -1 for none.", ANY),
         name=Column(pa.string(), REDUCED, "The field or column.", ANY),
         digests=Column(pa.list_(pa.uint64()), DIGEST, "One digest a row.", ANY),
+    ),
+    "numbers": _table(
+        "While several ranks evaluate: each loss that is computed, and what a small collective is sent.",
+        kind=Column(pa.string(), PUBLIC, "`loss`; `sum` or `avg` for an all-reduce; or `gather`.", ANY),
+        pass_id=_PASS,
+        batch=_BATCH,
+        collective=Column(pa.int32(), PUBLIC, "The collective; -1 for a loss.", ANY),
+        values=Column(
+            pa.list_(pa.float64()), Privacy.LOSS, "The numbers sent; or a loss's sum, and how many targets it had.", ANY
+        ),
     ),
     "records": _table(
         "Conversations given to `ranktrace.records`, or found in a list in a failing frame.",

@@ -12,7 +12,9 @@ from typing import Any
 import torch
 
 from ranktrace.capture.contrast import keep_sent
+from ranktrace.capture.numbers import record_gathered, record_reduced
 from ranktrace.capture.predictions import record_column, record_values
+from ranktrace.capture.resting import rest
 from ranktrace.encode.predictions import Values
 from ranktrace.format.events import Group
 from ranktrace.runtime import stacks, state
@@ -56,18 +58,25 @@ def install(torch: ModuleType) -> None:
         "gather_object": ("gather_object", "obj", None),
         "broadcast_object_list": ("broadcast_object", None, None),
         "all_reduce": ("all_reduce", None, None),
+        "reduce": ("reduce", None, None),
         "barrier": ("barrier", None, None),
     }
     for name, operation in operations.items():
         parameters = list(inspect.signature(getattr(module, name)).parameters)
         watch(module, name, functools.partial(_collective, parameters, operation), torch.distributed)
     watch(module, "init_process_group", _group_joined, torch.distributed)
+    watch(module, "destroy_process_group", _group_left, torch.distributed)
     watch(torch.distributed.Work, "wait", _waited)
 
 
 def _group_joined(recording: Recording, *args: Any, **kwargs: Any) -> Watch:
     if (yield).error is None:
         recording.note_group()
+
+
+def _group_left(recording: Recording, group: Any = None) -> None:
+    if group is None or group is torch.distributed.group.WORLD:
+        rest(recording)
 
 
 def _group(recording: Recording, group: Any) -> tuple[int, list[int]]:
@@ -170,7 +179,7 @@ def _collective(
     parameters: list[str], operation: tuple[Any, ...], recording: Recording, /, *args: Any, **kwargs: Any
 ) -> Watch:
     thread, (op, sends, receives) = state.thread, operation
-    if thread.in_collective or thread.wrapper is not None or (op == "all_reduce" and thread.in_model):
+    if thread.in_collective or thread.wrapper is not None or (op.endswith("reduce") and thread.in_model):
         return
     frame = caller(_PLUMBING)
     module = module_of(frame)
@@ -188,11 +197,19 @@ def _collective(
     sent: Any = given.get(sends or "")
     received, root = given.get(receives or ""), _root_of(op, given, ranks)
     is_tensor = receives is not None and isinstance(sent, torch.Tensor)
-    form = _describe(sent, received) if is_tensor else (None, None, None, False)
+    reduced = given.get("tensor") if op.endswith("reduce") else None
+    shown = sent if is_tensor else reduced
+    form = _describe(shown, received) if isinstance(shown, torch.Tensor) else (None, None, None, False)
     entry = (number, time.time(), "enter", op, group, site, *form, root, recording.step, *place, is_queued)
     recording.put(("collectives", entry))
+    if op == "broadcast" and is_tensor and root != torch.distributed.get_rank() and not sent.requires_grad:
+        recording.received.set(sent, number)
     if is_tensor and op.startswith("all_gather"):
         keep_sent(recording, sent)
+    if reduced is not None:
+        record_reduced(recording, number, reduced, given.get("op"))
+    elif "gather" in op:
+        record_gathered(recording, number, sent)
     digested = _is_digested(recording, group, site, op, sends is not None)
     if digested and sends and (op != "broadcast" or root == torch.distributed.get_rank()):
         _record_sent(recording, number, sent, is_tensor)
@@ -208,10 +225,8 @@ def _collective(
                 slots = [_as_rows(received, 1 if op == "broadcast" else len(ranks))]
             record_values(recording, Values("received", place, number, "", slots))
 
-    if is_tensor and sent.is_cpu:
+    if isinstance(shown, torch.Tensor) and shown.is_cpu:
         _write_if_new(recording, site, (op, *form[:2]))
-    elif op == "all_reduce" and not is_queued:
-        _write_if_new(recording, site, (op,))
     thread.in_collective = True
     work, error = yield
     thread.in_collective = False

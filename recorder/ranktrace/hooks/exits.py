@@ -1,6 +1,7 @@
 """Watches the ways in which a process ends. No signal handler is installed: it would change how the job dies."""
 
 import multiprocessing.process
+import multiprocessing.queues
 import os
 import sys
 import threading
@@ -8,6 +9,7 @@ from types import ModuleType
 from typing import Any
 
 from ranktrace.capture.failures import end_recording, record_failure
+from ranktrace.capture.resting import rest
 from ranktrace.runtime.patching import Watch, Watcher, watch
 from ranktrace.runtime.recording import Recording
 
@@ -18,6 +20,19 @@ def install(torch: ModuleType) -> None:
     watch(os, "_exit", _exit_now)
     _watch_hook(threading, _thread_failed)
     watch(multiprocessing.process.BaseProcess, "run", _child_runs)
+    watch(multiprocessing.queues.SimpleQueue, "put", _result_sent)
+
+
+def _result_sent(recording: Recording, *args: Any, **kwargs: Any) -> None:
+    """A pool's worker hands each result back this way. A task that only called a model is not waited for."""
+    has_worked = recording.has_loader or recording.optimizer_steps
+    if has_worked and multiprocessing.parent_process() and recording.place != recording.notes(_Task).place:
+        recording.notes(_Task).place = recording.place
+        rest(recording)
+
+
+class _Task:
+    place = (-1, -1)  # of the last batch of the last one
 
 
 def _watch_hook(module: ModuleType, watcher: Watcher) -> None:

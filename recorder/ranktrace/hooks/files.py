@@ -6,27 +6,39 @@ from types import ModuleType
 from typing import Any
 
 from ranktrace.capture.sources import DATA_SUFFIXES, TOKENIZER_SUFFIXES, Opened
+from ranktrace.capture.text_tables import TABLE_SUFFIXES
+from ranktrace.capture.written import Written, note_writing, read_written
 from ranktrace.runtime import guard, state
 from ranktrace.runtime.patching import uncompiled, without_compiler
 
 _SUFFIXES = DATA_SUFFIXES + TOKENIZER_SUFFIXES
+_WATCHED = frozenset(("open", "os.remove", "os.rename", "shutil.move", "shutil.rmtree"))
 
 
 def install(torch: ModuleType) -> None:
     sys.addaudithook(_audited)
 
 
-def _opened(file: Any, mode: Any, flags: int) -> None:
+def _file_used(event: str, file: Any, mode: Any = None, flags: int = 0, *rest: Any) -> None:
     recording = state.recording
     if recording is None or recording.is_worker or state.thread.in_fetch or not isinstance(file, (str, os.PathLike)):
         return
+    if event != "open":
+        read_written(recording)
+        return
     path = os.fsdecode(file)
-    if path.endswith(_SUFFIXES) and not flags & (os.O_WRONLY | os.O_RDWR) and "site-packages" not in path:
-        recording.notes(Opened).add(os.path.abspath(path))
+    if "site-packages" in path or recording.notes(Written).is_reading:
+        return
+    if not flags & (os.O_WRONLY | os.O_RDWR):
+        if path.endswith(_SUFFIXES):
+            recording.notes(Opened).add(os.path.abspath(path))
+    # A file that is added to may hold the rows of other runs, or of other ranks.
+    elif flags & (os.O_TRUNC | os.O_EXCL) and path.endswith(TABLE_SUFFIXES):
+        note_writing(recording, os.path.abspath(path))
 
 
 @uncompiled
 def _audited(event: str, arguments: tuple[Any, ...]) -> None:
     # As Python shuts down, this module's names may be gone.
-    if event == "open" and state is not None and state.recording is not None:
-        without_compiler(guard.attempt, _opened, *arguments)
+    if state is not None and _WATCHED is not None and event in _WATCHED and state.recording is not None:
+        without_compiler(guard.attempt, _file_used, event, *arguments)

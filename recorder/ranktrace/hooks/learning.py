@@ -13,8 +13,10 @@ from ranktrace.capture.calls import Capture, batch_of_backward, loss_place, reco
 from ranktrace.capture.contrast import record_contrast
 from ranktrace.capture.gradients import GradientWatch
 from ranktrace.capture.graph import is_in_backward
+from ranktrace.capture.in_flight import InFlight
 from ranktrace.capture.probes import WRITE_SECONDS
 from ranktrace.capture.terms import find_terms, watch_weights
+from ranktrace.capture.unstepped import WeightWatch
 from ranktrace.encode.losses import Loss
 from ranktrace.encode.terms import UNREDUCED
 from ranktrace.runtime import guard, patching, state
@@ -31,6 +33,8 @@ def install(torch: ModuleType) -> None:
         if hasattr(torch.nn.utils, name):
             watch(torch.nn.utils, name, _norm_computed, torch.nn.utils.clip_grad)
     optimizers = sys.modules["torch.optim.optimizer"]
+    watch(optimizers.Optimizer, "add_param_group", _optimizer_made)
+    watch(optimizers.Optimizer, "load_state_dict", _optimizer_loaded)
     optimizers.register_optimizer_step_pre_hook(_optimizer_steps)
     optimizers.register_optimizer_step_post_hook(_optimizer_stepped)
 
@@ -52,6 +56,13 @@ def _scaled(recording: Recording, scaler: Any, /, *args: Any, **kwargs: Any) -> 
 def _number_among(tensors: Any) -> torch.Tensor | None:
     tensor = tensors[0] if type(tensors) in (list, tuple) and len(tensors) == 1 else tensors
     return tensor if isinstance(tensor, torch.Tensor) and is_plain(tensor) and tensor.numel() == 1 else None
+
+
+def _settle_batch(recording: Recording, tensors: Any) -> None:
+    first = tensors[0] if type(tensors) in (list, tuple) and tensors else tensors
+    root = first.grad_fn if isinstance(first, torch.Tensor) else None
+    if (batch := recording.notes(InFlight).settle(root, recording.learning)) is not None:
+        recording.learning, batch.spent_at = batch, None
 
 
 def _autograd_is_compiled() -> bool:
@@ -95,11 +106,15 @@ def _backward(recording: Recording, tensors: Any = None, *args: Any, **kwargs: A
         root = _number_among(tensors)
         if snapshot.capturing_graph:
             recording.notes(Capture).losses.append(None if root is None else root.detach())
-        elif not is_tracing() and (batch := batch_of_backward(recording)) is not None:
-            record_backward(recording)
-            weighs = gradients.begin_backward()
-            if root is not None:
-                loss, hooks = _loss_of(recording, batch, root, weighs)
+        elif not is_tracing():
+            _settle_batch(recording, tensors)
+            if (batch := batch_of_backward(recording)) is not None:
+                record_backward(recording)
+                weighs = gradients.begin_backward()
+                if recording.has_optimizer and not recording.last_optimizer:
+                    recording.notes(WeightWatch).before_backward(recording, gradients.model)
+                if root is not None:
+                    loss, hooks = _loss_of(recording, batch, root, weighs)
     thread.in_backward = True
     _, error = yield
     thread.in_backward = False
@@ -124,6 +139,18 @@ def _norm_computed(recording: Recording, *args: Any, **kwargs: Any) -> Watch:
         recording.put(Loss(kind, recording.step, loss_place(recording), take(norm.detach())))
 
 
+def _optimizer_made(recording: Recording, *args: Any, **kwargs: Any) -> None:
+    recording.has_optimizer = True
+
+
+def _optimizer_loaded(recording: Recording, optimizer: Any, /, *args: Any, **kwargs: Any) -> Watch:
+    """Adam and its kin count their steps, and a resumed job's loss curve goes on from there."""
+    if (yield).error is None and not recording.last_optimizer:
+        counts: list[Any] = [own.get("step") for own in optimizer.state.values() if type(own) is dict]
+        readable = (each for each in counts if type(each) is int or (type(each) is torch.Tensor and each.is_cpu))
+        recording.optimizer_steps = max(map(int, readable), default=recording.optimizer_steps)
+
+
 def _before_step(recording: Recording) -> None:
     if (gradients := recording.notes(GradientWatch)).is_waiting and not is_tracing():
         gradients.before_use(recording)
@@ -135,6 +162,7 @@ def _after_step(recording: Recording, optimizer: int) -> None:
     else:
         record_step(recording, optimizer)
         recording.notes(GradientWatch).end_step()
+        recording.notes(InFlight).clear()
 
 
 @uncompiled

@@ -2,12 +2,14 @@
 
 import itertools
 import threading
+import time
 import weakref
 from types import ModuleType
 from typing import Any, Protocol
 
 from ranktrace.capture import tokenizer_facts
 from ranktrace.capture.datasets import is_stream, view_of
+from ranktrace.capture.mixtures import stated_weights
 from ranktrace.capture.passes import Captured, LoaderFacts, Pass
 from ranktrace.capture.sampler_chain import describe_chain
 from ranktrace.encode.code_keys import files_of
@@ -83,7 +85,9 @@ def new_pass(recording: Recording, loader: Any) -> Pass:
     recording.has_loader = True
     current = Pass(recording, facts_of(loader), view_of(loader.dataset), "loader", is_stream(loader.dataset))
     about = current.about
+    about.sizes, current.weights = current.view.sizes or [], stated_weights(loader, current.view)
     about.chain, about.drop_last, about.workers = describe_chain(loader), bool(loader.drop_last), loader.num_workers
+    about.persistent = bool(getattr(loader, "persistent_workers", False))
     sizes = (layer.settings.get("batch_size") for layer in about.chain)
     about.batch_size = loader.batch_size or next(filter(None, sizes), None)
     return current
@@ -147,6 +151,7 @@ def _batch_delivered(recording: Recording, iterator: Any) -> Watch:
     current, wrapper = iteration.current, state.thread.wrapper
     if current.id < 0 and not state.thread.muted and not iteration.has_begun:
         iteration.has_begun, current.about.skipped = True, iterator._num_yielded
+    asked = time.time()
     batch, error = yield
     indices, fetched = _settle(iterator, iteration)
     if state.thread.muted:
@@ -156,7 +161,7 @@ def _batch_delivered(recording: Recording, iterator: Any) -> Watch:
     if error is None:
         captured = Captured(batch, None if current.about.stream else indices, fetched)
         if wrapper is None or not wrapper.hold(captured):
-            current.deliver(captured)
+            current.deliver(captured, asked=asked)
     elif not isinstance(error, StopIteration):
         current.fail(None if current.about.stream else indices, fetched)
     elif wrapper is None or current is not wrapper.current:

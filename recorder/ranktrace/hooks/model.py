@@ -7,22 +7,20 @@ from typing import Any
 import torch
 
 from ranktrace.capture.calls import Call, Capture, record_call
-from ranktrace.capture.datasets import Whole, new_root
 from ranktrace.capture.gradients import GradientWatch
 from ranktrace.capture.graph import is_in_backward
-from ranktrace.capture.holders import fields_beside
-from ranktrace.capture.model_facts import Vocabularies, model_number
-from ranktrace.capture.origins import first_origin, tensors_among
-from ranktrace.capture.passes import Captured, LoaderFacts, Pass
+from ranktrace.capture.in_flight import InFlight, next_node_number
+from ranktrace.capture.loaderless import deliver_arguments, is_own_batch
+from ranktrace.capture.model_facts import model_number
+from ranktrace.capture.numbers import evaluated_batch, watch_loss
+from ranktrace.capture.origins import broadcast_into, first_origin, tensors_among
 from ranktrace.capture.predictions import record_column, tensors_in
 from ranktrace.capture.probes import probe, write_if_beyond
 from ranktrace.capture.terms import mark_position_outputs
-from ranktrace.encode.code_keys import files_of
-from ranktrace.encode.records import Fetched
+from ranktrace.format.events import Slice
 from ranktrace.runtime import patching, state
 from ranktrace.runtime.patching import Watch, replace, watch, watched_call
 from ranktrace.runtime.recording import BatchRef, Recording
-from ranktrace.runtime.sites import user_site
 from ranktrace.tensors import snapshot
 from ranktrace.tensors.columns import array_column
 from ranktrace.tensors.snapshot import is_tracing
@@ -36,6 +34,8 @@ def install(torch: ModuleType) -> None:
     replace(torch.nn.Module, "__call__", _wrap_call)
     for name in ("cross_entropy", "nll_loss"):
         watch(torch.nn.functional, name, _loss_computed)
+    for name in ("mse_loss", "l1_loss", "binary_cross_entropy", "binary_cross_entropy_with_logits"):
+        watch(torch.nn.functional, name, _distance_computed)
     watch(torch.nn.functional, "embedding", _looked_up)
 
 
@@ -57,32 +57,10 @@ def _wrap_call(original: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-class _Loaderless:
-    def __init__(self) -> None:
-        self.model: int | None = None  # the first that was called
-        self.passes: dict[bool, Pass] = {}  # with gradients, and without
-
-
-def _deliver_arguments(recording: Recording, model: int, grad: bool, args: Any, kwargs: Any) -> None:
-    """A loop with no loader is recorded at its model: each call's arguments are a batch."""
-    loop = recording.notes(_Loaderless)
-    if loop.model not in (None, model):
-        return
-    if grad not in loop.passes:
-        loader = LoaderFacts(user_site(), -1 - grad, files=files_of())
-        loop.passes[grad] = Pass(recording, loader, Whole(new_root("model inputs", None)), "model", True)
-    loop.model = model
-    batch = {**dict(enumerate(args)), **kwargs}
-    tokens, is_flat = next(iter(batch.values())), False
-    if type(tokens) is torch.Tensor and tokens.dtype in (torch.int64, torch.int32):
-        is_flat = tokens.ndim == 1 and model in recording.notes(Vocabularies)
-        beside = fields_beside(tokens).items() if is_flat or tokens.ndim == 2 else ()
-        batch |= {key: own for key, own in beside if key not in batch and not any(own is it for it in batch.values())}
-    loop.passes[grad].deliver(Captured(batch, fetched=Fetched(is_flat=True) if is_flat else None))
-
-
 def _probe_arguments(recording: Recording, batch: BatchRef, tensors: list[torch.Tensor], given: dict[str, Any]) -> None:
     probe(recording, batch, given.get("input_ids", tensors[0] if tensors else None), "input")
+    if batch.part is not None:
+        recording.event(Slice(*batch.part))
     for name, given_to in _PROBED_ARGUMENTS.items():
         probe(recording, batch, given.get(name), given_to)
 
@@ -103,27 +81,30 @@ def model_called(recording: Recording, module: Any, /, *args: Any, **kwargs: Any
         recording.notes(Capture).add_call(call, tensors)
         batch, number = None, None
     else:
-        if tensors and not recording.has_loader:
-            _deliver_arguments(recording, model, grad, args, kwargs)
         matched = first_origin(recording, tensors)
-        batch, number = record_call(recording, call, matched)
+        if tensors and is_own_batch(recording, call, matched):
+            deliver_arguments(recording, model, grad, args, kwargs)
+            matched = first_origin(recording, tensors)
+        batch, number = record_call(recording, call, matched, broadcast_into(recording, tensors[0]) if tensors else -1)
     if batch is not None and number is not None:
         place = (batch.pass_id, batch.batch)
         if batch.is_probed and batch.calls == 1:
             _probe_arguments(recording, batch, tensors, kwargs)
         is_learning = batch.owner.trains or (grad and (call.training or recording.library_phase is not None))
+        batch.is_evaluated = not is_learning
         recording.has_evaluated |= not is_learning
         digested = not is_learning and batch.calls <= DIGESTED_CALLS and thread.scoring is None
         if digested and not matched and tensors and tensors[0].ndim:
             record_column(recording, "input", place, number, array_column("", tensors[0]))
     del tensors
-    thread.in_model = True
+    thread.in_model, first_node = True, next_node_number()
     output, error = yield
     thread.in_model = False
     if batch is None or number is None or error is not None:
         return
     if grad:
         recording.notes(GradientWatch).note_model(module)
+        recording.notes(InFlight).add(batch, first_node)
         mark_position_outputs(batch, output)
     if digested:
         for path, tensor in tensors_in(output, 2):
@@ -136,16 +117,24 @@ def _looked_up(recording: Recording, input: Any, weight: Any, *args: Any, **kwar
         probe(recording, batch, input, "embedding", classes=int(weight.shape[0]))
 
 
-def _loss_computed(recording: Recording, input: Any, target: Any, *args: Any, **kwargs: Any) -> None:
+def _distance_computed(recording: Recording, input: Any, target: Any, *args: Any, **kwargs: Any) -> Watch | None:
+    batch = evaluated_batch(recording)
+    return watch_loss(recording, batch, target, None, kwargs.get("reduction", "mean")) if batch else None
+
+
+def _loss_computed(recording: Recording, input: Any, target: Any, *args: Any, **kwargs: Any) -> Watch | None:
     batch = recording.consumed
     if batch is None or not isinstance(input, torch.Tensor) or is_tracing() or is_in_backward():
-        return
+        return None
     classes = int(input.shape[min(1, input.ndim - 1)])
     if input.is_cuda and input.ndim and input.shape[0] == batch.rows:
         write_if_beyond(recording, batch, classes, 1)
+    if not batch.is_probed and not batch.is_evaluated:
+        return None
+    options = dict(zip(("weight", "size_average", "ignore_index", "reduce", "reduction"), args)) | kwargs
+    ignore, reduction = int(options.get("ignore_index", -100)), options.get("reduction", "mean")
     if batch.is_probed:
-        options = dict(zip(("weight", "size_average", "ignore_index", "reduce", "reduction"), args)) | kwargs
-        ignore, reduced = int(options.get("ignore_index", -100)), options.get("reduction") != "none"
         if ignore >= 0:
             recording.ignore_index = ignore
-        probe(recording, batch, target, "loss", ignore=ignore, reduced=reduced, classes=classes)
+        probe(recording, batch, target, "loss", ignore=ignore, reduced=reduction != "none", classes=classes)
+    return watch_loss(recording, batch, target, ignore, reduction) if evaluated_batch(recording) else None

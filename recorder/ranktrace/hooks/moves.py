@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ranktrace.capture.origins import origin_of
+from ranktrace.capture.origins import broadcast_into, origin_of
 from ranktrace.runtime import guard, patching, state
 from ranktrace.runtime.patching import replace, uncompiled, without_compiler
 
@@ -28,6 +28,10 @@ def _follow(source: Any, copy: Any) -> None:
         recording.origins.forget(copy)
     else:
         recording.origins.set(copy, batch)
+    if (number := broadcast_into(recording, source)) < 0:
+        recording.received.forget(copy)
+    else:
+        recording.received.set(copy, number)
 
 
 @uncompiled

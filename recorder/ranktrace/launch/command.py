@@ -2,10 +2,12 @@
 
 import argparse
 import contextlib
+import glob
 import os
 import re
 import shlex
 import sys
+import threading
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NoReturn
@@ -21,6 +23,11 @@ ROLE_HELP = "Text that begins a turn, where no chat template marks it."
 FIELD_HELP = "The batch field that has a role, as in labels=target or loss_mask=keep."
 TOKENIZER_HELP = "The tokenizer that made the ids: a tokenizer.json, or its folder."
 REFUSED = 2
+_LISTING_SECONDS = 1.0
+_NOTHING_RECORDED = (
+    "recording ended, and no process wrote a trace. One begins with a DataLoader or a torch model. If the job runs on "
+    "other machines or in a container, put `ranktrace record` in front of its command there"
+)
 
 
 def parse_layout(text: str) -> dict[str, int]:
@@ -72,6 +79,17 @@ def _say(text: str) -> None:
         print(f"ranktrace: {text}", file=sys.stderr, flush=True)
 
 
+def _process_folders(settings: Settings) -> set[str] | None:
+    """None if the filesystem does not answer, which must not keep the job's status from its caller."""
+    found: list[set[str]] = []
+    listing = threading.Thread(
+        target=lambda: found.append(set(glob.glob("*-*/", root_dir=settings.folder))), daemon=True
+    )
+    listing.start()
+    listing.join(_LISTING_SECONDS)
+    return found[0] if found else None
+
+
 def parse(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> tuple[argparse.Namespace, Settings]:
     options = parser.parse_args(arguments)
     options.command = options.command[1:] if options.command[:1] == ["--"] else options.command
@@ -97,11 +115,15 @@ def record(arguments: Sequence[str], read_tokenizer: Callable[[Path], object] | 
     try:
         require_libraries(options.command)
         tokenizer = options.tokenizer and read_tokenizer and read_tokenizer(options.tokenizer)
+        earlier = _process_folders(settings)
         status = launch(options.command, settings, tokenizer)
     except LaunchError as error:
         _say(str(error))
         sys.exit(REFUSED)
-    _say(f"recording ended. Next: ranktrace check {shlex.quote(options.output)}")
+    if earlier is not None and _process_folders(settings) == earlier:
+        _say(_NOTHING_RECORDED)
+    else:
+        _say(f"recording ended. Next: ranktrace check {shlex.quote(options.output)}")
     if status < 0:
         die_by_signal(-status)
     sys.exit(status)

@@ -12,10 +12,9 @@ from dataclasses import dataclass
 from types import FrameType
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from ranktrace.format.digest import digest_bytes
 from ranktrace.format.events import Event, Frame, Gap, ProcessInfo, Stall
 from ranktrace.format.tables import CONTENTS_VERSION, FORMAT_VERSION
-from ranktrace.runtime import guard, stacks
+from ranktrace.runtime import guard, launchers, stacks
 from ranktrace.runtime.side_table import SideTable
 from ranktrace.runtime.sites import is_library, is_recorder
 from ranktrace.runtime.writer import Job, Output, Writer, event_row
@@ -36,6 +35,7 @@ MOST_FRAMES = 40
 class PassUse:
     trains: bool = False  # an optimizer has stepped on one of its batches
     used: int = 0  # batches that a model or a backward pass has come to
+    has_gradients: bool = False  # a model was called on one of its batches with gradients on
 
 
 @dataclass(eq=False, slots=True)
@@ -51,7 +51,9 @@ class BatchRef:
     copies: "dict[str, Snapshot] | None" = None  # of its small fields, while it is among the latest
     gathered: "tuple[Snapshot, ...]" = ()  # a few columns of the embeddings that this rank sent for it
     matched: bool = False  # a model was given one of its tensors
+    is_evaluated: bool = False  # a model was called on it, and not to learn
     is_probed: bool | None = None  # decided when it is first used
+    part: tuple[int, bool] | None = None  # of its latest slice: how many such make a field, and whether it is the first
     calls: int = 0
     spent_at: tuple[int, int] | None = None  # the latest batch at its last backward pass, if no call came since
     backwards: int = 0
@@ -76,7 +78,7 @@ class Recording:
 
         self.optimizer_steps = 0
         self.last_optimizer = 0
-        self.batch_since_step = False
+        self.batch_since_step = self.learnt_since_step = self.has_optimizer = False
         self.library_step: Callable[[], int] | None = None
         self.library_phase: Callable[[], str | None] | None = None
         self.library_loaders: Callable[[], list[Any]] | None = None  # makes those that it would evaluate on
@@ -91,6 +93,7 @@ class Recording:
         self.consumed: BatchRef | None = None  # the batch of the last model call
         self.learning: BatchRef | None = None  # and of the last with gradients
         self.origins: SideTable[BatchRef] = SideTable()  # by tensor: the batch that it is a field of, or a copy of one
+        self.received: SideTable[int] = SideTable()  # by tensor: the broadcast that last filled it, or its source
         self.objects: SideTable[Any] = SideTable()  # what has been recorded about models, groups and views
         self.counts: Counter[Hashable] = Counter()
         self.lock = threading.RLock()
@@ -114,7 +117,12 @@ class Recording:
     @property
     def is_first_rank(self) -> bool:
         """What every rank holds alike, only this one stores."""
-        return not (self.group_rank or _launcher_rank() or (0, 1))[0]
+        return not (self.group_rank or launchers.rank() or launchers.task() or (0, 1))[0]
+
+    @property
+    def is_open(self) -> bool:
+        """Whether it has begun a trace."""
+        return self._writer is not None
 
     @property
     def tokens_capped(self) -> bool:
@@ -198,23 +206,26 @@ class Recording:
         multiprocessing = sys.modules.get("multiprocessing")
         child = self.forked or bool(multiprocessing and multiprocessing.parent_process())
         # Children inherit RANK, so only joining a group makes one of them a rank.
-        rank, world = self.group_rank or (None if child else _launcher_rank()) or (None, 1)
+        stated = self.group_rank or (None if child else launchers.rank())
+        task = None if stated or child else launchers.task()
+        rank, world = stated or task or (None, 1)
         loaded = [name for name in stacks.known.packages + stacks.known.versions if sys.modules.get(name)]
         return ProcessInfo(
             format=FORMAT_VERSION,
             contents=CONTENTS_VERSION,
             losses=True,
             recorder=__version__,
-            run=self.settings.run_id or _launcher_run(),
+            run=self.settings.run_id or launchers.run_id(),
             run_named=self.settings.run_id is not None,
-            master=_master(),
+            master=launchers.master(),
             launch=self.settings.launch,
-            restart=_number("TORCHELASTIC_RESTART_COUNT") or _number("SLURM_RESTART_COUNT") or 0,
+            restart=launchers.restart(),
             started=self.started,
             rank=rank,
             world=world,
             in_group=self.group_rank is not None,
             child=child,
+            by_scheduler=task is not None,
             layout=self.settings.layout,
             id_field=self.settings.id_field,
             roles=self.settings.roles,
@@ -233,27 +244,3 @@ class Recording:
         stack = traceback.walk_stack(frame) if frame else ()
         frames = [describe_frame(*entry) for entry in stack if not is_recorder(entry[0].f_code.co_filename)]
         return event_row(Stall(round(idle_seconds), frames[:MOST_FRAMES][::-1]))
-
-
-def _number(variable: str) -> int | None:
-    value = os.environ.get(variable, "")
-    return int(value) if value.isdecimal() else None
-
-
-def _launcher_rank() -> tuple[int, int] | None:
-    rank, world = _number("RANK"), _number("WORLD_SIZE")
-    return (rank, world) if rank is not None and world and rank < world else None
-
-
-def _master() -> int | None:
-    """Tells apart runs that go on at once under one run id."""
-    address = os.environ.get("MASTER_ADDR")
-    return digest_bytes(os.fsencode(f"{address}:{os.environ.get('MASTER_PORT')}")) >> 33 if address else None
-
-
-def _launcher_run() -> str:
-    rendezvous = os.environ.get("TORCHELASTIC_RUN_ID", "none")
-    if rendezvous != "none":
-        return rendezvous
-    # Not MASTER_ADDR: nodes may know one master by different names.
-    return os.environ.get("SLURM_JOB_ID") or (f"port-{port}" if (port := _number("MASTER_PORT")) else "")

@@ -13,6 +13,10 @@ class SideTable(Generic[Fact]):
     def __init__(self) -> None:
         self._entries: dict[int, tuple[Any, Fact]] = {}
 
+    @property
+    def is_empty(self) -> bool:
+        return not self._entries
+
     def get(self, owner: object) -> Fact | None:
         entry = self._entries.get(id(owner))
         return entry[1] if entry else None

@@ -42,6 +42,9 @@ def columns_of(value: Any, path: str = "", depth: int = 0) -> Iterator[Column]:
             for key, item in dict.items(mapping):
                 if isinstance(key, str):
                     yield from columns_of(item, _inside(path, key), depth + 1)
+        else:  # a row for each id
+            yield from columns_of(_as_ids(list(dict.keys(mapping))), _inside(path, "keys"), depth + 1)
+            yield from columns_of(list(dict.values(mapping)), _inside(path, "values"), depth + 1)
     elif is_array(value):
         if value.ndim:
             yield array_column(path, value if isinstance(value, torch.Tensor) else np.asarray(value))
@@ -50,6 +53,12 @@ def columns_of(value: Any, path: str = "", depth: int = 0) -> Iterator[Column]:
             yield array_column(path, value)
     elif isinstance(value, (list, tuple)) and value and len(value) <= MOST_ROWS:
         yield from _list_columns(value if type(value) is tuple else list(value), isinstance(value, tuple), path, depth)
+
+
+def _as_ids(keys: list[Any]) -> list[Any]:
+    """JSON writes a number as text where it is a key."""
+    are_numbers = all(type(key) is str and key.isdecimal() and len(key) < 19 for key in keys)
+    return list(map(int, keys)) if are_numbers else keys
 
 
 def _inside(path: str, key: object) -> str:

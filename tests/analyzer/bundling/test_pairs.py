@@ -12,7 +12,7 @@ from tests.support.commands import ranktrace
 from tests.support.forking import record_forked
 from tests.support.truth import assert_bundle_agrees
 
-TIMES = ("time", "started")
+TIMES = ("time", "started", "asked")
 
 
 def without_key(value, key):

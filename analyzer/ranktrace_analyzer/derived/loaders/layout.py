@@ -1,21 +1,26 @@
 """Which ranks should read different samples (replicas), and which share a model and so a batch (peers)."""
 
+import dataclasses
 import math
 import re
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
+import polars as pl
 
-from ranktrace.format.events import Mesh, Model
+from ranktrace.format.events import Mesh, Model, Slice, Team
 from ranktrace_analyzer.derived.loaders.epochs import Epoch
 from ranktrace_analyzer.errors import RanktraceError
+from ranktrace_analyzer.reading.attempts import CLAIMED_WORLD
 from ranktrace_analyzer.reading.run import Run, derived
 
 _MODEL_PARALLEL = re.compile(r"(?:.*_)?(tp|mp|cp|sp|pp)|.*(tensor|model|context|sequence|pipe|ulysses|ring).*")
+_DATA_PARALLEL = re.compile(r"dp|data|batch|replica|shard|expert|^ep$")
 _SLICING = re.compile(r"(?:.*_)?(cp|sp)|.*(context|sequence|ulysses|ring).*")
 _STAGES = re.compile(r"(?:.*_)?pp|.*pipe.*")
-CLAIMED_WORLD, CLAIMED_RANK = ("num_replicas", "num_processes", "world_size"), ("rank", "process_index")
+CLAIMED_RANK = ("rank", "process_index")
 
 
 @dataclass(frozen=True)
@@ -23,7 +28,7 @@ class Layout:
     replica_of: dict[int, int]  # for each rank in the trace
     replicas: int
     source: str  # how this is known, to follow "according to"
-    assumed: bool = False  # nothing shows how the ranks work together
+    assumed: bool = False  # nothing shows for certain how the ranks work together
     slices_sequences: bool = False  # context parallelism: peers hold slices of one row
     has_stages: bool = False  # pipeline parallelism: peers may need different fields
 
@@ -46,13 +51,18 @@ def _from_dimensions(run: Run, names: list[str], shape: list[int], ranks: list[i
     return Layout({rank: replica_of[rank] for rank in run.ranks}, int(replica.max()) + 1, source, False, slices, stages)
 
 
+def _numbered(leaders: dict[int, int]) -> dict[int, int]:
+    """Each rank's replica, from the rank that leads it."""
+    numbers = {leader: number for number, leader in enumerate(sorted(set(leaders.values())))}
+    return {rank: numbers[leader] for rank, leader in leaders.items()}
+
+
 def _from_models(run: Run) -> Layout | None:
     models = run.all(Model)
     peers = {event.rank: min(event.peers) for event in models if event.peers}
     if len(peers) == len(run.ranks):
         size = max(len(event.peers or ()) for event in models)
-        numbers = {first: number for number, first in enumerate(sorted(set(peers.values())))}
-        return Layout({rank: numbers[first] for rank, first in peers.items()}, run.world // size, "the model's mesh")
+        return Layout(_numbered(peers), run.world // size, "the model's mesh")
     groups = {event.rank: event.replicas for event in models if event.replicas and event.rank in event.replicas}
     if groups:
         size = max(map(len, groups.values()))
@@ -62,20 +72,91 @@ def _from_models(run: Run) -> Layout | None:
     return None
 
 
+def _from_teams(run: Run) -> Layout | None:
+    teams: dict[str, dict[int, Team]] = defaultdict(dict)
+    for team in run.all(Team):
+        if team.rank in team.ranks:
+            teams[team.role][team.rank] = team
+    slices, stages = (any(len(team.ranks) > 1 for team in teams[role].values()) for role in ("slices", "stages"))
+    if len(replicas := teams["replicas"]) == len(run.ranks):
+        first, places = replicas[run.ranks[0]], {rank: team.ranks.index(rank) for rank, team in replicas.items()}
+        return Layout(places, len(first.ranks), f"{first.library}'s groups", False, slices, stages)
+    if len(teams["stages"]) < len(run.ranks):
+        return None
+    # Each stage may itself be split among tensor-parallel peers.
+    peers = {event.rank: event.peers for event in run.all(Model) if event.peers}
+    firsts = {rank: min(team.ranks) for rank, team in teams["stages"].items()}
+    leaders = {rank: min(peers.get(first, [first])) for rank, first in firsts.items()}
+    size = len(teams["stages"][run.ranks[0]].ranks) * max(map(len, peers.values()), default=1)
+    return Layout(_numbered(leaders), max(1, run.world // size), "the pipeline's stages", False, slices, stages)
+
+
+def _from_slices(run: Run) -> Layout | None:
+    """Peers that split every batch between them. The ranks that take first parts show how they are laid out."""
+    seen: dict[int, set[tuple[int, bool]]] = defaultdict(set)
+    for event in run.all(Slice):
+        seen[event.rank].add((event.parts, event.is_first))
+    sizes = {parts for own in seen.values() for parts, _ in own}
+    if len(seen) < run.world or len(sizes) != 1 or any(len(own) > 1 for own in seen.values()):
+        return None
+    parts = sizes.pop()
+    takes_first = [(parts, True) in seen[rank] for rank in run.ranks]
+    stride = takes_first.index(False) if False in takes_first else 0
+    if not stride or run.world % (stride * parts) or takes_first != [not rank // stride % parts for rank in run.ranks]:
+        return None
+    replica_of = {rank: rank // (stride * parts) * stride + rank % stride for rank in run.ranks}
+    return Layout(replica_of, run.world // parts, "the slices that the models were given", parts < run.world, True)
+
+
+@derived
+def broadcast_inputs(run: Run) -> pl.DataFrame:
+    """The model calls whose input was `received` in a broadcast, with its `root`."""
+    calls = run.table("calls", "step", "grad", "received").filter(pl.col("received") >= 0)
+    if not len(calls):
+        return calls.with_columns(root=pl.lit(0, pl.Int32))
+    roots = run.table("collectives", "collective", "op", "root").filter(op="broadcast")
+    return calls.join(roots.select("rank", "root", received="collective"), ["rank", "received"], maintain_order="left")
+
+
+def _from_broadcasts(run: Run) -> Layout | None:
+    fed = broadcast_inputs(run).group_by("rank", "root").len()
+    if not len(fed):
+        return None
+    fed = fed.join(run.table("calls", "step").group_by("rank").len("calls"), "rank")
+    senders = dict(fed.filter(2 * pl.col("len") > pl.col("calls")).select("rank", "root").iter_rows())
+    if not {*run.ranks} <= {*senders, *senders.values()}:
+        return None
+    replica_of = _numbered({rank: senders.get(rank, rank) for rank in run.ranks})
+    return Layout(replica_of, max(replica_of.values()) + 1, "the broadcasts that fed the models")
+
+
+def _from_meshes(run: Run) -> Iterator[Layout]:
+    for mesh in {(*event.names, *event.shape): event for event in run.all(Mesh)}.values():
+        if math.prod(mesh.shape) != run.world or sorted(mesh.ranks) != list(range(run.world)):
+            raise RanktraceError("the trace is damaged: its device mesh does not hold its ranks")
+        layout = _from_dimensions(run, mesh.names, mesh.shape, mesh.ranks, "the device mesh")
+        split = [name.lower() for name, size in zip(mesh.names, mesh.shape) if size > 1]
+        if all(_MODEL_PARALLEL.fullmatch(name) or _DATA_PARALLEL.search(name) for name in split):
+            yield layout
+        elif len(mesh.shape) > 1:
+            yield dataclasses.replace(layout, source="a device mesh whose names do not say what is split", assumed=True)
+
+
 @derived
 def known_layout(run: Run) -> Layout | None:
-    """The layout that the user stated, or that a mesh or a model shows."""
+    """The layout that the user stated, or that a mesh, a library's groups or the models show."""
     if stated := run.stated_layout:
         if math.prod(stated.values()) != run.world and run.world > 1:
             raise RanktraceError(f"the layout has {math.prod(stated.values())} ranks, and the run has {run.world}")
         if run.world > 1:
             return _from_dimensions(run, list(stated), list(stated.values()), list(range(run.world)), "--layout")
-    meshes = {(*event.names, *event.shape): event for event in run.all(Mesh)}.values()
-    for mesh in meshes:
-        if math.prod(mesh.shape) != run.world or sorted(mesh.ranks) != list(range(run.world)):
-            raise RanktraceError("the trace is damaged: its device mesh does not hold its ranks")
-    layouts = [_from_dimensions(run, mesh.names, mesh.shape, mesh.ranks, "the device mesh") for mesh in meshes]
-    return min(layouts, key=lambda layout: layout.replicas) if layouts else _from_models(run)
+    meshes = list(_from_meshes(run))
+    found = [each for each in meshes if not each.assumed]
+    if run.world > 1:
+        found += filter(None, (_from_teams(run), _from_slices(run), _from_broadcasts(run)))
+    # Each of these may show only one of the ways in which ranks share a batch.
+    found = found or list(filter(None, [_from_models(run)])) or meshes
+    return min(found, key=lambda layout: (layout.replicas, layout.assumed), default=None)
 
 
 @derived

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 from ranktrace.format.events import PassBegan, RandomStates, SamplerLayer, StateLoaded
 from ranktrace_analyzer.derived.loaders.epochs import Epoch
-from ranktrace_analyzer.derived.loaders.layout import CLAIMED_RANK, CLAIMED_WORLD, layout_of
+from ranktrace_analyzer.derived.loaders.layout import CLAIMED_RANK, layout_of
 from ranktrace_analyzer.derived.loaders.passes import Pass
+from ranktrace_analyzer.reading.attempts import CLAIMED_WORLD
 from ranktrace_analyzer.reading.run import Run, derived
 
 # A name only lowers a severity, and only where the deliveries show repeats.

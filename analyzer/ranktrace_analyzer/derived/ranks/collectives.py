@@ -9,8 +9,9 @@ from ranktrace.format.events import Group
 from ranktrace_analyzer.derived.ranks.failures import failures_of
 from ranktrace_analyzer.reading.run import Run, derived
 
-# These carry no samples, and libraries make them through paths that the recorder does not see.
-DATA_FREE = ("barrier", "all_reduce")
+# These carry no samples, and libraries make some through paths that the recorder does not see. So they are paired
+# among themselves, and one that is missed does not put the gathers out of step.
+DATA_FREE = ("barrier", "all_reduce", "reduce")
 
 _FORM = ("op", "group", "site", "shape", "dtype", "slots", "aliased", "root", "queued")
 _ON_ENTRY = ("time", *_FORM, "step", "pass_id", "batch")
@@ -52,34 +53,38 @@ def entries(run: Run) -> pl.DataFrame:
 
 
 @derived
-def data_collectives(run: Run) -> pl.DataFrame:
-    """The gathers and broadcasts among `entries`. Rows with the same `team` and `turn` are one collective."""
-    data = entries(run).filter(~pl.col("op").is_in(DATA_FREE))
+def paired(run: Run, carries_data: bool) -> pl.DataFrame:
+    """The gathers and broadcasts among `entries`, or the rest. Rows with one `team` and `turn` are one collective."""
+    data = entries(run).filter(pl.col("op").is_in(DATA_FREE) != carries_data)
     return data.with_columns(turn=pl.int_range(pl.len(), dtype=pl.Int32).over("rank", "team"))
 
 
 @derived
-def turn_counts(run: Run) -> list[dict[int, int]]:
-    """By team: how many data collectives each member entered, for the members that are in the trace."""
+def turn_counts(run: Run, carries_data: bool) -> list[dict[int, int]]:
+    """By team: how many such collectives each member entered, for the members that are in the trace."""
     found = [{rank: 0 for rank in members if rank in run.processes} for members in groups(run).members]
-    for rank, team, count in data_collectives(run).group_by("rank", "team").len().rows():
+    for rank, team, count in paired(run, carries_data).group_by("rank", "team").len().rows():
         found[team][rank] = count
     return found
 
 
 @derived
-def unmatched_teams(run: Run) -> list[int]:
+def unmatched_teams(run: Run, carries_data: bool) -> list[int]:
     """Teams whose ranks all ended well after unequal counts. Some calls went unseen, so turns cannot be paired."""
     troubled = {rank for rank in run.ranks if failures_of(run, rank)}
     troubled |= {rank for rank, process in run.processes.items() if process.cut or not process.ended}
     troubled |= set(entries(run).filter(pl.col("left").ne_missing("exit"))["rank"].unique())
-    return [team for team, own in enumerate(turn_counts(run)) if len({*own.values()}) > 1 and not troubled & {*own}]
+    return [
+        team
+        for team, own in enumerate(turn_counts(run, carries_data))
+        if len({*own.values()}) > 1 and not troubled & {*own}
+    ]
 
 
 @derived
-def disagreements(run: Run) -> pl.DataFrame:
+def disagreements(run: Run, carries_data: bool) -> pl.DataFrame:
     """The `team` and `turn` of each collective that its ranks entered differently, with a column for each way."""
-    data = data_collectives(run).filter(~pl.col("team").is_in(unmatched_teams(run)))
+    data = paired(run, carries_data).filter(~pl.col("team").is_in(unmatched_teams(run, carries_data)))
     ways = ("op", "root", "dtype", "shape")
     differs = {way: pl.col(way).min() != pl.col(way).max() for way in ways}
     hashed = data.select("team", "turn", *(pl.col(way).hash() for way in ways))

@@ -56,9 +56,12 @@ def endings(run: Run) -> dict[int, Ending]:
     last = run.table("batches", "pass_id", "batch", "time").sort("time").group_by("rank").last()
     places = {rank: (pass_id, batch, time) for rank, pass_id, batch, time in last.iter_rows()}
     last_shared, found = _last_shared_step(run), {}
+    # A rank may have stalled as it started up, and then gone on with no loader of its own.
+    acts = pl.concat(run.table(name, "time") for name in ("calls", "updates", "collectives"))
+    active = dict(acts.group_by("rank").agg(pl.col("time").max()).iter_rows())
     for rank, process in run.processes.items():
         pass_id, batch, time = places.get(rank, (-1, -1, 0.0))
-        stalls = [stall for stall in process.all(Stall) if stall.time > max(time, last_shared)]
+        stalls = [stall for stall in process.all(Stall) if stall.time > max(time, last_shared, active.get(rank) or 0)]
         if rank in waiting:
             doing = waiting[rank]
         elif rank in failures:

@@ -51,3 +51,7 @@ def arrangements(run: Run, rows: Evaluated, rank: int, size: int) -> Iterator[tu
         for entries in _merged(run, rows, pattern):
             if len(entries) >= size:
                 yield pattern, entries[:size]
+    # One rank's rows may have overwritten all the others'.
+    for other, share in reversed(rows.shares.items()):
+        if other != rank and len(share) == size:
+            yield "other", own_share(rows, other)

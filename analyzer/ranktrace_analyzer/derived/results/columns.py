@@ -1,7 +1,7 @@
 """What the job saved, returned or scored, as columns of row digests."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -12,6 +12,7 @@ from ranktrace_analyzer.derived.results.values import values
 from ranktrace_analyzer.reading.run import Run, derived
 
 _ID_NAME = re.compile(r"(.*[._])?(\w?u?u?ids?|idxs?|index|indices|keys?|\w*names?|paths?|files?)(\[\*?\])?", re.I)
+MOST_CLASSES = 64  # a column with so few texts may hold the names of classes
 
 
 @dataclass(eq=False)
@@ -37,15 +38,38 @@ class Result:
     place: tuple[int, int]  # the pass and batch that its first rank was given last
     ranks: list[int]  # those that hold these same rows
     columns: list[Column] = field(default_factory=list)
+    is_text_file: bool = False  # it was read back from one, as were the job's logs and settings
 
     @property
     def rank(self) -> int:
         return self.ranks[0]
 
 
+def first_seen_codes(digests: np.ndarray) -> np.ndarray:
+    """Each value's number in the order of first appearance. Two columns that only name their classes apart agree."""
+    _, firsts, codes = np.unique(digests, return_index=True, return_inverse=True)
+    return np.argsort(np.argsort(firsts))[codes].astype(np.uint64)
+
+
 def _column(name: str, blocks: dict[str, list[np.ndarray]]) -> Column:
     """A long column was recorded a block at a time."""
-    return Column(name, {kind: own[0] if len(own) == 1 else np.concatenate(own) for kind, own in blocks.items()})
+    views = {kind: own[0] if len(own) == 1 else np.concatenate(own) for kind, own in blocks.items()}
+    if "result-text" in views and len(np.unique(views["result"])) <= min(MOST_CLASSES, len(views["result"]) // 4):
+        views["result-classes"] = first_seen_codes(views["result"])
+    return Column(name, views)
+
+
+def _final_readings(events: list[ResultMade]) -> list[ResultMade]:
+    """Of a file that several ranks wrote, only the last to read it back is sure to have seen all their writes."""
+    turns: Counter[tuple[int, int | None]] = Counter()
+    last: dict[tuple[int, int], ResultMade] = {}
+    for event in events:
+        if event.file is not None:
+            turns[event.rank, event.file] += 1
+            key = event.file, turns[event.rank, event.file]
+            last[key] = max(last.get(key, event), event, key=lambda each: each.time)
+    final = set(map(id, last.values()))
+    return [event for event in events if event.file is None or id(event) in final]
 
 
 @derived
@@ -60,9 +84,11 @@ def results(run: Run) -> list[Result]:
         views[rank, owner][name].setdefault(kind, []).append(table.digests[start : start + size])
     found: list[Result] = []
     earlier: dict[tuple[object, ...], Result] = {}
-    for event in run.all(ResultMade):
+    for event in _final_readings(run.all(ResultMade)):
         named = views.get((event.rank, event.id), {})
         columns = [_column(name, kinds) for name, kinds in named.items() if "result" in kinds]
+        if event.file is not None:  # a table numbers its own rows, whichever samples they are
+            columns = [column for column in columns if "result-counter" not in column.views]
         heads = (column.views["result"][:16].tobytes() for column in columns)
         twin = earlier.get(key := (event.id, event.site, event.how, *heads))
         if twin and all(np.array_equal(a.views["result"], b.views["result"]) for a, b in zip(twin.columns, columns)):
@@ -70,6 +96,6 @@ def results(run: Run) -> list[Result]:
         else:
             pass_id, batch = event.place
             facts = event.name or "", event.how, event.site, event.time, (pass_id, batch)
-            earlier[key] = Result(event.id, *facts, [event.rank], columns)
+            earlier[key] = Result(event.id, *facts, [event.rank], columns, event.file is not None)
             found.append(earlier[key])
     return found

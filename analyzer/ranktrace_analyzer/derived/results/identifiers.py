@@ -12,7 +12,7 @@ from ranktrace_analyzer.derived.results.matching import Match, match_beside, tel
 from ranktrace_analyzer.derived.results.origins import Origin, gives_ids, origins
 from ranktrace_analyzer.reading.run import Run, derived
 
-Ids = Literal["traced", "named"]  # `named`: only a column's name and its variety suggest that it holds ids
+Ids = Literal["traced", "named"]  # `named`: only a column's name or type, and its variety, suggest that it holds ids
 
 
 @derived
@@ -26,7 +26,12 @@ def _kind_of_ids(column: Column) -> Ids | None:
     if "result-index" in column.views:
         return "traced"
     head = column.views["result"][:256]
-    return "named" if column.named_like_ids and 2 * len(np.unique(head)) >= len(head) else None
+    # A text of its own for each row, such as its question, tells a reader which sample it is.
+    return (
+        "named"
+        if (column.named_like_ids or "result-text" in column.views) and 2 * len(np.unique(head)) >= len(head)
+        else None
+    )
 
 
 def holds_ids(run: Run, origin: Origin, match: Match) -> bool:

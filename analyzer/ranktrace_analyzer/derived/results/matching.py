@@ -10,7 +10,7 @@ import polars as pl
 
 from ranktrace_analyzer.derived.results.arrangements import Pattern, arrangements
 from ranktrace_analyzer.derived.results.channels import Channel, channels
-from ranktrace_analyzer.derived.results.columns import Column
+from ranktrace_analyzer.derived.results.columns import Column, first_seen_codes
 from ranktrace_analyzer.derived.results.evaluated import Evaluated
 from ranktrace_analyzer.derived.results.values import Values
 from ranktrace_analyzer.reading.run import Run, derived
@@ -27,6 +27,7 @@ _SOURCES = {
     "result": ("output", "scored", "field", "top", "sent-rows"),
     "result-ranking": ("ranking",),
     "result-top": ("top",),
+    "result-classes": ("top",),
     "result-index": ("index",),
 }
 
@@ -92,14 +93,19 @@ def _pairs(run: Run, rows: Evaluated, column: Column) -> list[tuple[str, np.ndar
     ]
 
 
-def _equals(digests: np.ndarray, channel: Channel, entries: np.ndarray) -> bool:
-    if len(entries) != len(digests) or (channel.at(entries[:_HEAD]) != digests[:_HEAD]).any():
+def _equals(view: str, digests: np.ndarray, channel: Channel, entries: np.ndarray) -> bool:
+    read = first_seen_codes if view == "result-classes" else np.asarray
+    if len(entries) != len(digests) or (read(channel.at(entries[:_HEAD])) != digests[:_HEAD]).any():
         return False
-    return len(entries) <= _HEAD or np.array_equal(channel.digests[entries], digests)
+    return len(entries) <= _HEAD or np.array_equal(read(channel.digests[entries]), digests)
 
 
-def _is_decisive(rows: Evaluated, digests: np.ndarray, channel: Channel, pattern: Pattern, given_ids: bool) -> bool:
+def _is_decisive(
+    rows: Evaluated, digests: np.ndarray, channel: Channel, pattern: Pattern, given_ids: bool, names: int = 0
+) -> bool:
+    """A column that holds the `names` of so many classes fits under any naming of them."""
     needed = BITS_FOR_RIGHT_ORDER if pattern == "dataset" else BITS_FOR_WRONG_ORDER
+    needed += math.ceil(math.lgamma(names + 1) / math.log(2))
     if order_bits(digests, needed) >= needed:
         return True
     # However few they are, rows do not equal ids or a model's raw outputs by chance.
@@ -111,9 +117,10 @@ def _arranged(run: Run, rows: Evaluated, column: Column, rank: int, given_ids: b
     for size in sorted({len(digests) for _, digests, _ in pairs}, reverse=True):
         for pattern, entries in arrangements(run, rows, rank, size):
             for view, digests, channel in pairs:
-                if not _equals(digests, channel, entries):
+                if not _equals(view, digests, channel, entries):
                     continue
-                decided = _is_decisive(rows, digests, channel, pattern, given_ids)
+                names = int(digests.max()) + 1 if view == "result-classes" else 0
+                decided = _is_decisive(rows, digests, channel, pattern, given_ids, names)
                 may_be_right = pattern == "dataset" and size == rows.distinct
                 is_uncut = view == "result" and size >= FEWEST_ALIKE_ROWS and (size == len(rows) or pattern == "share")
                 if decided or may_be_right or is_uncut:
@@ -168,8 +175,8 @@ def match_column(run: Run, rows: Evaluated, column: Column, rank: int, given_ids
 
 def match_beside(run: Run, lead: Match, column: Column) -> Match | None:
     """The column, if its rows are in the order of another column's."""
-    for _, digests, channel in _pairs(run, lead.rows, column):
-        if _equals(digests, channel, lead.entries):
+    for view, digests, channel in _pairs(run, lead.rows, column):
+        if _equals(view, digests, channel, lead.entries):
             return Match(column, lead.rows, channel, lead.pattern, lead.entries, lead.decided)
     return None
 

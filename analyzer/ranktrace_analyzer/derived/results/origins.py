@@ -137,7 +137,18 @@ def _trace(run: Run, result: Result) -> list[Origin]:
     return [Origin(result, _counted(run, result, finished))] if recent[0].finished else [Origin(result, None, [], True)]
 
 
+def _may_hold_predictions(run: Run, origin: Origin) -> bool:
+    """A text file is taken for a result only if it was traced, or has a row for each evaluated sample."""
+    result = origin.result
+    if not result.is_text_file or origin.match is not None:
+        return True
+    evaluations = filter(None, (evaluated(run, epoch) for epoch in _recent(run, result)))
+    sizes = {size for rows in evaluations for size in (len(rows), rows.distinct, len(own_share(rows, result.rank)))}
+    return any(len(column) in sizes for column in result.columns)
+
+
 @derived
 def origins(run: Run) -> list[Origin]:
     """One for each result, or several if its columns came from several evaluations."""
-    return [origin for result in results(run) for origin in _trace(run, result)]
+    found = (origin for result in results(run) for origin in _trace(run, result))
+    return [origin for origin in found if _may_hold_predictions(run, origin)]

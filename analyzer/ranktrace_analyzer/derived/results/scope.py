@@ -7,6 +7,7 @@ from typing import Literal
 
 import numpy as np
 
+from ranktrace_analyzer.derived.results.arrangements import own_share
 from ranktrace_analyzer.derived.results.matching import Match
 from ranktrace_analyzer.derived.results.origins import Origin, origins
 from ranktrace_analyzer.reading.run import Run, derived
@@ -37,10 +38,15 @@ def _is_share(origin: Origin, match: Match) -> bool:
     return len(match.entries) == len(share) and bool(np.isin(rows.key[share.start : share.stop], match.keys).all())
 
 
-def _is_excerpt(match: Match) -> bool:
+def is_another_ranks_share(origin: Origin, match: Match) -> bool:
+    owner = int(match.rows.rank[match.entries[0]])
+    return owner not in origin.result.ranks and np.array_equal(match.entries, own_share(match.rows, owner))
+
+
+def _is_excerpt(origin: Origin, match: Match) -> bool:
     """A short result was picked on purpose, unless what it lacks is the end of the last step, or whole ranks."""
     rows = match.rows
-    if len(match.entries) >= rows.distinct:
+    if len(match.entries) >= rows.distinct or is_another_ranks_share(origin, match):
         return False
     lost = rows.original[held(match) == 0]
     if match.pattern != "other" and 2 * len(lost) < rows.distinct and rows.batch[lost].min() == rows.batch.max() > 0:
@@ -57,13 +63,26 @@ def _lengths_by_line(run: Run) -> dict[Hashable, set[int]]:
     return found
 
 
+@derived
+def _held_by_line(run: Run) -> dict[Hashable, np.ndarray]:
+    """By key: whether any of the results that one rank saved from one line holds the sample."""
+    found: dict[Hashable, np.ndarray] = {}
+    for origin in origins(run):
+        if (match := origin.match) is not None and len(match.entries) < match.rows.distinct:
+            line = origin.result.rank, origin.result.site, match.rows
+            found.setdefault(line, np.zeros(match.rows.distinct, bool))[match.keys] = True
+    return found
+
+
 def _is_chunk(run: Run, origin: Origin, match: Match) -> bool:
-    """Saved while the evaluation went on, or followed by a shorter file from the same line."""
+    """Saved while the evaluation went on, or beside a shorter file from the same line, or ones that hold the rest."""
     result, rows, size = origin.result, match.rows, len(match.entries)
     if size >= rows.distinct:
         return False
     own = rows.epoch.passes[result.rank]
     if result.place[0] == own.id and result.place[1] < own.batches - 1:
+        return True
+    if _held_by_line(run)[result.rank, result.site, rows].all():
         return True
     lengths = _lengths_by_line(run)[result.rank, result.site, result.place[0]]
     return any(rows.distinct - size <= length < size for length in lengths)
@@ -90,7 +109,7 @@ def scope(run: Run) -> Scope:
             found.left.append((origin, "in pieces"))
         elif _is_share(origin, match):
             found.shares.append((origin, match))
-        elif _is_excerpt(match):
+        elif _is_excerpt(origin, match):
             found.left.append((origin, "excerpt"))
         else:
             found.whole.append((origin, match))

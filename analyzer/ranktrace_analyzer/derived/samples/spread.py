@@ -17,6 +17,7 @@ PLAIN_SHARE = 0.2  # of the deliveries: too many repeats to be a dataset's neigh
 NOT_CHANCE = 1e-4  # a run is checked for few such things, so this rarely alarms
 DEVIATIONS = 4  # the same bound, for a count
 FIRST_ROUND, EARLY_REPEATS = 0.9, 0.1  # a loop has shown most of its contents before it repeats more than a few
+OWN_DUPLICATES = 0.05  # of a reader's deliveries; with more, it has begun another round
 _MIRROR_SAMPLES = 256
 
 
@@ -71,13 +72,29 @@ def find_spread(frame: pl.DataFrame, column: str, readers: int, seeds_differ: bo
     if found is None or found.mirrored:
         return found
     timed = _timed(frame)
-    if _starts_over(timed, column):
+    if _starts_over(timed, column) and not (seeds_differ and found.certain):
         return None
     # Duplicates that are neighbours in the data always fall on different readers, at about the same moment.
     own = timed.join(found.copies.select(column).unique(), column, "semi")
     gaps = own.group_by(column).agg(pl.col("at").max() - pl.col("at").min())["at"]
     is_plain = seeds_differ or (found.certain and found.extra >= PLAIN_SHARE * len(frame) and not found.everything)
     return found if is_plain or 2 * (gaps <= 1).sum() <= len(gaps) else None
+
+
+def may_only_start_over(frame: pl.DataFrame, column: str, readers: int) -> bool:
+    """Whether readers share more than chance explains, but so late that the stream may have begun another round."""
+    found = _find_spread(frame, column, readers)
+    return found is not None and found.certain and _starts_over(_timed(frame), column)
+
+
+def find_in_first_round(frame: pl.DataFrame, column: str, readers: int) -> Spread | None:
+    """In a pass that never ends, each reader's own later rounds hide what readers shared in their first."""
+    repeats = (~pl.col(column).is_first_distinct()).cum_sum().over("reader")
+    timed = _timed(frame)
+    ends = timed.filter(repeats <= OWN_DUPLICATES * pl.col("at")).group_by("reader").agg(pl.col("at").max())
+    first = timed.filter(pl.col("at") <= ends["at"].min()).drop("at")
+    found = find_spread(first, column, readers) if len(first) < len(frame) else None
+    return found if found and found.certain and found.extra >= PLAIN_SHARE * len(first) else None
 
 
 def _find_spread(frame: pl.DataFrame, column: str, readers: int) -> Spread | None:

@@ -5,6 +5,9 @@ import polars as pl
 from ranktrace.format.events import Contrast
 from ranktrace_analyzer.derived.loaders.epochs import Loader, events_of, training_loaders
 from ranktrace_analyzer.derived.loaders.steps import of_loader
+from ranktrace_analyzer.derived.tokens.row_samples import with_samples
+from ranktrace_analyzer.derived.tokens.scan import scan_of
+from ranktrace_analyzer.derived.tokens.towers import pairs_in, towers_of
 from ranktrace_analyzer.findings.outcomes import (
     NEEDS_VALUES,
     Finding,
@@ -78,12 +81,33 @@ _TWINNED: tuple[str, str, Severity] = (
 )
 
 
+def _equal_answers(run: Run, loader: Loader) -> Iterator[Finding]:
+    """Dropout hides that two embeddings are of one text, and the tokens do not."""
+    towers, is_global = towers_of(run, loader), _gathers_embeddings(run, loader)
+    if not run.has_values or not ((towers and is_global) or "positive" in towers) or not (scan := scan_of(run, loader)):
+        return
+    pairs = with_samples(run, loader, pairs_in(scan), "sample")
+    batch = ["epoch", "batch", *["rank"] * (not is_global)]
+    if len(twinned := pairs.filter(pl.col("digest").n_unique().over(*batch, "digest_right") > 1)):
+        batches = count_of(pairs.n_unique(batch), "gathered batch" if is_global else "batch")
+        yield Finding(
+            f"in {some_of(twinned.n_unique(batch), batches, pairs.n_unique(batch))}, several samples have one positive",
+            "note",
+            ranks=twinned["rank"].unique().to_list(),
+            dataset=loader.name,
+            samples=twinned["sample"].drop_nulls(),
+            where=place_of_batch(run, twinned.row(0, named=True)),
+            notes=["under a loss with in-batch negatives, it is then also one of their negatives"],
+            help=_TWINNED[1],
+        )
+
+
 def _judge(run: Run, loader: Loader) -> Iterator[Outcome]:
     name, watched = loader.name, events_of(run, loader, Contrast)
     local = [each for each in watched if _is_local(each)]
     yield from _finding(run, loader, local, lambda each: each.foreign, _FOREIGN)
     yield from _finding(run, loader, watched, lambda each: each.masked, _MASKED)
-    yield from _finding(run, loader, local, lambda each: each.twinned, _TWINNED)
+    yield from list(_finding(run, loader, local, lambda each: each.twinned, _TWINNED)) or _equal_answers(run, loader)
     batches = len({(each.rank, each.pass_id, each.batch) for each in local})
     if {each.rank for each in local} >= set(loader.epochs[0].ranks):
         statement = f"each rank's targets are embeddings that it sent, in the {count_of(batches, 'batch')} watched"

@@ -6,25 +6,26 @@ import polars as pl
 
 from ranktrace.format.events import Stall
 from ranktrace_analyzer.derived.ranks.collectives import (
-    data_collectives,
     disagreements,
     entries,
     groups,
+    paired,
     place_of_call,
     turn_counts,
     unmatched_teams,
 )
 from ranktrace_analyzer.derived.ranks.endings import Doing, doing_instead, long_stall
-from ranktrace_analyzer.derived.ranks.failures import failures_of, gave_up_waiting
+from ranktrace_analyzer.derived.ranks.failures import failures_of, gave_up_waiting, has_failed
 from ranktrace_analyzer.findings.evidence import Table
 from ranktrace_analyzer.findings.outcomes import Finding, Inapplicable, Outcome, Skipped, Verified
 from ranktrace_analyzer.findings.wording import count_of, name_ranks
 from ranktrace_analyzer.reading.run import Run
+from ranktrace_analyzer.rules.ranks.call_causes import SAME_ORDER, out_of_step, unequal_lists
 from ranktrace_analyzer.rules.ranks.describing import describe_batch, describe_doing
 from ranktrace_analyzer.rules.rule import rule
 
 _WAYS = {
-    "op": ("operations", "make every rank call the same collectives in the same order, outside any branch on the rank"),
+    "op": ("operations", SAME_ORDER),
     "root": ("root ranks", "pass the same `src` or `dst`, a global rank, on every rank"),
     "dtype": ("dtypes", "cast to one dtype before the call; an empty tensor is float32 unless told otherwise"),
     "shape": ("shapes", "exchange sizes first, pad to the largest, gather and unpad; or use `all_gather_object`"),
@@ -33,18 +34,19 @@ _WAYS = {
 
 @rule
 def collective_mismatch(run: Run) -> Iterator[Outcome]:
-    """Ranks enter a gather or broadcast differently, or one never enters it.
+    """Ranks enter a collective differently, or one never enters it.
 
     ## What it checks
 
-    The nth gather or broadcast of each rank in a group is paired with the nth of the others. They must agree on the
-    operation, its root, and the tensor's shape and dtype. If ranks wait in one that another never entered, it says
-    where that rank was instead.
+    The nth gather or broadcast of each rank in a group is paired with the nth of the others, and so is the nth
+    barrier or reduction. They must agree on the operation, its root, and the tensor's shape and dtype. If ranks wait in
+    one that another never entered, it says where that rank was instead, and where their calls first parted.
 
     ## Usual causes
 
     - The last batch is shorter on one rank, or each rank pads its tokens to its own longest row.
     - A gather sits under `if rank == 0`, or after a `continue` that only some ranks take.
+    - A list is gathered entry by entry, as a metric's state is, and its length differs from rank to rank.
     - A rank with no rows sends an empty tensor of the default dtype.
 
     ## How to fix it
@@ -53,48 +55,52 @@ def collective_mismatch(run: Run) -> Iterator[Outcome]:
 
     ## What it leaves alone
 
-    Uneven slots of the right sizes, objects of any size, barriers and reductions, the parameter gathers of FSDP and
+    Uneven slots of the right sizes, objects of any size, reductions inside a model, the parameter gathers of FSDP and
     ZeRO, and a rank whose trace merely ends early.
     """
-    if not len(data_collectives(run)):
-        yield Inapplicable("the job made no gather or broadcast")
+    if not len(entries(run)):
+        yield Inapplicable("the job made no collective of its own")
         return
     if run.gaps:
         yield Skipped(f"collectives cannot be paired across ranks, because {run.gaps[0]}")
         return
-    # After its first disagreement a group is out of step, and the rest follows from that.
-    first = {row["team"]: row for row in disagreements(run).unique("team", keep="first").sort("team").to_dicts()}
     found: dict[str, Finding] = {}
-    matched = 0
-    for team, counts in enumerate(turn_counts(run)):
-        outcome: Outcome | None = None
-        if team in unmatched_teams(run):
-            outcome = Skipped(f"{name_ranks(counts)} made some collectives in ways that the recorder does not see")
-        elif team in first:
-            outcome = _differing(run, first[team])
-        elif lacking := set(groups(run).members[team]) - set(counts):
-            outcome = Skipped(f"the trace lacks {name_ranks(lacking)}, so their collectives were not compared")
-        elif min(counts.values()) < max(counts.values()):
-            outcome = _never_entered(run, team, counts)
-        elif len(counts) > 1:
-            matched += max(counts.values())
-        if isinstance(outcome, Finding):  # many groups run one line
-            found.setdefault(outcome.kind, outcome)
-        elif outcome:
-            yield outcome
+    matched = total = 0
+    for team in range(len(groups(run).members)):
+        for carries_data in (True, False):
+            counts = turn_counts(run, carries_data)[team]
+            outcome = _judge(run, team, carries_data) if any(counts.values()) else None
+            calls = max(counts.values()) if len(counts) > 1 else 0
+            matched, total = matched + calls * (outcome is None), total + calls
+            if isinstance(outcome, Finding):
+                found.setdefault(outcome.kind, outcome)  # many groups run one line
+                break  # the group is out of step, and the rest follows from that
+            if outcome:
+                yield outcome
     yield from found.values()
     if matched and not found:
-        calls = count_of(matched, "gather or broadcast", "gathers and broadcasts")
-        total = sum(max(counts.values()) for counts in turn_counts(run) if len(counts) > 1)
-        yield Verified(f"ranks agree on the operation, shape and dtype of {calls}", checked=matched, of=total)
+        statement = f"ranks agree on the operation, shape and dtype of {count_of(matched, 'collective')}"
+        yield Verified(statement, checked=matched, of=total)
 
 
-def _calls(run: Run, team: int, turn: int) -> list[dict[str, Any]]:
-    return data_collectives(run).filter(team=team, turn=turn).to_dicts()
+def _judge(run: Run, team: int, carries_data: bool) -> Outcome | None:
+    counts = turn_counts(run, carries_data)[team]
+    if team in unmatched_teams(run, carries_data):
+        kind = Skipped if carries_data else Inapplicable  # a run with a barrier or a reduction too few would have hung
+        return kind(f"{name_ranks(counts)} made some collectives in ways that the recorder does not see")
+    if len(own := disagreements(run, carries_data).filter(team=team)):
+        return _differing(run, own.row(0, named=True), carries_data)
+    if lacking := set(groups(run).members[team]) - set(counts):
+        return Skipped(f"the trace lacks {name_ranks(lacking)}, so their collectives were not compared")
+    return _never_entered(run, team, carries_data) if min(counts.values()) < max(counts.values()) else None
 
 
-def _differing(run: Run, disagreement: dict[str, Any]) -> Finding:
-    calls = _calls(run, disagreement["team"], disagreement["turn"])
+def _calls(run: Run, team: int, turn: int, carries_data: bool) -> list[dict[str, Any]]:
+    return paired(run, carries_data).filter(team=team, turn=turn).to_dicts()
+
+
+def _differing(run: Run, disagreement: dict[str, Any], carries_data: bool) -> Finding:
+    calls = _calls(run, disagreement["team"], disagreement["turn"], carries_data)
     way = next(way for way in _WAYS if disagreement[way])
     alike = defaultdict(list)
     for call in calls:
@@ -108,8 +114,12 @@ def _differing(run: Run, disagreement: dict[str, Any]) -> Finding:
         if label != "op"
     }
     what = "one collective" if way == "op" else usual[0]["op"]
-    later = len(disagreements(run).filter(team=disagreement["team"])) - 1
-    notes = []
+    later = len(disagreements(run, carries_data).filter(team=disagreement["team"])) - 1
+    cause = unequal_lists(run, odd[0], usual[0]) if way == "dtype" else None
+    if way == "op" or any(odd[0][name] != usual[0][name] for name in ("site", "step")):
+        cause = out_of_step(run, odd[0], usual[0]["rank"])
+    help = _WAYS[way][1] if carries_data or way != "shape" else "reduce a tensor that has one shape on every rank"
+    notes = [cause.note] if cause else []
     if all(call["left"] == "exit" and not call["queued"] for call in calls):
         notes.append("the call raised nothing, so its output holds misread bytes")
     if later:
@@ -122,7 +132,7 @@ def _differing(run: Run, disagreement: dict[str, Any]) -> Finding:
         evidence=[Table(table, [len(shown) - 1])],
         notes=notes,
         kind=odd[0]["site"],
-        help=_WAYS[way][1],
+        help=cause.help if cause else help,
         follows=("uneven-steps",) if way == "op" or odd[0]["site"] != usual[0]["site"] else (),
     )
 
@@ -154,9 +164,10 @@ def _queued_instead(run: Run, call: dict[str, Any], rank: int) -> Doing | None:
     return None
 
 
-def _never_entered(run: Run, team: int, counts: dict[int, int]) -> Outcome:
+def _never_entered(run: Run, team: int, carries_data: bool) -> Outcome:
+    counts = turn_counts(run, carries_data)[team]
     turn = min(counts.values())
-    calls = _calls(run, team, turn)
+    calls = _calls(run, team, turn, carries_data)
     absent, waiting = [rank for rank, count in counts.items() if count == turn], [call["rank"] for call in calls]
     timed_out = any("timeout" in each.signs for rank in waiting for each in failures_of(run, rank))
     gave_up = timed_out or any(call["left"] == "error" for call in calls)
@@ -178,6 +189,10 @@ def _never_entered(run: Run, team: int, counts: dict[int, int]) -> Outcome:
     if gave_up and not timed_out and not _is_deadlock(run, team):
         crashed |= not all(process.ended for process in run.processes.values())
     (instead, ranks), *others = [(doing, own) for doing, own in places.items() if doing is not None]
+    # Ranks wait at a barrier on purpose while one prepares data or saves.
+    if instead.state == "stuck" and calls[0]["op"] == "barrier" and not gave_up and not has_failed(run):
+        return Skipped(f"{name_ranks(waiting)} wait at the barrier at {calls[0]['site']}, and the run may yet go on")
+    cause = None if instead.state in ("failed", "stuck") else out_of_step(run, calls[0], ranks[0])
     return Finding(
         f"{name_ranks(absent)} never entered the {calls[0]['op']} that {name_ranks(waiting)} waited in: "
         f"{'it' if len(absent) == 1 else f'rank {ranks[0]}'} {_did_instead(instead)}",
@@ -185,10 +200,11 @@ def _never_entered(run: Run, team: int, counts: dict[int, int]) -> Outcome:
         ranks=absent,
         where=place_of_call(calls[0]),
         notes=[
+            *([cause.note] if cause else []),
             *(f"rank {own[0]} {_did_instead(doing)}" for doing, own in others[:4]),
             f"rank {ranks[0]} had been given {describe_batch(run, ranks[0])} last",
         ],
         kind=calls[0]["site"],
-        help=_WAYS["op"][1],
+        help=cause.help if cause else SAME_ORDER,
         follows=("uneven-steps", "crash") if crashed else ("uneven-steps",),
     )

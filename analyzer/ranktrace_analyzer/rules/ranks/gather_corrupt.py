@@ -5,9 +5,9 @@ import numpy as np
 import polars as pl
 
 from ranktrace_analyzer.derived.ranks.collectives import (
-    data_collectives,
     disagreements,
     groups,
+    paired,
     place_of_call,
     unmatched_teams,
 )
@@ -47,7 +47,7 @@ def gather_corrupt(run: Run) -> Iterator[Outcome]:
 
     Object gathers into `[None] * n`, disjoint views of one buffer, and the parameter gathers of FSDP and ZeRO.
     """
-    calls = data_collectives(run)
+    calls = paired(run, True)
     aliased = calls.filter("aliased")
     for _, own in aliased.group_by("site", maintain_order=True):
         first = own.row(0, named=True)
@@ -62,13 +62,15 @@ def gather_corrupt(run: Run) -> Iterator[Outcome]:
     if not len(calls):
         yield Inapplicable("the job made no gather or broadcast")
         return
-    if run.gaps or unmatched_teams(run):
+    if run.gaps or unmatched_teams(run, True):
         yield Skipped("some collectives were not recorded, so what was received cannot be paired with what was sent")
     if run.gaps:
         return
-    if len(disagreements(run)):
+    if len(disagreements(run, True)):
         yield Skipped("the output of collectives that ranks entered differently was not compared")
-    sound = calls.filter(~pl.col("team").is_in(unmatched_teams(run))).join(disagreements(run), ["team", "turn"], "anti")
+    sound = calls.filter(~pl.col("team").is_in(unmatched_teams(run, True))).join(
+        disagreements(run, True), ["team", "turn"], "anti"
+    )
     receipts = _compare(run, sound).filter(pl.col("compared") > 0)
     corrupt = receipts.filter(pl.col("sender") >= 0, ~pl.col("aliased"))
     for _, own in corrupt.group_by("site", maintain_order=True):
@@ -118,7 +120,7 @@ def _compare(run: Run, calls: pl.DataFrame) -> pl.DataFrame:
 def _holds_others_values(run: Run, receipt: dict[str, Any]) -> bool:
     """Whether a gather's slots hold exactly what was sent, in another order."""
     table = values(run)
-    calls = data_collectives(run).filter(team=receipt["team"], turn=receipt["turn"]).select("rank", owner="collective")
+    calls = paired(run, True).filter(team=receipt["team"], turn=receipt["turn"]).select("rank", owner="collective")
     sent = table.digests[table.of_kind("sent").join(calls, ["rank", "owner"])["start"].to_numpy()]
     return sorted(sent) == sorted(table.digests[receipt["start"] : receipt["start"] + receipt["size"]])
 

@@ -97,7 +97,7 @@ def _left_out(origin: Origin, why: Left) -> Skipped:
 def results_left_out(run: Run) -> list[Skipped]:
     if not origins(run):
         if any(loader.phase == "evaluate" for loader in used_loaders(run)):
-            return [Skipped("no final result was seen", remedy=f"if predictions are written as text, {NAME_THEM}")]
+            return [Skipped("no final result was seen", remedy=f"if the job has one, {NAME_THEM}")]
         return [Inapplicable("nothing was evaluated")]
     skips = dict.fromkeys(_left_out(origin, why) for origin, why in scope(run).left)
     return sorted(skips, key=lambda each: isinstance(each, Inapplicable))[:_MOST_REASONS]

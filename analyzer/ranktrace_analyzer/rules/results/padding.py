@@ -9,6 +9,7 @@ from ranktrace.format.events import Metric
 from ranktrace_analyzer.derived.loaders.epochs import Epoch, Loader, epoch_of_pass
 from ranktrace_analyzer.derived.loaders.layout import one_rank_a_replica
 from ranktrace_analyzer.derived.results.evaluated import Evaluated, evaluated
+from ranktrace_analyzer.derived.results.reductions import counted_rows
 from ranktrace_analyzer.findings.evidence import Table
 from ranktrace_analyzer.findings.outcomes import Finding
 from ranktrace_analyzer.findings.wording import count_of, join_words
@@ -80,21 +81,32 @@ def padded_metrics(run: Run) -> Iterator[Finding]:
         if (epoch := epoch_of_pass(run).get((event.rank, event.pass_id))) and epoch.finished:
             given.setdefault((epoch, event.kind), Counter())[event.rank] = event.rows
     last: dict[Loader, Epoch] = {epoch.loader: epoch for epoch, _ in given}
-    for loader, epoch in last.items():
+    for epoch in last.values():
         if (rows := evaluated(run, epoch)) is None or not len(padding := padding_entries(run, rows)):
             continue
         kinds = sorted(kind for (each, kind), own in given.items() if each is epoch and sum(own.values()) == len(rows))
         if kinds:
-            repeated = np.unique(rows.key[padding])
-            yield Finding(
-                f"{join_words(kinds[:3])} merged {len(rows):,} rows for {count_of(rows.distinct, 'sample')}: padding "
-                f"repeats {name_keys(rows, repeated)}",
-                "warning",
-                ranks=np.unique(rows.rank[padding]).tolist(),
-                dataset=loader.name,
-                samples=rows.samples_of(repeated),
-                count=len(repeated),
-                where=f"{epoch.where}, rank {rows.rank[padding[0]]}, batch {rows.batch[padding[0]]}",
-                notes=["the metric's value depends on the number of ranks"],
-                help="for figures that you report, evaluate on one device or with a sampler that does not pad",
-            )
+            yield _merged_padding(rows, padding, f"{join_words(kinds[:3])} merged", epoch.where)
+
+
+def padded_counts(run: Run, epoch: Epoch) -> Iterator[Finding]:
+    rows = evaluated(run, epoch)
+    if rows is not None and len(padding := padding_entries(run, rows)) and (reduction := counted_rows(run, rows)):
+        where = f"{reduction.site}, {epoch.loader.name} loader, {epoch.label}"
+        yield _merged_padding(rows, padding, "an all-reduce counts", where)
+
+
+def _merged_padding(rows: Evaluated, padding: np.ndarray, subject: str, where: str) -> Finding:
+    repeated = np.unique(rows.key[padding])
+    return Finding(
+        f"{subject} {len(rows):,} rows for {count_of(rows.distinct, 'sample')}: padding repeats "
+        f"{name_keys(rows, repeated)}",
+        "warning",
+        ranks=np.unique(rows.rank[padding]).tolist(),
+        dataset=rows.epoch.loader.name,
+        samples=rows.samples_of(repeated),
+        count=len(repeated),
+        where=f"{where}, rank {rows.rank[padding[0]]}, batch {rows.batch[padding[0]]}",
+        notes=["the metric's value depends on the number of ranks"],
+        help="for figures that you report, evaluate on one device or with a sampler that does not pad",
+    )

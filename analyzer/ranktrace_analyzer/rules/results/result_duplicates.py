@@ -14,6 +14,7 @@ from ranktrace_analyzer.rules.results.padding import (
     DROP_BY_ID,
     describe_padding,
     early_padding,
+    padded_counts,
     padded_metrics,
     padded_steps,
 )
@@ -29,8 +30,8 @@ def result_duplicates(run: Run) -> Iterator[Outcome]:
     ## What it checks
 
     Each row of what the job saved, returned or scored is traced to the sample that it was computed from. No sample
-    may have two rows. It warns when a torchmetrics metric merges rows that include padding. Where no result is seen,
-    it warns of padding in evaluation steps before the last, because no cut of the tail removes that.
+    may have two rows. It warns when a torchmetrics metric or an all-reduced count includes padding. Where no result
+    is seen, it warns of padding in evaluation steps before the last, because no cut of the tail removes that.
 
     ## Usual causes
 
@@ -62,11 +63,15 @@ def result_duplicates(run: Run) -> Iterator[Outcome]:
         yield _repeats(run, group)
     for group in by_cause(clean):
         yield describing.verified(group, "hold no sample twice")
-    yield from padded_metrics(run)
+    yield from (metrics := list(padded_metrics(run)))
     settled = {match.rows.epoch.loader for _, match in found.whole}
     for loader in used_loaders(run):
         finished = [epoch for epoch in loader.epochs if epoch.finished and len(epoch.passes) > 1]
-        if loader.phase == "evaluate" and finished and loader not in settled:
+        if loader.phase != "evaluate" or not finished:
+            continue
+        if all(each.dataset != loader.name for each in metrics):
+            yield from padded_counts(run, finished[-1])
+        if loader not in settled:
             yield from padded_steps(run, finished[-1])
     if found.shares and not found.whole:
         yield Skipped("each rank keeps its own rows, padding included", remedy=f"after merging them, {NAME_THEM}")

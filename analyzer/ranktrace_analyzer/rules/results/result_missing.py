@@ -6,7 +6,7 @@ import numpy as np
 from ranktrace_analyzer.derived.ranks.failures import failures_of
 from ranktrace_analyzer.derived.results.columns import results
 from ranktrace_analyzer.derived.results.evaluated import Evaluated
-from ranktrace_analyzer.derived.results.scope import Traced, by_cause, held, scope
+from ranktrace_analyzer.derived.results.scope import Traced, by_cause, held, is_another_ranks_share, scope
 from ranktrace_analyzer.findings.outcomes import Finding, Outcome, Skipped, Verified
 from ranktrace_analyzer.findings.wording import agree, count_of, name_ranks
 from ranktrace_analyzer.reading.run import Run
@@ -29,6 +29,7 @@ def result_missing(run: Run) -> Iterator[Outcome]:
 
     - Rank 0 saves its own predictions, and nothing gathers the others.
     - The gather runs in a group that holds only some ranks, such as those of one node.
+    - Rows are merged under a counter of each rank, so one rank's overwrite another's.
     - The gathered rows are cut too short, or cut while padding is still in their middle.
 
     ## How to fix it
@@ -63,6 +64,14 @@ def _lost_rows(group: list[Traced]) -> Finding:
     owners = np.unique(rows.rank[rows.original[lost]]).tolist()
     displaced = len(match.entries) >= rows.distinct
     absent = sorted(set(owners) - set(describing.source_ranks(match)))
+    help = f"drop padding by sample id, and check that {rows.distinct:,} rows are left"
+    if is_another_ranks_share(origin, match):
+        help = (
+            f"these are the rows of {name_ranks(describing.source_ranks(match))} alone, which overwrote the others: "
+            "key rows by an id that is unique across ranks, and let only one rank write each file"
+        )
+    elif absent:
+        help = f"gather in a group that includes {name_ranks(absent)}"
     return Finding(
         f"the {describing.rows_of(origin, match)} lack {len(lost):,} of {count_of(rows.distinct, 'evaluated sample')}",
         "error" if displaced or absent else "warning",
@@ -76,9 +85,7 @@ def _lost_rows(group: list[Traced]) -> Finding:
             "and discarded",
             *describing.also_in(group),
         ],
-        help=f"gather in a group that includes {name_ranks(absent)}"
-        if absent
-        else f"drop padding by sample id, and check that {rows.distinct:,} rows are left",
+        help=help,
         follows=("result-duplicates",) if counts.max() > 1 else (),
     )
 

@@ -5,16 +5,22 @@ import polars as pl
 
 from ranktrace.format.tables import REMOVED
 from ranktrace_analyzer.derived.loaders.epochs import Epoch, Loader, epochs, used_loaders
-from ranktrace_analyzer.derived.loaders.layout import CLAIMED_WORLD, layout_of, one_rank_a_replica
+from ranktrace_analyzer.derived.loaders.layout import layout_of, one_rank_a_replica
 from ranktrace_analyzer.derived.loaders.samplers import sampling_of
 from ranktrace_analyzer.derived.samples.agreement import agreement_of
 from ranktrace_analyzer.derived.samples.deliveries import deliveries, has_indices, place_of
 from ranktrace_analyzer.derived.samples.tally import Tally, tally_of
 from ranktrace_analyzer.findings.outcomes import Finding, Inapplicable, Outcome, Severity, Skipped, Verified
 from ranktrace_analyzer.findings.wording import count_of, name_numbers, name_ranks
+from ranktrace_analyzer.reading.attempts import CLAIMED_WORLD
 from ranktrace_analyzer.reading.run import Run
 from ranktrace_analyzer.rules.rule import rule
-from ranktrace_analyzer.rules.samples.removals import filtered_rows, replaced_samples, skipped_batches
+from ranktrace_analyzer.rules.samples.removals import (
+    filtered_rows,
+    replaced_samples,
+    skipped_batches,
+    unapplied_batches,
+)
 from ranktrace_analyzer.rules.samples.tables import also_in, held_in_other_orders
 
 MOST_TAIL = 1 / 6  # of a dataset; to lose more in each epoch is no detail, however large the batches
@@ -181,7 +187,7 @@ def dropped_samples(run: Run) -> Iterator[Outcome]:
     An epoch that every rank finished must cover its dataset, but for what `drop_last` may discard (under one global
     batch). Evaluation may drop nothing. It also reports samples that a collator removed, rows that a training library
     filtered out or that a batched `map` left out as it tokenized them, and samples for which the dataset hands out
-    another of its rows.
+    another of its rows. It warns of a run that ends with backward passes made and its optimizer never stepped.
 
     ## Usual causes
 
@@ -208,3 +214,4 @@ def dropped_samples(run: Run) -> Iterator[Outcome]:
         yield from _removed_by_collator(run, loader)
         yield from replaced_samples(run, loader)
         yield from skipped_batches(run, loader)
+        yield from unapplied_batches(run, loader)

@@ -6,15 +6,22 @@ from typing import NamedTuple
 import polars as pl
 
 from ranktrace_analyzer.derived.loaders.epochs import Epoch
-from ranktrace_analyzer.derived.loaders.layout import CLAIMED_WORLD, one_rank_a_replica
+from ranktrace_analyzer.derived.loaders.layout import one_rank_a_replica
 from ranktrace_analyzer.derived.loaders.samplers import claimed_ranks, sampling_of
 from ranktrace_analyzer.derived.samples.deliveries import deliveries
 from ranktrace_analyzer.derived.samples.identity import by_value, keyed
-from ranktrace_analyzer.derived.samples.spread import Spread, find_spread, hides_sharing
+from ranktrace_analyzer.derived.samples.spread import (
+    Spread,
+    find_in_first_round,
+    find_spread,
+    hides_sharing,
+    may_only_start_over,
+)
 from ranktrace_analyzer.derived.tokens.strips import strips_of
 from ranktrace_analyzer.findings.evidence import Table
 from ranktrace_analyzer.findings.outcomes import Finding, Inapplicable, Outcome, Skipped
 from ranktrace_analyzer.findings.wording import count_of, name_ranks
+from ranktrace_analyzer.reading.attempts import CLAIMED_WORLD
 from ranktrace_analyzer.reading.run import Run
 from ranktrace_analyzer.rules.samples.tables import SHOWN_RANKS, SHOWN_SAMPLES, sample_names
 
@@ -119,8 +126,12 @@ def _readers(run: Run, epoch: Epoch) -> pl.DataFrame:
 def _content_cause(run: Run, epoch: Epoch, spread: Spread, by_rank: bool, by_worker: bool) -> Cause:
     split = "split it with `split_dataset_by_node`, or keep only each rank's share in `__iter__`"
     workers = "in `__iter__`, keep only the share of `torch.utils.data.get_worker_info().id`"
+    if epoch.first.info.source == "model" and spread.mirrored:
+        help = "give each rank its own share of one order, as in `order[rank::world]`, or seed random draws by rank"
+        return Cause("the ranks draw their batches alike", help)
     if epoch.first.info.source == "model":
-        return Cause("the ranks draw their batches alike", "seed the batch draws with `seed + rank`")
+        help = "shuffle with one seed on every rank, and give each its own share, as in `order[rank::world]`"
+        return Cause("the ranks go through the same data, each in its own order", help)
     if not by_rank:
         return Cause("the stream is not split by worker", workers)
     if not epoch.first.info.stream:
@@ -143,22 +154,28 @@ def _all_went_to_several(frame: pl.DataFrame) -> bool:
     return bool(((groups["copies"] == groups["readers"]) & (groups["readers"] > 1)).all())
 
 
+def _why_undecided(epoch: Epoch, frame: pl.DataFrame, readers: int) -> Skipped | None:
+    name = epoch.loader.name
+    if _all_went_to_several(frame):
+        return Skipped(f"every {name} sample went to several readers, and they are too few to tell why", name)
+    if frame["content"].n_unique() <= len(frame) / 2 and hides_sharing(frame, "content"):
+        return Skipped(f"most {name} samples went to several readers, in no pattern that tells why", name)
+    if epoch.finished and may_only_start_over(frame, "content", readers):
+        return Skipped(f"some {name} samples went to several readers, and the stream may only have begun again", name)
+    return None
+
+
 def repeats_by_content(run: Run, epoch: Epoch) -> Outcome | None:
     frame = _readers(run, epoch)
     if epoch.phase != "train":  # every rank may evaluate everything, but not twice
         frame = frame.filter(rank=epoch.first.rank)
-    spread = find_spread(frame, "content", frame["reader"].n_unique(), _seeds_differ(epoch, epoch.ranks))
-    name = epoch.loader.name
+    name, readers = epoch.loader.name, frame["reader"].n_unique()
+    spread = find_spread(frame, "content", readers, _seeds_differ(epoch, epoch.ranks))
+    is_partial = spread is None
+    if spread is None and readers > 1 and frame["content"].n_unique() <= len(frame) / 2:
+        spread = find_in_first_round(frame, "content", readers)
     if spread is None:
-        if frame["reader"].n_unique() > 1 and _all_went_to_several(frame):
-            return Skipped(f"every {name} sample went to several readers, and they are too few to tell why", name)
-        if (
-            frame["reader"].n_unique() > 1
-            and frame["content"].n_unique() <= len(frame) / 2
-            and hides_sharing(frame, "content")
-        ):
-            return Skipped(f"most {name} samples went to several readers, in no pattern that tells why", name)
-        return None
+        return _why_undecided(epoch, frame, readers) if readers > 1 else None
     if sampling_of(run, epoch).repeats:
         return Inapplicable(f"the {name} loader's sampler is set to repeat samples", name)
     groups = spread.copies.group_by("content").agg(pl.col("rank", "reader").n_unique())
@@ -173,6 +190,7 @@ def repeats_by_content(run: Run, epoch: Epoch) -> Outcome | None:
         own = frame.filter(reader=reader).head(SHOWN_SAMPLES).with_columns(sample=-1)
         label = f"rank {rank}, worker {worker}" if epoch.first.info.workers > 1 else f"rank {rank}"
         rows[label] = sample_names(own, letters)
+    repeats = f"{spread.extra:,} of {len(frame):,} deliveries are repeats"
     return Finding(
         f"{count_of(len(groups), 'sample')} went to more than one {'rank' if by_rank else 'worker'} in {epoch.label}: "
         f"{cause.says}",
@@ -180,7 +198,7 @@ def repeats_by_content(run: Run, epoch: Epoch) -> Outcome | None:
         ranks=spread.copies["rank"].unique().to_list(),
         count=len(groups),
         evidence=[Table(rows, caption="(a letter stands for one content)")],
-        notes=[f"{spread.extra:,} of {len(frame):,} deliveries are repeats"],
+        notes=[f"{repeats}, before any reader began to repeat its own" if is_partial else repeats],
         help=cause.help,
         follows=("dataset-mismatch",),
     )

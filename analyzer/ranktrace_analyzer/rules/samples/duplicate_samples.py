@@ -119,7 +119,7 @@ def _under_assumed_layout(run: Run, epoch: Epoch, finding: Finding) -> None:
 def _without_repeats(run: Run, loader: Loader, clean: list[Epoch]) -> Outcome:
     layout, readers = layout_of(run, clean[0]), _readers(run, clean[0])
     if layout.assumed and layout.replicas < len(clean[0].ranks):
-        reason = f"only the {loader.name} sampler says that some ranks are model-parallel peers, and may share samples"
+        reason = f"some ranks were assumed from {layout.source} to be peers, which may share {loader.name} samples"
         return Skipped(reason, loader.name, "state the layout with --layout")
     checked, total = (
         sum(each.samples for epoch in own for each in epoch.passes.values()) for own in (clean, loader.epochs)

@@ -7,7 +7,6 @@ import polars as pl
 
 from ranktrace.format.tables import DECODER
 from ranktrace_analyzer.derived.loaders.epochs import Epoch, Loader, epoch_of_pass, epochs, used_loaders
-from ranktrace_analyzer.derived.loaders.layout import CLAIMED_WORLD
 from ranktrace_analyzer.derived.loaders.passes import Pass
 from ranktrace_analyzer.derived.loaders.samplers import sampling_of
 from ranktrace_analyzer.derived.ranks.failures import Failure, fatal_failures, frame_name
@@ -20,6 +19,7 @@ from ranktrace_analyzer.derived.tokens.vocabulary import SPECIAL
 from ranktrace_analyzer.findings.evidence import Table
 from ranktrace_analyzer.findings.outcomes import Finding, Outcome, Verified
 from ranktrace_analyzer.findings.wording import agree, all_of, count_of, name_ranks
+from ranktrace_analyzer.reading.attempts import CLAIMED_WORLD
 from ranktrace_analyzer.reading.run import Run
 from ranktrace_analyzer.rules.rule import rule
 from ranktrace_analyzer.rules.tokens.faulty_rows import FaultyRows

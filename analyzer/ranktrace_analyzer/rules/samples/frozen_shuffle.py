@@ -33,6 +33,19 @@ def _is_cycled(run: Run, earlier: Epoch, later: Epoch) -> bool:
     )
 
 
+def _is_meant_to_change(earlier: Epoch, later: Epoch) -> bool:
+    """A sampler or a stream of the job's own is told the epoch so that it can shuffle, whatever it is called."""
+    if earlier.first.shuffles and later.first.shuffles:
+        return True
+    told = [
+        [layer.settings.get("epoch") for layer in each.first.info.chain if not layer.known] for each in (earlier, later)
+    ]
+    is_library = any(
+        layer.package == "datasets" for layer in later.first.info.chain
+    )  # trainers tell every one of those
+    return told[0] != told[1] and not is_library and later.first.setting("shuffle") is None
+
+
 def _finding(run: Run, frozen: list[tuple[Epoch, Epoch]]) -> Finding:
     earlier, later = frozen[0]
     streak = [earlier.number]
@@ -45,12 +58,16 @@ def _finding(run: Run, frozen: list[tuple[Epoch, Epoch]]) -> Finding:
     notes, help = [], "seed only once, and not at the start of each epoch"
     if is_stuck:
         notes, help = [f"the {owner}'s epoch stayed at {stuck}"], f"call `{owner}.set_epoch(epoch)` before each epoch"
+    elif stuck is not None and later.first.info.stream and later.first.info.persistent:
+        notes = ["the dataset's epoch advances, but persistent workers keep the copy that they got in the first epoch"]
+        help = "keep the epoch in shared memory, such as a `multiprocessing.Value`, or set `persistent_workers=False`"
     elif stuck is not None:
-        help = f"the {owner}'s epoch advances: see that its shuffle uses it, also in persistent workers"
+        help = f"the {owner}'s epoch advances: see that its shuffle uses it"
+    why = "shuffling was asked for" if later.first.shuffles else f"the {owner} is told each new epoch"
     if more := len(frozen) + 1 - len(streak):
         notes.append(f"the order repeats at {count_of(more, 'later change')} of epoch too")
     return Finding(
-        f"{name_numbers('epoch', streak)} have the same order, though shuffling was asked for",
+        f"{name_numbers('epoch', streak)} have the same order, though {why}",
         severity="error" if is_stuck else "warning",
         ranks=later.ranks,
         dataset=loader.name,
@@ -71,7 +88,7 @@ def _judge(run: Run, loader: Loader) -> Iterator[Outcome]:
         return
     verdicts = [(pair, same_order(run, pair[0], run, pair[1])) for pair in pairs]
     frozen = [pair for pair, same in verdicts if same]
-    if frozen and not all(epoch.first.shuffles for pair in frozen for epoch in pair):
+    if frozen and not all(_is_meant_to_change(*pair) for pair in frozen):
         if sampling_of(run, loader.epochs[0]).custom:
             yield Skipped(f"the {name} order repeats, and nothing shows whether it was meant to be shuffled", name)
         else:
@@ -100,8 +117,9 @@ def frozen_shuffle(run: Run) -> Iterator[Outcome]:
 
     ## What it checks
 
-    Successive training epochs of a shuffled loader must differ in order. It judges only when the epochs are long
-    enough that chance is under one in a million.
+    Successive training epochs of a shuffled loader must differ in order. A sampler or a stream of the job's own counts
+    as shuffled if `set_epoch` advances its epoch. It judges only when the epochs are long enough that chance is under
+    one in a million.
 
     ## Usual causes
 

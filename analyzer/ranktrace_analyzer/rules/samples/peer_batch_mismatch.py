@@ -3,13 +3,14 @@ from collections.abc import Iterator
 import polars as pl
 
 from ranktrace_analyzer.derived.loaders.epochs import Epoch, Loader, used_loaders
-from ranktrace_analyzer.derived.loaders.layout import Layout, layout_of
+from ranktrace_analyzer.derived.loaders.layout import Layout, broadcast_inputs, layout_of
 from ranktrace_analyzer.derived.samples.deliveries import deliveries, has_indices, place_of
 from ranktrace_analyzer.derived.samples.identity import BY_CONTENT, doubt_about
 from ranktrace_analyzer.findings.outcomes import Finding, Inapplicable, Outcome, Skipped, Verified
 from ranktrace_analyzer.findings.wording import count_of, name_ranks
 from ranktrace_analyzer.reading.run import Run
 from ranktrace_analyzer.rules.rule import rule
+from ranktrace_analyzer.rules.samples.stale_broadcasts import stale_broadcast
 from ranktrace_analyzer.rules.samples.tables import first_samples_by_rank
 
 
@@ -47,6 +48,7 @@ def _compare(run: Run, epoch: Epoch, layout: Layout) -> tuple[Finding | None, in
             same_indices = indexed and column == "content"
             what = "the same indices with different contents" if same_indices else "different samples"
             help = "seed augmentation by the data-parallel rank, and not the global rank"
+            share = "were assumed to share" if layout.assumed else "must share"
             return Finding(
                 f"model-parallel peers got {what} in {len(wrong):,} of {count_of(len(batches), 'batch')}",
                 severity="warning" if layout.assumed or same_indices else "error",
@@ -55,13 +57,15 @@ def _compare(run: Run, epoch: Epoch, layout: Layout) -> tuple[Finding | None, in
                 count=len(wrong),
                 where=place_of(run, epoch, peers[0], batch),
                 evidence=[first_samples_by_rank(run, epoch, peers, batch)],
-                notes=[f"{name_ranks(peers)} hold parts of one model, according to {layout.source}"],
+                notes=[f"{name_ranks(peers)} {share} one batch, according to {layout.source}"],
                 help=help if same_indices else "give the sampler the data-parallel rank and size, and not the world's",
             ), len(batches)
     return None, len(batches)
 
 
 def _judge(run: Run, loader: Loader) -> Outcome:
+    if finding := stale_broadcast(run, loader):
+        return finding
     name, compared, total = loader.name, 0, 0
     for epoch in loader.epochs:
         layout = layout_of(run, epoch)
@@ -76,7 +80,7 @@ def _judge(run: Run, loader: Loader) -> Outcome:
         return Verified(
             f"model-parallel peers got the same samples in {count_of(compared, 'batch')}", name, compared, total
         )
-    if total:
+    if total or len(broadcast_inputs(run)):
         return Skipped(
             f"the peers' {name} batches are broadcast, sliced or unreadable, so they were not compared", name
         )
@@ -89,8 +93,9 @@ def peer_batch_mismatch(run: Run) -> Iterator[Outcome]:
 
     ## What it checks
 
-    Tensor-, pipeline- and context-parallel peers must get the same samples at each step. The peers come from the
-    device mesh, from the model's process group, or from `--layout`.
+    Tensor-, pipeline- and context-parallel peers must get the same samples at each step. The peers come from a
+    device mesh, from pipeline stages, from Megatron's or DeepSpeed's groups, from the slices or broadcasts that the
+    models are given, or from `--layout`. A peer that is sent its batches must not train on an old one.
 
     ## Usual causes
 

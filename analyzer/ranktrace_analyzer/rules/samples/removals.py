@@ -1,12 +1,13 @@
-"""For `dropped-samples`: those that a filter or a map removed, a dataset replaced, or a caught exception lost."""
+"""For `dropped-samples`: those that were removed, replaced, lost to an exception, or never stepped on."""
 
 from collections.abc import Iterator
 
 import polars as pl
 
-from ranktrace.format.events import Raised
+from ranktrace.format.events import Preflight, Raised, Unstepped
 from ranktrace_analyzer.derived.loaders.epochs import Loader, loaders, pass_keys
-from ranktrace_analyzer.derived.ranks.failures import fatal_failures
+from ranktrace_analyzer.derived.loaders.steps import updates
+from ranktrace_analyzer.derived.ranks.failures import fatal_failures, has_failed
 from ranktrace_analyzer.derived.samples.deliveries import deliveries, place_of
 from ranktrace_analyzer.derived.samples.filters import filters, lineage
 from ranktrace_analyzer.derived.samples.indices import fetched_indices
@@ -65,10 +66,31 @@ def replaced_samples(run: Run, loader: Loader) -> Iterator[Finding]:
                 dataset=loader.name,
                 samples=replaced["sample"],
                 where=place_of(run, epoch, rank, batch),
-                notes=[f"sample {sample} is never trained, and sample {other} comes in its place"],
+                notes=[f"in {epoch.label}, sample {other} comes in the place of sample {sample}"],
                 help="see why `__getitem__` turns them down, often for their length, and mend or drop them beforehand",
             )
             return
+
+
+def unapplied_batches(run: Run, loader: Loader) -> Iterator[Finding]:
+    looks = run.all(Unstepped)
+    if not looks or not all(look.unchanged for look in looks) or len(updates(run, "step")) or loader.phase != "train":
+        return
+    # Until a run has ended well, its first step may be yet to come.
+    if run.doubts or has_failed(run) or run.all(Preflight):
+        return
+    backwards = sum(each.backwards for epoch in loader.epochs for each in epoch.passes.values())
+    if backwards:
+        yield Finding(
+            f"the job made {count_of(backwards, 'backward pass')} and no optimizer step, so no sample was learnt from",
+            severity="warning",
+            ranks=[look.rank for look in looks],
+            dataset=loader.name,
+            count=0,
+            where=f"{loader.site}, {loader.name} loader",
+            notes=[f"the weights that were looked at had not moved by backward pass {looks[-1].backwards:,} of a rank"],
+            help="call `step()` on the optimizer or the engine, and see that the accumulation count is ever reached",
+        )
 
 
 def skipped_batches(run: Run, loader: Loader) -> Iterator[Finding]:

@@ -8,6 +8,7 @@ from ranktrace.format.events import StateLoaded
 from ranktrace_analyzer.derived.loaders.epochs import Epoch, training_loaders
 from ranktrace_analyzer.derived.loaders.passes import Pass
 from ranktrace_analyzer.derived.loaders.samplers import sampling_of
+from ranktrace_analyzer.derived.samples.history import chain_of, kept_deliveries
 from ranktrace_analyzer.derived.samples.identity import BY_INDEX, across_epochs, doubt_about, keyed
 from ranktrace_analyzer.derived.samples.orders import same_order
 from ranktrace_analyzer.derived.samples.resumes import Checkpoint, find_resumes, thrown_away
@@ -68,7 +69,10 @@ def _replays(run: Run, epoch: Epoch, checkpoint: Checkpoint, by_index: bool, siz
 def _lost(run: Run, epoch: Epoch, checkpoint: Checkpoint, by_index: bool, sizes: _Sizes) -> int:
     """How many samples the resume passed over that had not been trained on, as far as that shows."""
     sampling, saved, resumed = sampling_of(run, epoch), checkpoint.epoch.first, epoch.first
-    is_whole = epoch.finished and not _skipped_batches(saved) and not checkpoint.run.doubts
+    chain = chain_of(checkpoint)
+    opening = sampling_of(chain[0].run, chain[0].epoch)
+    has_start = not _skipped_batches(chain[0].epoch.first) and not (opening.resumed and opening.custom)
+    is_whole = epoch.finished and has_start and not any(each.run.doubts for each in chain)
     if is_whole and by_index and not (sampling.replaces or sampling.repeats or sampling.subsamples):
         lost = (epoch.length or 0) - sizes.before - sizes.after + sizes.again
         return lost if lost > sampling.drop_budget else 0
@@ -95,7 +99,7 @@ def _judge(run: Run, epoch: Epoch, checkpoint: Checkpoint) -> Outcome:
         reason = "the resumed samples have no indices, and the two runs' contents do not compare"
         return Skipped(reason, name, "check the two trace folders")
     columns, unused = ("batch", "sample", "content"), thrown_away(run, epoch.first)
-    before = keyed(checkpoint.run, checkpoint.epoch, identity, *columns).filter(pl.col("batch") < checkpoint.batches)
+    before = kept_deliveries(chain_of(checkpoint), identity, *columns)
     resumed = keyed(run, epoch, identity, *columns)
     after = resumed.filter(pl.col("batch") >= unused)
     seen = before["key"].unique()
@@ -149,7 +153,8 @@ def resume_replay(run: Run) -> Iterator[Outcome]:
     ## What it checks
 
     When training state is loaded, the epoch must go on from the checkpoint. The checkpoint may lie in the same
-    process, in an earlier attempt or run in the same folder, or in the trace named by `check --after`.
+    process, in an earlier attempt or run in the same folder, or in the trace named by `check --after`. An epoch that
+    was resumed several times is judged as one.
 
     ## Usual causes
 

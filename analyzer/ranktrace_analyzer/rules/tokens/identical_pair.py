@@ -2,10 +2,11 @@ from collections.abc import Iterator
 
 import polars as pl
 
-from ranktrace.format.tables import CHOSEN, REJECTED
+from ranktrace.format.tables import CHOSEN
 from ranktrace_analyzer.derived.tokens import shapes
-from ranktrace_analyzer.derived.tokens.scanned import KEY, Scan
-from ranktrace_analyzer.findings.outcomes import NEEDS_VALUES, Outcome, Skipped
+from ranktrace_analyzer.derived.tokens.scanned import Scan
+from ranktrace_analyzer.derived.tokens.towers import pairs_in, place_of_pair, towers_of
+from ranktrace_analyzer.findings.outcomes import NEEDS_VALUES, Finding, Outcome, Skipped
 from ranktrace_analyzer.findings.wording import count_of
 from ranktrace_analyzer.reading.run import Run
 from ranktrace_analyzer.rules.rule import rule
@@ -13,19 +14,36 @@ from ranktrace_analyzer.rules.tokens.faulty_rows import FaultyRows, how_many
 from ranktrace_analyzer.rules.tokens.judging import inapplicable, judge_scans, verified
 
 
+def _equal_towers(equal: FaultyRows, towers: set[str]) -> Finding:
+    is_positive = "positive" in towers
+    finding = equal.finding(
+        f"in {equal.subject()}, the {'positive' if is_positive else 'second text'} is the same tokens as the first",
+        equal.excerpt("the other text is the same up to its end"),
+        notes=["only dropout can tell the two apart, as unsupervised SimCSE intends"],
+        help="if they are meant to be two texts, see whether one column was copied into both",
+    )
+    finding.severity = "warning" if is_positive else "note"
+    return finding
+
+
 def _judge(run: Run, scan: Scan) -> Iterator[Outcome]:
     if not scan.labelling.pairs:
         yield inapplicable(scan, "has no fields that are named as the two sides of a pair")
         return
-    chosen, rejected = (scan.rows.filter(side=side) for side in (CHOSEN, REJECTED))
-    # Where slots are unknown, the sides are two fields whose rows match.
-    place = [*KEY[:3], "row" if scan.counts.unplaced_rows else "slot"]
-    pairs = chosen.join(rejected.select(*place, "digest", "targets"), place, maintain_order="left")
+    place, pairs = place_of_pair(scan), pairs_in(scan)
     is_equal = pl.col("digest") == pl.col("digest_right")
     if not run.has_values:
         yield Skipped(NEEDS_VALUES, scan.loader.name)
         return
-    if equal := FaultyRows(run, scan, pairs.filter(is_equal)):
+    equal = FaultyRows(run, scan, pairs.filter(is_equal))
+    if towers := towers_of(run, scan.loader):
+        yield (
+            _equal_towers(equal, towers)
+            if equal
+            else verified(scan, f"the two texts differ in all {how_many(run, scan)}", 2 * len(pairs))
+        )
+        return
+    if equal:
         are_longest = (equal.rows["length"] == scan.longest).all()
         is_cut = are_longest and (scan.piles_up or equal.rows.select(scan.truncated.all()).item())
         why = f": both are cut at {count_of(scan.longest, 'token')}, before they differ" if is_cut else ""
@@ -56,7 +74,9 @@ def identical_pair(run: Run) -> Iterator[Outcome]:
 
     ## What it checks
 
-    The tokens of both sides as the model gets them, whether they come in fields of their own or stacked in one.
+    The tokens of both sides as the model gets them, whether they come in fields of their own or stacked in one. It also
+    compares two texts that a model encodes apart: equal ones are a warning if the second is named as the positive, and
+    otherwise a note.
 
     ## Usual causes
 

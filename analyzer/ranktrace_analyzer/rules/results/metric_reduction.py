@@ -1,0 +1,148 @@
+from collections.abc import Iterator
+
+import numpy as np
+import polars as pl
+
+from ranktrace_analyzer.derived.loaders.epochs import Epoch, Loader, epoch_of_pass, used_loaders
+from ranktrace_analyzer.derived.loaders.layout import one_rank_a_replica
+from ranktrace_analyzer.derived.ranks.collectives import entries
+from ranktrace_analyzer.derived.ranks.failures import has_failed
+from ranktrace_analyzer.derived.results.evaluated import Evaluated, evaluated
+from ranktrace_analyzer.derived.results.origins import origins
+from ranktrace_analyzer.derived.results.reductions import Reading, Reduction, numbers_of, reading_of, reductions
+from ranktrace_analyzer.derived.results.values import values
+from ranktrace_analyzer.findings.outcomes import NEEDS_VALUES, Finding, Inapplicable, Outcome, Skipped, Verified
+from ranktrace_analyzer.findings.wording import count_of
+from ranktrace_analyzer.reading.run import Run
+from ranktrace_analyzer.rules.rule import judges_evaluation, rule, tells_of_values
+
+VISIBLE = 1e-3  # of a figure; a smaller error does not show in its first three digits
+
+
+def _mean_of_means(epoch: Epoch, reduction: Reduction, sent: np.ndarray, reading: Reading) -> Finding | None:
+    counts = reading.counts
+    if counts is None or (counts == counts[:, :1]).all():
+        return None
+    reported, exact = sent.mean(), np.average(sent, 1, counts).mean()
+    is_visible = abs(reported - exact) > VISIBLE * abs(exact)
+    uneven = counts[np.ptp(counts, axis=1).argmax()].astype(int)
+    most, fewest = int(uneven.argmax()), int(uneven.argmin())
+    return Finding(
+        f"each rank's own mean is all-reduced, though rank {epoch.ranks[most]} took its mean over "
+        f"{count_of(uneven[most], reading.noun)} and rank {epoch.ranks[fewest]} over {uneven[fewest]:,}",
+        "warning" if is_visible else "note",
+        ranks=epoch.ranks,
+        dataset=epoch.loader.name,
+        count=0,
+        where=f"{reduction.site}, {epoch.loader.name} loader, {epoch.label}",
+        notes=[
+            "their average is not the mean of the dataset, and changes with the number of ranks"
+            if is_visible
+            else "here their average is within 0.1% of the mean of the dataset"
+        ],
+        help="all-reduce the sum and the count, and divide afterwards",
+    )
+
+
+def _judge_reductions(run: Run, rows: Evaluated) -> Outcome:
+    epoch, unknown, total = rows.epoch, [], 0
+    findings: list[Finding] = []
+    for each in reductions(run, epoch):
+        total += each.sent.shape[2]
+        for sent in np.moveaxis(each.sent, 2, 0):
+            reading = reading_of(run, rows, sent, each.batch)
+            unknown += [each.site] * (reading.kind == "unknown")
+            findings += filter(None, [_mean_of_means(epoch, each, sent, reading)])
+    name = epoch.loader.name
+    if findings:
+        return min(findings, key=lambda finding: finding.severity == "note")
+    if unknown:
+        return Skipped(f"a number that is all-reduced at {unknown[0]} could not be told to be a sum or a mean", name)
+    statement = f"{epoch.label} all-reduces only whole numbers, sums of losses, and means over equal counts"
+    return Verified(statement, name, total, total)
+
+
+def _may_be_merged(run: Run, rows: Evaluated) -> bool:
+    """Whether anything after the evaluation's start could have brought the ranks' shares together."""
+    epoch, own = rows.epoch, rows.epoch.first
+    if any(origin.epoch is epoch or origin.result.time > own.info.time for origin in origins(run)):
+        return True
+    if len(numbers_of(run, epoch).filter(pl.col("kind") != "loss")):
+        return True
+    training = [
+        pass_id for (rank, pass_id), each in epoch_of_pass(run).items() if rank == own.rank and each.phase == "train"
+    ]
+    later = entries(run).filter(pl.col("pass_id") >= own.id, ~pl.col("pass_id").is_in(training), rank=own.rank)
+    calls = later.filter(pl.col("op") != "barrier")
+    # An object is about something else if it holds lists, and none has an entry for each row or batch.
+    lists = values(run).of_kind("sent-rows").filter(rank=own.rank).group_by(collective="owner").agg("size")
+    fitting = [own.batches, *range(own.samples - len(rows) + rows.distinct, own.samples + 1)]
+    others = lists.filter(~pl.col("size").list.eval(pl.element().is_in(fitting)).list.any())["collective"]
+    return len(calls.filter(~(pl.col("op").str.ends_with("object") & pl.col("collective").is_in(others.implode())))) > 0
+
+
+def _never_merged(rows: Evaluated) -> Finding:
+    epoch = rows.epoch
+    return Finding(
+        f"rank {epoch.first.rank} evaluated {epoch.first.samples:,} of {count_of(rows.distinct, 'sample')}, and "
+        "nothing was seen to merge the ranks' shares",
+        "note",
+        ranks=epoch.ranks,
+        dataset=epoch.loader.name,
+        count=0,
+        where=epoch.where,
+        notes=["a figure that one rank prints is then of its share alone"],
+        help="all-reduce the sums and the counts, or gather the predictions",
+    )
+
+
+def _judge(run: Run, loader: Loader) -> Iterator[Outcome]:
+    name = loader.name
+    shared = [epoch for epoch in loader.epochs if len(one_rank_a_replica(run, epoch)) > 1]
+    finished = [epoch for epoch in shared if epoch.finished]
+    if not shared:
+        yield Inapplicable(f"one replica evaluates the {name} loader alone", name)
+    elif not run.has_values:
+        yield Skipped(NEEDS_VALUES, name)
+    elif not finished or (rows := evaluated(run, finished[-1])) is None:
+        yield Skipped(f"no pass of the {name} loader was recorded to its end on every rank", name)
+    elif all(len(np.unique(rows.key[share.start : share.stop])) == rows.distinct for share in rows.shares.values()):
+        yield Inapplicable(f"every rank evaluates all of the {name} loader", name)
+    elif reductions(run, rows.epoch):
+        yield _judge_reductions(run, rows)
+    else:
+        if not (run.doubts or has_failed(run) or not rows.epoch.first.called or _may_be_merged(run, rows)):
+            yield _never_merged(rows)
+        yield Inapplicable(f"no number of the {name} loader was seen to be all-reduced", name)
+
+
+@tells_of_values
+@judges_evaluation
+@rule
+def metric_reduction(run: Run) -> Iterator[Outcome]:
+    """An evaluation's figure is an average of the ranks' means, which were taken over unequal counts.
+
+    ## What it checks
+
+    Each number that ranks all-reduce during or after their last evaluation is compared with the losses that they
+    computed and the rows that they had. If it is each rank's own mean loss, or a fraction of its own rows, all ranks
+    must have had as many targets. An evaluation that is shared out and never merged gets a note.
+
+    ## Usual causes
+
+    - Each rank divides by its own count, and the quotients are summed and divided by the world size.
+    - Ranks have equally many rows but not equally many tokens, or a sampler that does not pad.
+    - Rank 0 prints its own accuracy.
+
+    ## How to fix it
+
+    All-reduce the sum and the count, and divide afterwards.
+
+    ## What it leaves alone
+
+    Sums and counts that are reduced apart; equal counts; a training loss that is reduced for logging. An error of
+    under 0.1% is a note. A number that it cannot explain, such as an F1 score, makes it skip.
+    """
+    for loader in used_loaders(run):
+        if loader.phase == "evaluate":
+            yield from _judge(run, loader)

@@ -1,0 +1,35 @@
+"""For `peer-batch-mismatch`: a peer that is sent its batches, and trains on an old one."""
+
+import polars as pl
+
+from ranktrace_analyzer.derived.loaders.epochs import Loader
+from ranktrace_analyzer.derived.loaders.layout import broadcast_inputs
+from ranktrace_analyzer.derived.loaders.steps import of_loader
+from ranktrace_analyzer.findings.outcomes import Finding
+from ranktrace_analyzer.findings.wording import count_of
+from ranktrace_analyzer.reading.run import Run
+
+
+def stale_broadcast(run: Run, loader: Loader) -> Finding | None:
+    fed = broadcast_inputs(run).filter("grad").unique(["rank", "step"], keep="first", maintain_order=True)
+    stale = fed.filter(pl.col("received") == pl.col("received").shift().over("rank"))
+    if not len(stale):
+        return None
+    calls = of_loader(run.table("calls", "pass_id", "batch", "step", "grad").filter("grad"), loader)
+    firsts = calls.unique(["rank", "step"], keep="first", maintain_order=True)
+    has_moved = pl.any_horizontal(pl.col(name) != pl.col(name).shift().over("rank") for name in ("pass_id", "batch"))
+    moved = firsts.filter(has_moved).select("step", root="rank")
+    if not len(wrong := stale.join(moved, ["root", "step"], maintain_order="left")):
+        return None
+    first = wrong.row(0, named=True)
+    site = run.table("collectives", "collective", "site").filter(rank=first["rank"], collective=first["received"])
+    steps = count_of(fed["step"].n_unique(), "step")
+    return Finding(
+        f"rank {first['rank']} trains on the input of an earlier broadcast in "
+        f"{len(wrong.filter(rank=first['rank'])):,} of {steps}, while rank {first['root']} has gone on to a new batch",
+        ranks=wrong["rank"].unique().to_list(),
+        dataset=loader.name,
+        count=wrong["step"].n_unique(),
+        where=f"{site['site'][0]}, rank {first['rank']}, step {first['step']}",
+        help="broadcast every field of every batch, and give the model the tensors that were just received",
+    )

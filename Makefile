@@ -3,7 +3,7 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo test lint browser examples expected docs bench frameworks
+.PHONY: demo test lint browser examples expected docs bench frameworks clusters
 
 demo: .venv/installed
 	rm -rf build/demo && mkdir -p build/demo
@@ -40,6 +40,9 @@ bench: .venv/installed-dev
 
 frameworks: .venv/installed-dev
 	$(BIN)/python -m tests.frameworks
+
+clusters: .venv/installed-dev
+	$(BIN)/python -m tests.clusters
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv

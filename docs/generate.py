@@ -44,7 +44,7 @@ reach, so a cut anywhere leaves a consistent beginning.
 A **sample** is a dataset and a root index in it, after any subsets and concatenations. Each delivery also has a digest
 of its content, because either alone misleads: ranks that order a file list differently have perfect indices over
 repeated data, and augmentation gives one sample many digests. A **pass** is one iteration of a loader on one rank. A
-**step** is an optimizer step, numbered as the training library numbers it, and otherwise from 1. Images, audio and
+**step** is an optimizer step, [numbered as on the job's loss curve](layouts.md#steps). Images, audio and
 logits are digested and never stored.
 """
 
@@ -82,8 +82,8 @@ def trace_format():
     heads = "Keys that a bundle keeps | Reduces or renames | Leaves out |"
     lines += [
         "## Event kinds\n",
-        "A key with `?` may be absent. A bundle holds `scoring`, `gradients`, `attention` and `contrast` events only "
-        "with `--losses`, and then whole.\n",
+        "A key with `?` may be absent. A bundle holds `scoring`, `gradients`, `unstepped`, `attention`, `contrast` and "
+        "`mixture` events only with `--losses`, and then whole.\n",
         f"| Kind | Meaning | {heads}\n|---|---|---|---|---|",
     ]
     lines += [f"| `{kind}` | {each.__doc__} | {_keys_by_privacy(each)} |" for kind, each in EVENTS.items()]

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 
-__version__ = "0.4.0"
+__version__ = "0.5.0"
 
 VARIABLE = "RANKTRACE"
 DEFAULT_TOKEN_CAP = 2 * 2**30

@@ -11,35 +11,11 @@ from pathlib import Path
 from ranktrace_analyzer import RanktraceError, Trace
 from tests.frameworks.data import TOKENIZER
 from tests.frameworks.jobs import FRAMEWORKS
+from tests.support.environments import QUIET, RANKTRACE, install
 
 HERE = Path(__file__).parent
-RANKTRACE = [sys.executable, "-m", "ranktrace_analyzer"]
-QUIET = {
-    "HF_HUB_OFFLINE": "1",
-    "HF_HUB_DISABLE_TELEMETRY": "1",
-    "DO_NOT_TRACK": "1",
-    "AXOLOTL_DO_NOT_TRACK": "1",
-    "WANDB_MODE": "disabled",
-    "USE_HF": "1",
-    "OMP_NUM_THREADS": "1",
-    "TOKENIZERS_PARALLELISM": "false",
-}
 # Modules that need a GPU library as they are imported, and that these jobs never use.
 EMPTIED = {"llamafactory": ["torchaudio.py"], "axolotl": ["axolotl/monkeypatch/trainer/__init__.py"]}
-
-
-def install(name, python, work):
-    """Each list is complete, because the frameworks' own requirements would bring GPU kernels and another torch."""
-    environment = work / name
-    if not (environment / "installed").exists():
-        subprocess.run([python, "-m", "venv", environment], check=True)
-        pip = [environment / "bin/pip", "install", "--quiet"]
-        subprocess.run([*pip, "torch==2.13.0"], check=True)
-        subprocess.run([*pip, "--no-deps", "-r", HERE / "requirements" / f"{name}.txt"], check=True)
-        for path in EMPTIED.get(name, ()):
-            (next(environment.glob("lib/*/site-packages")) / path).write_text("")
-        (environment / "installed").touch()
-    return environment / "bin"
 
 
 def make_model(name, programs, work):
@@ -98,7 +74,8 @@ def main():
         name = framework.__name__
         runs = [(case, how) for case in cases for how in ("preflight", "record")]
         if runs := [(case, how) for case, how in runs if re.search(options.pattern, f"{name}, {how}, {case.name}")]:
-            programs = install(name, options.python, work)
+            requirements = HERE / "requirements" / f"{name}.txt"
+            programs = install(work / name, options.python, requirements, EMPTIED.get(name, ()))
             model = make_model(name, programs, work)
             results += [run_case(framework, case, how, programs, model, work) for case, how in runs]
     print(f"{sum(results)} of {len(results)} are right")

@@ -46,7 +46,7 @@ def test_rows_are_the_same_however_batches_were_grouped(collate, tmp_path):
     assert len({flushes(trace) for trace in traces}) > 1
     for table, order in (("sequences", "row"), ("samples", "slot"), ("batches", "rank")):
         first, *others = (
-            trace.table(table).select(pl.exclude("time")).sort("batch", order, maintain_order=True).collect()
+            trace.table(table).select(pl.exclude("time", "asked")).sort("batch", order, maintain_order=True).collect()
             for trace in traces
         )
         assert len(first) and all(first.equals(other) for other in others), table

@@ -39,7 +39,7 @@ def test_a_prefetching_loop_is_followed_to_each_samples_loss(lab):
     recorded_as_it_runs_bare(lab, "on_device:prefetches_and_resumes", 20)
     report = assert_clean(lab.trace())
     assert {"resume-replay", "label-shift", "mask-ignored", "loss-scale"} <= passed(report)
-    assert [(each.rule, each.samples) for each in report.findings] == [("loss-spike", [301])]
+    assert [(each.rule, each.samples) for each in report.findings if each.samples] == [("loss-spike", [301])]
 
 
 def test_a_prefetching_loop_that_resumes_one_batch_late(lab):

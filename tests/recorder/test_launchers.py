@@ -156,3 +156,62 @@ def test_a_location_is_never_a_console_script(lab):
         path.write_text(text)
     lab.record(sys.executable, str(script)).finish()
     assert [event["site"] for event in lab.trace().run.events("pass")] == ["framework.py:4"]
+
+
+@pytest.mark.parametrize(
+    "variables",
+    [
+        ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
+        ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+        ("PMI_RANK", "PMI_SIZE"),
+    ],
+)
+def test_a_schedulers_tasks_are_ranks_with_no_group(lab, variables):
+    places = [dict(zip(variables, (str(rank), "2"))) for rank in (0, 1)]
+    jobs = finish([lab.fork("launched:infers", *variables, environment=place) for place in places])
+    assert_one_whole_run(lab, jobs)
+
+
+def test_a_schedulers_tasks_that_each_train_alone_are_a_sweep(lab):
+    places = [{"SLURM_PROCID": str(rank), "SLURM_STEP_NUM_TASKS": "2"} for rank in (0, 1)]
+    finish([lab.fork("launched:trains_alone", environment=place, launch="one") for place in places])
+    assert [run.world for run in lab.trace().attempts] == [1, 1]
+    assert_clean(lab.trace())
+
+
+def test_a_launcher_with_a_pods_rank_is_no_rank(lab):
+    command = [*TORCHRUN, "--nproc-per-node=2", f"--master-port={free_port()}", RUN, "launched:fails_on_rank_1"]
+    lab.record(*command, environment={"RANK": "0", "WORLD_SIZE": "1"}).finish(1)
+    assert [run.ranks for run in lab.trace().attempts] == [[0, 1]]
+    assert [(each.rule, each.ranks) for each in lab.trace().check().faults] == [("crash", [1])]
+
+
+def test_nodes_may_disagree_on_the_number_of_restarts(lab):
+    shared = {"WORLD_SIZE": "2", "RENDEZVOUS": (lab.folder / "rendezvous").as_uri()}
+    places = [shared | {"RANK": rank, "TORCHELASTIC_RESTART_COUNT": rank} for rank in "01"]
+    assert_one_whole_run(lab, finish([lab.fork("launched:plain", environment=own, launch="one") for own in places]))
+
+
+@pytest.mark.parametrize("prefix", ["OMPI_", "PYTHON"])
+def test_a_launcher_that_passes_on_only_its_own_variables(lab, prefix):
+    remote = f'exec env -i $(env | grep -E "^({prefix}|HOME=|PYTHONPATH=)") "$@"'
+    lab.record("sh", "-c", remote, "sh", sys.executable, RUN, "launched:trains_alone").finish()
+    assert len(lab.batches()) == 6
+
+
+def test_record_says_when_nothing_was_recorded(lab):
+    assert "no process wrote a trace" in lab.record("env", "-i", sys.executable, "-c", "pass").finish().errors
+
+
+@pytest.mark.parametrize("then, verdict", [("rests", "clean"), ("reads on", "inconclusive")])
+def test_workers_that_are_killed_when_they_have_finished(lab, then, verdict):
+    shared = {"WORLD_SIZE": "2", "RENDEZVOUS": (lab.folder / "rendezvous").as_uri()}
+    job = [sys.executable, RUN, "launched:is_killed_when_done", then]
+    lab.record("sh", "-c", 'RANK=0 "$@" & RANK=1 "$@"; wait', "sh", *job, environment=shared).finish()
+    assert lab.trace().check().verdict == verdict
+
+
+def test_pools_whose_workers_score_and_train(lab):
+    lab.record(sys.executable, RUN, "launched:pools").finish()
+    assert_clean(lab.trace())
+    assert sorted(each["length"] for run in lab.trace().attempts for each in run.events("pass")) == [12, 16, 24]

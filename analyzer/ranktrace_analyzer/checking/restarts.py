@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from ranktrace_analyzer.derived.loaders.epochs import Epoch
 from ranktrace_analyzer.derived.loaders.steps import updates
 from ranktrace_analyzer.derived.samples.history import Account, accounts, lineage_of, resumed_from
-from ranktrace_analyzer.findings.wording import count_of, list_numbers
+from ranktrace_analyzer.findings.wording import agree, count_of, list_numbers
 from ranktrace_analyzer.reading.run import Run
 
 
@@ -37,8 +37,9 @@ def restart_facts(run: Run) -> Iterator[tuple[str, str]]:
         checkpoint = resumed_from(following) if following else None
         kept = [step for step in steps if checkpoint is None or step < checkpoint.step]
         parts = [_steps(kept[0], kept[-1])] if kept else ["no step"]
-        if len(kept) < len(steps):
-            parts.append(f"{_steps(steps[len(kept)], steps[-1])} came after the checkpoint, and were given up")
+        if lost := steps[len(kept) :]:
+            were = agree(len(lost), "was", "were")
+            parts.append(f"{_steps(lost[0], lost[-1])} came after the checkpoint, and {were} given up")
         yield f"start {number}", "; ".join(parts)
     for epoch, account in accounts(run):
         cuts = list_numbers(checkpoint.step for checkpoint in account.chain)

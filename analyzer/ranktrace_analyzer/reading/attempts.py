@@ -83,7 +83,8 @@ def _split_launch(processes: list[Process]) -> list[Attempt]:
         # A program that a rank starts inherits its RANK. A rank that dies before it joins the group does not overlap.
         inherited = not info.in_group and info.rank in grouped
         key = (info.run, info.restart, info.world)
-        if info.in_group:  # each node counts its own restarts, so the ranks of one group may disagree on them
+        # Each node counts its own restarts, so the ranks of one group may disagree on them.
+        if info.in_group and (key not in current or info.rank in current[key].ranks):
             key = next((own for own, each in reversed(current.items()) if _awaits(each, process)), key)
         holder = current[key].ranks.get(info.rank) if key in current and info.rank is not None else None
         is_inherited = inherited and holder and holder.last_time >= info.started

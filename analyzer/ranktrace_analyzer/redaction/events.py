@@ -23,6 +23,7 @@ from ranktrace.format.events import (
     RoleMarker,
     SamplerLayer,
     Scoring,
+    Slice,
     Source,
     Stall,
     Structure,
@@ -33,7 +34,9 @@ from ranktrace.format.events import (
 )
 from ranktrace.format.tables import FORMAT_VERSION, Privacy
 from ranktrace_analyzer.derived.loaders.epochs import epoch_of_pass
+from ranktrace_analyzer.derived.loaders.layout import from_slices
 from ranktrace_analyzer.derived.ranks.failures import has_failed
+from ranktrace_analyzer.derived.results.origins import result_keys
 from ranktrace_analyzer.derived.samples.indices import fetched_indices
 from ranktrace_analyzer.derived.tokens.conventions import labellings
 from ranktrace_analyzer.reading.events import changed
@@ -110,15 +113,19 @@ class PublicEvents:
     def _is_kept(self, kind: type[Event]) -> bool:
         if kind not in self._process.kinds or kind in (Template, TokenizerFile, TokenizerFolder, Source):
             return False
+        if kind is Slice:  # a job may also cut a batch to a size that its values decide
+            return from_slices(self._run) is not None
         if kind is Stall:  # where a run paused says something only if it did not end well
             all_ended = all(process.ended for process in self._run.processes.values())
             return not all_ended or has_failed(self._run) or bool(self._run.all(Raised))
         return True
 
     def _of_kind(self, kind: type[Event]) -> list[Any]:
-        events = self._process.all(kind)
+        events: list[Any] = self._process.all(kind)
         if kind is ProcessInfo:
             events = [changed(self._process.info, time=events[0].time)]
+        elif kind is ResultMade:  # the other text files are the job's logs and settings
+            events = [each for each in events if not each.file or (self._rank or 0, each.id) in result_keys(self._run)]
         public = [changed(self._public(event), time=event.time - self._scope.start) for event in events]
         return self._distinct(public) if kind is Structure else public
 

@@ -6,6 +6,7 @@ enough to know where each table's rows came from.
 
 import itertools
 import re
+import sys
 import weakref
 from collections.abc import Iterator
 from types import ModuleType
@@ -66,8 +67,9 @@ def install(module: ModuleType) -> None:
     watch(module.Dataset, "__init__", _dataset_made)
     watch(module.Table, "__deepcopy__", _table_copied)
     watch(module.Dataset, "_getitem", _row_read)
-    watch(module, "_concatenate_map_style_datasets", _concatenated)
-    watch(module, "_interleave_map_style_datasets", _interleaved)
+    importer = sys.modules.get("datasets.combine")  # if the recording began after the library was loaded
+    watch(module, "_concatenate_map_style_datasets", _concatenated, importer)
+    watch(module, "_interleave_map_style_datasets", _interleaved, importer)
     views.watched_kinds.append(module.Dataset)
 
 

@@ -36,6 +36,8 @@ def is_own_batch(recording: Recording, call: Call, matched: BatchRef | None) -> 
         return isinstance(matched.owner, Pass) and matched.owner.about.source == "model"
     if latest.owner.about.source == "model":
         return True
+    if recording.library_step is not None:  # a trainer reads its own loader, and may generate before it learns
+        return False
     if not (call.grad and call.training and latest.calls) or latest.owner.has_gradients or latest.owner.trains:
         return False
     return _is_over(latest.owner) or True in recording.notes(_Loaderless).passes

@@ -7,6 +7,7 @@ import torch
 
 from ranktrace.runtime.recording import BatchRef, Recording
 from ranktrace.tensors.containers import mapping_of
+from ranktrace.tensors.snapshot import is_plain
 
 _base_of = torch._C.TensorBase._base.__get__
 
@@ -23,7 +24,12 @@ def origin_of(recording: Recording, tensor: torch.Tensor) -> BatchRef | None:
 
 
 def _note_slice(batch: BatchRef, view: torch.Tensor, field: torch.Tensor) -> None:
-    if view.ndim == field.ndim and view.numel() and (parts := round(field.numel() / view.numel())) > 1:
+    if (
+        is_plain(field)
+        and view.ndim == field.ndim
+        and view.numel()
+        and (parts := round(field.numel() / view.numel())) > 1
+    ):
         batch.part = parts, view.storage_offset() == field.storage_offset()
 
 

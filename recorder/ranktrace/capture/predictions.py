@@ -10,7 +10,7 @@ from ranktrace.encode.predictions import Values
 from ranktrace.format.events import ResultMade
 from ranktrace.runtime.recording import Recording
 from ranktrace.runtime.sites import user_site
-from ranktrace.tensors.columns import MOST_COLUMNS, Column, columns_of
+from ranktrace.tensors.columns import MOST_COLUMNS, Column, array_column, columns_of
 from ranktrace.tensors.containers import flatten
 from ranktrace.tensors.snapshot import COPY_BYTES, Snapshot, unwrapped
 
@@ -53,7 +53,14 @@ def record_column(recording: Recording, kind: str, place: tuple[int, int], owner
     record_values(recording, Values(kind, place, owner, column.path, block, is_whole))
 
 
-def tensors_in(value: Any, most: int) -> Iterator[tuple[str, torch.Tensor]]:
+def output_columns(output: Any, samples: int) -> Iterator[Column]:
+    """A detector returns a dict for each sample, and other models a row of each tensor."""
+    if type(output) is list and len(output) == samples and all(type(each) is dict for each in output):
+        return itertools.islice((column for column in columns_of(output) if column.path.endswith("[*]")), 2)
+    return (array_column(path, tensor) for path, tensor in _tensors_in(output, 2))
+
+
+def _tensors_in(value: Any, most: int) -> Iterator[tuple[str, torch.Tensor]]:
     """The first few tensors with rows, leaving out caches and the states of every layer."""
     fields = {"": value} if isinstance(value, torch.Tensor) else flatten(value)[1]
     found = [
@@ -67,10 +74,10 @@ def tensors_in(value: Any, most: int) -> Iterator[tuple[str, torch.Tensor]]:
     return ((path, unwrapped(field)) for path, field in found[:most])
 
 
-def record_result(recording: Recording, name: str, how: str, value: Any) -> None:
+def record_result(recording: Recording, name: str, how: str, value: Any, file: int | None = None) -> None:
     """Record something that was `saved`, `returned` by a library, `scored` by one, or `named` by the user."""
     if recording.latest is not None:
-        record_columns(recording, ResultMade(-1, name, how, user_site(), recording.place), columns_of(value))
+        record_columns(recording, ResultMade(-1, name, how, user_site(), recording.place, file), columns_of(value))
 
 
 def record_columns(recording: Recording, made: ResultMade, columns: Iterable[Column]) -> None:

@@ -6,6 +6,7 @@ A file is read once it is closed: when the next pass begins, before a file is mo
 import contextlib
 import csv
 import os
+from collections import Counter
 
 from ranktrace.capture.predictions import record_columns
 from ranktrace.capture.text_tables import table_in
@@ -14,22 +15,39 @@ from ranktrace.format.events import ResultMade
 from ranktrace.runtime.recording import Recording
 from ranktrace.runtime.sites import user_site
 
-MOST_FILES, LARGEST_FILE = 64, 32 * 2**20
+MOST_WAITING, LARGEST_FILE = 64, 32 * 2**20
+# After each evaluation. A job may write a file for every sample, or its whole log anew at every step.
+MOST_FILES_A_LINE, MOST_READINGS_A_FILE = 64, 2
 
 
 class Written:
     def __init__(self) -> None:
-        self.waiting: dict[str, str] = {}  # by path: the line that opened it
+        self.waiting: dict[str, ResultMade] = {}  # by path
         self.is_reading = False
         self.known: str | None = None  # a file whose values another hook is recording
+        self._evaluation: int | None = None
+        self._readings: Counter[str] = Counter()  # by line and by path
+
+    def may_read(self, evaluation: int, path: str, site: str) -> bool:
+        if evaluation != self._evaluation:
+            self._evaluation, self._readings = evaluation, Counter()
+        if self._readings[site] >= MOST_FILES_A_LINE or self._readings[path] >= MOST_READINGS_A_FILE:
+            return False
+        self._readings.update((site, path))
+        return True
+
+
+def file_digest(path: str) -> int:
+    return digest_bytes(os.fsencode(os.path.abspath(path)))
 
 
 def note_writing(recording: Recording, path: str) -> None:
     written = recording.notes(Written)
-    if path in written.waiting or len(written.waiting) >= MOST_FILES:
+    if path in written.waiting or len(written.waiting) >= MOST_WAITING:
         read_written(recording)
-    if path != written.known and len(written.waiting) < MOST_FILES:
-        written.waiting[path] = user_site()
+    if path != written.known and len(written.waiting) < MOST_WAITING:
+        name = os.path.basename(path)
+        written.waiting[path] = ResultMade(-1, name, "saved", user_site(), recording.place, file_digest(path))
 
 
 def _open_files() -> set[tuple[int, int]]:
@@ -42,26 +60,26 @@ def _open_files() -> set[tuple[int, int]]:
     return found
 
 
-def _record_file(recording: Recording, path: str, site: str) -> None:
-    file = digest_bytes(os.fsencode(path))
-    made = ResultMade(-1, os.path.basename(path), "saved", site, recording.place, file)
-    record_columns(recording, made, table_in(path))
+def _read(recording: Recording, path: str, made: ResultMade, held: set[tuple[int, int]]) -> None:
+    written, status, evaluation = recording.notes(Written), os.stat(path), recording.last_evaluation
+    if (status.st_dev, status.st_ino) in held:
+        written.waiting[path] = made
+        return
+    is_readable = os.path.isfile(path) and status.st_size <= LARGEST_FILE
+    if is_readable and evaluation is not None and written.may_read(evaluation, path, made.site):
+        record_columns(recording, made, table_in(path))
 
 
 def read_written(recording: Recording) -> None:
     written = recording.notes(Written)
     if not written.waiting or written.is_reading or not os.path.isdir("/dev/fd"):
         return
-    written.is_reading, held = True, _open_files()
+    waiting, written.waiting, written.is_reading = written.waiting, {}, True
     try:
-        for path, site in list(written.waiting.items()):
+        held = _open_files()
+        for path, made in waiting.items():
             # A file may be gone, or hold no table.
             with contextlib.suppress(OSError, ValueError, RecursionError, csv.Error):
-                del written.waiting[path]
-                status = os.stat(path)
-                if (status.st_dev, status.st_ino) in held:
-                    written.waiting[path] = site
-                elif recording.has_evaluated and os.path.isfile(path) and status.st_size <= LARGEST_FILE:
-                    _record_file(recording, path, site)
+                _read(recording, path, made, held)
     finally:
         written.is_reading = False

@@ -440,7 +440,7 @@ class ResultMade(Event):
     how: Public[str]
     site: Public[str]
     place: Public[Place]
-    file: Renamed[int | None] = None  # if it was read back from a text file: a digest of the path
+    file: Renamed[int | None] = None  # of a text file or a pickle, which may as well be a log: a digest of its path
 
 
 @dataclass

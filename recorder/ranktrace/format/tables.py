@@ -164,7 +164,7 @@ TABLES: dict[str, Table] = {
         pass_id=_PASS_IF_ANY,
         batch=_BATCH_IF_ANY,
         matched=Column(pa.bool_(), PUBLIC, "Whether it was given a tensor of that batch, else only the latest.", ANY),
-        received=Column(pa.int32(), PUBLIC, "The broadcast that last filled its first input; -1 for none."),
+        received=Column(pa.int32(), PUBLIC, "The last broadcast of its first input, also on the sender; -1 for none."),
     ),
     "updates": _table(
         "One row for each backward pass, written before it runs, and one for each optimizer step.",

@@ -202,7 +202,7 @@ def _collective(
     form = _describe(shown, received) if isinstance(shown, torch.Tensor) else (None, None, None, False)
     entry = (number, time.time(), "enter", op, group, site, *form, root, recording.step, *place, is_queued)
     recording.put(("collectives", entry))
-    if op == "broadcast" and is_tensor and root != torch.distributed.get_rank() and not sent.requires_grad:
+    if op == "broadcast" and is_tensor and not sent.requires_grad:
         recording.received.set(sent, number)
     if is_tensor and op.startswith("all_gather"):
         keep_sent(recording, sent)

@@ -14,7 +14,7 @@ from ranktrace.capture.loaderless import deliver_arguments, is_own_batch
 from ranktrace.capture.model_facts import model_number
 from ranktrace.capture.numbers import evaluated_batch, watch_loss
 from ranktrace.capture.origins import broadcast_into, first_origin, tensors_among
-from ranktrace.capture.predictions import record_column, tensors_in
+from ranktrace.capture.predictions import output_columns, record_column
 from ranktrace.capture.probes import probe, write_if_beyond
 from ranktrace.capture.terms import mark_position_outputs
 from ranktrace.format.events import Slice
@@ -92,7 +92,8 @@ def model_called(recording: Recording, module: Any, /, *args: Any, **kwargs: Any
             _probe_arguments(recording, batch, tensors, kwargs)
         is_learning = batch.owner.trains or (grad and (call.training or recording.library_phase is not None))
         batch.is_evaluated = not is_learning
-        recording.has_evaluated |= not is_learning
+        if batch.is_evaluated:
+            recording.last_evaluation = batch.pass_id
         digested = not is_learning and batch.calls <= DIGESTED_CALLS and thread.scoring is None
         if digested and not matched and tensors and tensors[0].ndim:
             record_column(recording, "input", place, number, array_column("", tensors[0]))
@@ -107,8 +108,8 @@ def model_called(recording: Recording, module: Any, /, *args: Any, **kwargs: Any
         recording.notes(InFlight).add(batch, first_node)
         mark_position_outputs(batch, output)
     if digested:
-        for path, tensor in tensors_in(output, 2):
-            record_column(recording, "output", place, number, array_column(path, tensor))
+        for column in output_columns(output, batch.rows):
+            record_column(recording, "output", place, number, column)
 
 
 def _looked_up(recording: Recording, input: Any, weight: Any, *args: Any, **kwargs: Any) -> None:

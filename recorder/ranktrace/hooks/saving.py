@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from ranktrace.capture.predictions import record_result
-from ranktrace.capture.written import Written
+from ranktrace.capture.written import Written, file_digest
 from ranktrace.format.digest import digest_bytes
 from ranktrace.format.events import StateLoaded, StateSaved
 from ranktrace.runtime import stacks, state
@@ -76,11 +76,11 @@ def has_progress(value: Any) -> bool:
     return _has_key(value, _PROGRESS_KEY)
 
 
-def record_saved(recording: Recording, file: Any, value: Any) -> None:
+def record_saved(recording: Recording, file: Any, value: Any, may_be_log: bool = False) -> None:
     path = _path_of(file)
     if path and not state.thread.in_fetch and recording.has_evaluated:
         recording.notes(Written).known = os.path.abspath(path)
-        record_result(recording, os.path.basename(path), "saved", value)
+        record_result(recording, os.path.basename(path), "saved", value, file_digest(path) if may_be_log else None)
 
 
 def _torch_saved(recording: Recording, obj: Any = None, f: Any = None, *args: Any, **kwargs: Any) -> None:
@@ -120,7 +120,7 @@ def _sharded_loaded(recording: Recording, state_dict: Any, *args: Any, **kwargs:
 
 def _pickled(recording: Recording, obj: Any = None, file: Any = None, *args: Any, **kwargs: Any) -> None:
     if not module_of(caller()).startswith(stacks.known.serialisers) and not is_state(obj, _WEIGHTS_KEY):
-        record_saved(recording, file, obj)
+        record_saved(recording, file, obj, may_be_log=True)
 
 
 def _array_saved(recording: Recording, *args: Any, **kwargs: Any) -> None:

@@ -87,7 +87,8 @@ class Recording:
         self.encoder_decoder = False
         self.largest_dataset = 0
         self.delivered_rows = 0
-        self.has_loader = self.has_evaluated = False
+        self.has_loader = False
+        self.last_evaluation: int | None = None  # the pass of the last model call that was not made to learn
 
         self.latest: BatchRef | None = None  # the last batch delivered
         self.consumed: BatchRef | None = None  # the batch of the last model call
@@ -118,6 +119,10 @@ class Recording:
     def is_first_rank(self) -> bool:
         """What every rank holds alike, only this one stores."""
         return not (self.group_rank or launchers.rank() or launchers.task() or (0, 1))[0]
+
+    @property
+    def has_evaluated(self) -> bool:
+        return self.last_evaluation is not None
 
     @property
     def is_open(self) -> bool:

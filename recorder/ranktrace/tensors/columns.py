@@ -10,6 +10,7 @@ from ranktrace.tensors.containers import is_array, mapping_of
 from ranktrace.tensors.snapshot import MOST_ROWS, Snapshot, is_plain, take
 
 MOST_COLUMNS = 16
+MOST_KEYS = 2**17
 _MOST_DEPTH = 3
 
 
@@ -42,7 +43,7 @@ def columns_of(value: Any, path: str = "", depth: int = 0) -> Iterator[Column]:
             for key, item in dict.items(mapping):
                 if isinstance(key, str):
                     yield from columns_of(item, _inside(path, key), depth + 1)
-        else:  # a row for each id
+        elif len(mapping) <= MOST_KEYS:  # a row for each id
             yield from columns_of(_as_ids(list(dict.keys(mapping))), _inside(path, "keys"), depth + 1)
             yield from columns_of(list(dict.values(mapping)), _inside(path, "values"), depth + 1)
     elif is_array(value):

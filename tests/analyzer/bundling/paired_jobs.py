@@ -4,6 +4,7 @@ Run as `paired_jobs.py JOB WORLD`. Sizes, lengths, masks and the order of sampli
 """
 
 import contextlib
+import json
 import os
 import random
 import sys
@@ -289,6 +290,27 @@ def objects(world):
     os.wait()
 
 
+def reduced_and_written(world):
+    """Sources are weighted by their labels, a loss and a count are reduced, and classes and a log are written."""
+    rank = int(os.fork() == 0)
+    dist.init_process_group("gloo", init_method=f"file://{os.getcwd()}/rendezvous", rank=rank, world_size=2)
+    rows, model = list(zip(world.floats(96), world.numbers(96, 0, 3))), nn.Linear(4, 3)
+    sources = torch.utils.data.ConcatDataset([rows[:24], rows[24:48]])
+    weights = [1 + label * 1e-9 for _, label in rows[:48]]
+    sampler = torch.utils.data.WeightedRandomSampler(weights, 24, generator=torch.Generator().manual_seed(rank))
+    fit(model, DataLoader(sources, 4, sampler=sampler), lambda batch: cross_entropy(model(batch[0]), batch[1]))
+    with torch.no_grad():
+        ((x, y),) = DataLoader(rows[48:], 24, sampler=DistributedSampler(rows[48:], shuffle=False))
+        scores = model.eval()(x)
+        dist.all_reduce(torch.stack([cross_entropy(scores, y), (scores.argmax(1) == y).float().mean()]))
+    with open(f"{world.names(2)[rank]}.json", "w") as file:
+        json.dump({"classes": scores.argmax(1).tolist(), world.names(1)[0]: world.numbers(24, 0, 9)}, file)
+    dist.barrier()
+    if rank:
+        os._exit(0)
+    os.wait()
+
+
 def trainer(world):
     """A text classifier on a Hugging Face dataset, which is evaluated and then predicts."""
     import transformers
@@ -363,6 +385,7 @@ JOBS = {
         chats,
         two_ranks,
         objects,
+        reduced_and_written,
         trainer,
         preferences_and_packs,
         translation,

@@ -1,14 +1,18 @@
 """Jobs for launchers and for the options of `ranktrace record`."""
 
+import multiprocessing
 import os
 import runpy
+import signal
 import sys
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 from parts import Learner, Numbered, leave_group, numbers, process_group, say, sharded, wait_for
-from torch.utils.data import DataLoader, IterableDataset, default_collate
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, default_collate
+
+from ranktrace.runtime import state
 
 
 def train(batches):
@@ -89,3 +93,53 @@ def scenario(script, *arguments):
     sys.argv = [script, *arguments]
     sys.path.insert(0, os.path.dirname(script))
     runpy.run_path(script, run_name="__main__")
+
+
+def infers(rank_variable, size_variable):
+    """No group: each task takes its share by what its scheduler says."""
+    rank, size = int(os.environ[rank_variable]), int(os.environ[size_variable])
+    model = torch.nn.Linear(4, 1)
+    with torch.no_grad():
+        for x, _ in DataLoader(Numbered(24), 4, sampler=DistributedSampler(range(24), size, rank)):
+            model(x)
+            say(**{f"rank {rank}": numbers(x)})
+    Path(f"done-{rank}").touch()
+    wait_for(lambda: len(list(Path().glob("done-*"))) == size)
+
+
+def trains_alone():
+    Learner().fit(DataLoader(Numbered(24), 4))
+
+
+def fails_on_rank_1():
+    with process_group() as rank:
+        train(sharded(Numbered(24)))
+        if rank == 1:
+            raise MemoryError
+
+
+def is_killed_when_done(reads_on):
+    """As a worker of Ray's is, after its group has been shut down."""
+    with process_group():
+        train(sharded(Numbered(24)))
+    if reads_on == "reads on":
+        list(DataLoader(Numbered(8), 4))
+        state.recording.write_now(60)
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def score(number):
+    with torch.no_grad():
+        return torch.nn.Linear(4, 1)(torch.ones(number, 4)).sum().item()
+
+
+def fit(length):
+    Learner().fit(DataLoader(Numbered(length), 4))
+
+
+def pools():
+    fit(24)
+    with multiprocessing.get_context("fork").Pool(2) as pool:
+        pool.map(score, range(1, 9))
+    with multiprocessing.get_context("fork").Pool(2) as pool:
+        pool.map(fit, (12, 16))

@@ -62,10 +62,22 @@ class Epoch:
         return f"{self.loader.site}, {self.loader.name} loader, {self.label}"
 
 
-def _signature(each: Pass) -> Hashable:
+def _line(each: Pass) -> Hashable:
     info = each.info
-    samplers = () if info.source == "dispatch" else tuple(layer.kind for layer in info.chain)
-    return info.site, info.source, tuple(root.kind for root in info.roots), samplers
+    return info.site, info.source, () if info.source == "dispatch" else tuple(layer.kind for layer in info.chain)
+
+
+def _alike(found: list[Pass]) -> list[dict[int, list[Pass]]]:
+    """Passes that may belong together, by rank. A line that gives one rank several kinds of dataset is split."""
+    kinds = {each: tuple(root.kind for root in each.info.roots) for each in found}
+    by_line: dict[Hashable, set[tuple[int, tuple[str, ...]]]] = defaultdict(set)
+    for each in found:
+        by_line[_line(each)].add((each.rank, kinds[each]))
+    mixed = {line for line, own in by_line.items() if len(own) > len({rank for rank, _ in own})}
+    groups: dict[Hashable, dict[int, list[Pass]]] = defaultdict(lambda: defaultdict(list))
+    for each in found:
+        groups[_line(each), kinds[each] if _line(each) in mixed else ()][each.rank].append(each)
+    return list(groups.values())
 
 
 def _judged_passes(run: Run) -> list[Pass]:
@@ -105,12 +117,9 @@ def _is_finished(run: Run, members: dict[int, Pass]) -> bool:
 @derived
 def epochs(run: Run) -> list[Epoch]:
     """In the order in which they began."""
-    alike: dict[Hashable, dict[int, list[Pass]]] = defaultdict(lambda: defaultdict(list))
-    for each in _judged_passes(run):
-        alike[_signature(each)][each.rank].append(each)
     found = [
         Epoch(members, min((each.phase for each in members.values()), key=_PHASES.index), _is_finished(run, members))
-        for by_rank in alike.values()
+        for by_rank in _alike(_judged_passes(run))
         for members in _align(by_rank)
     ]
     found.sort(key=lambda epoch: (epoch.first.info.time, epoch.first.id))

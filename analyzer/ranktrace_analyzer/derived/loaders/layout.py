@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -91,16 +91,15 @@ def _from_teams(run: Run) -> Layout | None:
     return Layout(_numbered(leaders), max(1, run.world // size), "the pipeline's stages", False, slices, stages)
 
 
-def _from_slices(run: Run) -> Layout | None:
+def from_slices(run: Run) -> Layout | None:
     """Peers that split every batch between them. The ranks that take first parts show how they are laid out."""
-    seen: dict[int, set[tuple[int, bool]]] = defaultdict(set)
+    seen: dict[int, Counter[tuple[int, bool]]] = defaultdict(Counter)
     for event in run.all(Slice):
-        seen[event.rank].add((event.parts, event.is_first))
-    sizes = {parts for own in seen.values() for parts, _ in own}
-    if len(seen) < run.world or len(sizes) != 1 or any(len(own) > 1 for own in seen.values()):
+        seen[event.rank][event.parts, event.is_first] += 1
+    usual = [seen[rank].most_common(1)[0][0] for rank in sorted(seen)]  # a short last batch splits in another way
+    if len(usual) < run.world or len({parts for parts, _ in usual}) > 1:
         return None
-    parts = sizes.pop()
-    takes_first = [(parts, True) in seen[rank] for rank in run.ranks]
+    parts, takes_first = usual[0][0], [is_first for _, is_first in usual]
     stride = takes_first.index(False) if False in takes_first else 0
     if not stride or run.world % (stride * parts) or takes_first != [not rank // stride % parts for rank in run.ranks]:
         return None
@@ -115,15 +114,19 @@ def broadcast_inputs(run: Run) -> pl.DataFrame:
     if not len(calls):
         return calls.with_columns(root=pl.lit(0, pl.Int32))
     roots = run.table("collectives", "collective", "op", "root").filter(op="broadcast")
-    return calls.join(roots.select("rank", "root", received="collective"), ["rank", "received"], maintain_order="left")
+    fed = calls.join(roots.select("rank", "root", received="collective"), ["rank", "received"], maintain_order="left")
+    return fed.filter(pl.col("rank") != pl.col("root"))
 
 
 def _from_broadcasts(run: Run) -> Layout | None:
-    fed = broadcast_inputs(run).group_by("rank", "root").len()
+    fed = broadcast_inputs(run).group_by("rank", "root").agg(pl.len(), broadcasts=pl.col("received").n_unique())
     if not len(fed):
         return None
     fed = fed.join(run.table("calls", "step").group_by("rank").len("calls"), "rank")
-    senders = dict(fed.filter(2 * pl.col("len") > pl.col("calls")).select("rank", "root").iter_rows())
+    # One that is broadcast only once is a constant, and no batch.
+    senders = dict(
+        fed.filter(2 * pl.col("len") > pl.col("calls"), pl.col("broadcasts") > 1).select("rank", "root").iter_rows()
+    )
     if not {*run.ranks} <= {*senders, *senders.values()}:
         return None
     replica_of = _numbered({rank: senders.get(rank, rank) for rank in run.ranks})
@@ -153,7 +156,7 @@ def known_layout(run: Run) -> Layout | None:
     meshes = list(_from_meshes(run))
     found = [each for each in meshes if not each.assumed]
     if run.world > 1:
-        found += filter(None, (_from_teams(run), _from_slices(run), _from_broadcasts(run)))
+        found += filter(None, (_from_teams(run), from_slices(run), _from_broadcasts(run)))
     # Each of these may show only one of the ways in which ranks share a batch.
     found = found or list(filter(None, [_from_models(run)])) or meshes
     return min(found, key=lambda layout: (layout.replicas, layout.assumed), default=None)

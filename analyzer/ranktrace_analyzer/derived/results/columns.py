@@ -38,7 +38,7 @@ class Result:
     place: tuple[int, int]  # the pass and batch that its first rank was given last
     ranks: list[int]  # those that hold these same rows
     columns: list[Column] = field(default_factory=list)
-    is_text_file: bool = False  # it was read back from one, as were the job's logs and settings
+    may_be_log: bool = False  # it is a text file or a pickle, as a job's logs and settings are
 
     @property
     def rank(self) -> int:
@@ -54,7 +54,7 @@ def first_seen_codes(digests: np.ndarray) -> np.ndarray:
 def _column(name: str, blocks: dict[str, list[np.ndarray]]) -> Column:
     """A long column was recorded a block at a time."""
     views = {kind: own[0] if len(own) == 1 else np.concatenate(own) for kind, own in blocks.items()}
-    if "result-text" in views and len(np.unique(views["result"])) <= min(MOST_CLASSES, len(views["result"]) // 4):
+    if "result-text" in views and len(np.unique(views["result"])) <= min(MOST_CLASSES, len(views["result"]) // 2):
         views["result-classes"] = first_seen_codes(views["result"])
     return Column(name, views)
 

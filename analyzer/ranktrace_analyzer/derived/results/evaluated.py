@@ -135,7 +135,8 @@ def evaluated(run: Run, epoch: Epoch) -> Evaluated | None:
         return by_content()
     key, has_order = _dense(position), True
     # Ranks that draw the same positions may each hold a part of the data.
-    if rank[0] != rank[-1] and 2 * (np.bincount(key) > 1).sum() > key.max() + 1:
+    views = {(each.info.length, each.info.view) for each in epoch.passes.values()}
+    if rank[0] != rank[-1] and (len(views) > 1 or 2 * (np.bincount(key) > 1).sum() > key.max() + 1):
         if not _agree(key, sample).all():
             root = (column("part").astype(np.int64) << PART_SHIFT) + sample
             key = _dense(root)

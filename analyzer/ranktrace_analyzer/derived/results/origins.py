@@ -112,7 +112,8 @@ def _counted(run: Run, result: Result, recent: list[Epoch]) -> Match | None:
 
 
 def _variety(column: Column) -> int:
-    return len(np.unique(column.views["result"][:256]))
+    """A counter may number the rows of any samples."""
+    return 0 if "result-counter" in column.views else len(np.unique(column.views["result"][:256]))
 
 
 def _trace(run: Run, result: Result) -> list[Origin]:
@@ -138,9 +139,9 @@ def _trace(run: Run, result: Result) -> list[Origin]:
 
 
 def _may_hold_predictions(run: Run, origin: Origin) -> bool:
-    """A text file is taken for a result only if it was traced, or has a row for each evaluated sample."""
+    """A text file or a pickle is taken for a result only if it was traced, or has a row for each evaluated sample."""
     result = origin.result
-    if not result.is_text_file or origin.match is not None:
+    if not result.may_be_log or origin.match is not None or not run.has_values:  # a bundle holds no others
         return True
     evaluations = filter(None, (evaluated(run, epoch) for epoch in _recent(run, result)))
     sizes = {size for rows in evaluations for size in (len(rows), rows.distinct, len(own_share(rows, result.rank)))}
@@ -152,3 +153,9 @@ def origins(run: Run) -> list[Origin]:
     """One for each result, or several if its columns came from several evaluations."""
     found = (origin for result in results(run) for origin in _trace(run, result))
     return [origin for origin in found if _may_hold_predictions(run, origin)]
+
+
+@derived
+def result_keys(run: Run) -> set[tuple[int, int]]:
+    """The rank and id of each `result` event that has an origin."""
+    return {(rank, origin.result.id) for origin in origins(run) for rank in origin.result.ranks}

@@ -76,7 +76,9 @@ def _rows_by_batch(run: Run, rows: Evaluated) -> np.ndarray:
 @derived
 def _losses_by_batch(run: Run, rows: Evaluated) -> tuple[np.ndarray, np.ndarray]:
     """Their sums, and how many targets they had."""
-    losses = numbers_of(run, rows.epoch).filter(pl.col("values").list.len() == 2, kind="loss")
+    # A loss after the last reduction is no part of it, and may be of other data.
+    is_early = (pl.col("kind") != "loss").cum_sum(reverse=True).over("rank") > 0
+    losses = numbers_of(run, rows.epoch).filter(is_early).filter(pl.col("values").list.len() == 2, kind="loss")
     rank, batch = losses["rank"].to_numpy(), losses["batch"].to_numpy()
     sums, counts = (_by_batch(rows, rank, batch, losses["values"].list.get(at).to_numpy()) for at in (0, 1))
     return sums, counts

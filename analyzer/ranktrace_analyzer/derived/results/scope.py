@@ -8,6 +8,7 @@ from typing import Literal
 import numpy as np
 
 from ranktrace_analyzer.derived.results.arrangements import own_share
+from ranktrace_analyzer.derived.results.columns import results
 from ranktrace_analyzer.derived.results.matching import Match
 from ranktrace_analyzer.derived.results.origins import Origin, origins
 from ranktrace_analyzer.reading.run import Run, derived
@@ -58,8 +59,8 @@ def _is_excerpt(origin: Origin, match: Match) -> bool:
 @derived
 def _lengths_by_line(run: Run) -> dict[Hashable, set[int]]:
     found: dict[Hashable, set[int]] = defaultdict(set)
-    for origin in origins(run):
-        found[origin.result.rank, origin.result.site, origin.result.place[0]].add(len(origin.digests))
+    for result in results(run):
+        found[result.rank, result.site, result.place[0]].update(map(len, result.columns))
     return found
 
 

@@ -5,6 +5,7 @@ import polars as pl
 
 from ranktrace_analyzer.derived.loaders.epochs import Epoch, Loader, epoch_of_pass, used_loaders
 from ranktrace_analyzer.derived.loaders.layout import one_rank_a_replica
+from ranktrace_analyzer.derived.loaders.steps import of_loader
 from ranktrace_analyzer.derived.ranks.collectives import entries
 from ranktrace_analyzer.derived.ranks.failures import has_failed
 from ranktrace_analyzer.derived.results.evaluated import Evaluated, evaluated
@@ -96,6 +97,10 @@ def _never_merged(rows: Evaluated) -> Finding:
     )
 
 
+def _nothing_reduced(name: str) -> Inapplicable:
+    return Inapplicable(f"no number of the {name} loader was seen to be all-reduced", name)
+
+
 def _judge(run: Run, loader: Loader) -> Iterator[Outcome]:
     name = loader.name
     shared = [epoch for epoch in loader.epochs if len(one_rank_a_replica(run, epoch)) > 1]
@@ -103,7 +108,8 @@ def _judge(run: Run, loader: Loader) -> Iterator[Outcome]:
     if not shared:
         yield Inapplicable(f"one replica evaluates the {name} loader alone", name)
     elif not run.has_values:
-        yield Skipped(NEEDS_VALUES, name)
+        is_reduced = len(of_loader(entries(run).filter(pl.col("op").str.ends_with("reduce")), loader))
+        yield Skipped(NEEDS_VALUES, name) if is_reduced else _nothing_reduced(name)
     elif not finished or (rows := evaluated(run, finished[-1])) is None:
         yield Skipped(f"no pass of the {name} loader was recorded to its end on every rank", name)
     elif all(len(np.unique(rows.key[share.start : share.stop])) == rows.distinct for share in rows.shares.values()):
@@ -113,7 +119,7 @@ def _judge(run: Run, loader: Loader) -> Iterator[Outcome]:
     else:
         if not (run.doubts or has_failed(run) or not rows.epoch.first.called or _may_be_merged(run, rows)):
             yield _never_merged(rows)
-        yield Inapplicable(f"no number of the {name} loader was seen to be all-reduced", name)
+        yield _nothing_reduced(name)
 
 
 @tells_of_values

@@ -8,7 +8,7 @@ from ranktrace_analyzer.derived.results.evaluated import Evaluated
 from ranktrace_analyzer.derived.results.identifiers import ids_beside, is_labelled
 from ranktrace_analyzer.derived.results.matching import Match, first_misplaced, match_beside
 from ranktrace_analyzer.derived.results.origins import Origin
-from ranktrace_analyzer.derived.results.scope import Traced, by_cause, scope
+from ranktrace_analyzer.derived.results.scope import Traced, by_cause, is_another_ranks_share, scope
 from ranktrace_analyzer.findings.evidence import Table
 from ranktrace_analyzer.findings.outcomes import Finding, Inapplicable, Outcome, Severity, Skipped
 from ranktrace_analyzer.reading.run import Run, derived
@@ -180,4 +180,5 @@ def _crossed(group: list[Traced]) -> Finding:
         evidence=[witness] if rows.has_order else [],
         notes=([", and ".join(orders)] if rows.has_order else []) + describing.also_in(group),
         help="gather, reorder and cut every column in the same way",
+        follows=("result-missing",) if is_another_ranks_share(origin, lead) else (),
     )

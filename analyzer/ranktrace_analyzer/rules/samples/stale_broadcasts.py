@@ -15,10 +15,11 @@ def stale_broadcast(run: Run, loader: Loader) -> Finding | None:
     stale = fed.filter(pl.col("received") == pl.col("received").shift().over("rank"))
     if not len(stale):
         return None
-    calls = of_loader(run.table("calls", "pass_id", "batch", "step", "grad").filter("grad"), loader)
+    calls = of_loader(run.table("calls", "pass_id", "batch", "step", "grad", "received").filter("grad"), loader)
     firsts = calls.unique(["rank", "step"], keep="first", maintain_order=True)
     has_moved = pl.any_horizontal(pl.col(name) != pl.col(name).shift().over("rank") for name in ("pass_id", "batch"))
-    moved = firsts.filter(has_moved).select("step", root="rank")
+    is_constant = (pl.col("received") >= 0) & (pl.col("received") == pl.col("received").shift().over("rank"))
+    moved = firsts.filter(has_moved, ~is_constant).select("step", root="rank")
     if not len(wrong := stale.join(moved, ["root", "step"], maintain_order="left")):
         return None
     first = wrong.row(0, named=True)

@@ -1,0 +1,255 @@
+"""Evaluations that end in a number or a file, and hangs on the way there."""
+
+import csv
+import json
+import pickle
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from common import RANKS, Points, classifier, folder, gather, main, scenario, sharded
+from torch.utils.data import DataLoader, Sampler, Subset
+
+NAMES = ["ant", "bee", "cat", "dog", "eel", "fox", "gnu", "hen", "ibis", "jay"]
+
+
+def uneven(rank):
+    return DataLoader(Subset(Points(range(30)), [range(18), range(18, 26), range(26, 30)][rank]), 4)
+
+
+@torch.no_grad()
+def totals(loader):
+    model, found = classifier(), torch.zeros(3)
+    for x, y in loader:
+        scores = model(x)
+        found += torch.tensor([F.cross_entropy(scores, y) * len(y), (scores.argmax(1) % 2 == y % 2).sum(), len(y)])
+    return found
+
+
+@scenario
+def sums_and_counts(rank):
+    dist.all_reduce(totals(uneven(rank)))
+
+
+@scenario
+def mean_losses(rank):
+    loss, _, count = totals(uneven(rank))
+    dist.all_reduce(loss / count)
+
+
+@scenario
+def mean_token_losses(rank):
+    """Every rank has as many rows, and rank 2 has more targets in them."""
+    model, losses = classifier(), []
+    with torch.no_grad():
+        for x, y in sharded(Points(range(24)), shuffle=False):
+            losses.append(F.cross_entropy(model(x), y.masked_fill(torch.arange(4) > 1 + rank, -100)))
+    dist.all_reduce(torch.stack(losses).mean())
+
+
+@scenario
+def percentages(rank):
+    _, right, count = totals(uneven(rank))
+    dist.all_reduce(100 * right / count)
+
+
+@scenario
+def means_of_equal_shares(rank):
+    found = totals(sharded(Points(range(30)), shuffle=False))
+    dist.all_reduce(found[:2] / found[2])
+
+
+@scenario
+def seconds(rank):
+    totals(uneven(rank))
+    dist.all_reduce(torch.tensor(0.3171 + rank / 7.3))
+
+
+@scenario
+def never_merged(rank):
+    totals(sharded(Points(range(30)), shuffle=False))
+
+
+@scenario
+def merged_as_objects(rank):
+    dist.all_gather_object([None] * RANKS, {"totals": totals(sharded(Points(range(30)), shuffle=False)).tolist()})
+
+
+@scenario
+def padding_counted(rank):
+    dist.all_reduce(totals(sharded(Points(range(31)), shuffle=False)))
+
+
+@scenario
+def padding_taken_off(rank):
+    found = totals(sharded(Points(range(31)), shuffle=False))
+    found[2] -= min(rank, 1)
+    dist.all_reduce(found)
+
+
+@torch.no_grad()
+def gathered_scores(count=47):
+    model = classifier()
+    return torch.stack(gather(torch.cat([model(x) for x, _ in sharded(Points(range(count)), shuffle=False)])))
+
+
+def write_lines(path, scores):
+    with open(path, "w") as file:
+        for row in scores:
+            print(json.dumps({"scores": row.tolist()}), file=file)
+
+
+def write_table(path, scores):
+    with open(path, "w", newline="") as file:
+        csv.writer(file).writerows([("row", "animal"), *enumerate(NAMES[row.argmax()] for row in scores)])
+
+
+def write_frame(path, scores):
+    import pandas
+
+    if path.suffix == ".csv":
+        pandas.DataFrame(scores.numpy()).to_csv(path)
+    else:
+        pandas.DataFrame({"scores": scores.tolist()}).to_parquet(path)
+
+
+def write_pickle(path, scores):
+    with open(path, "wb") as file:
+        pickle.dump({"scores": scores.numpy()}, file)
+
+
+def write_each_way(rank, scores):
+    writers = {"a.jsonl": write_lines, "b.csv": write_table, "c.csv": write_frame, "d.parquet": write_frame}
+    for name, write in (writers | {"e.pkl": write_pickle}).items() if rank == 0 else ():
+        write(folder() / name, scores)
+    (folder() / f"log-{rank}.json").write_text(json.dumps({"losses": [0.1 * step for step in range(40)]}))
+    (folder() / f"notes-{rank}.txt").write_text("It went well.\nOr did it, though?\n")
+    dist.barrier()
+
+
+@scenario
+def files_in_order(rank):
+    write_each_way(rank, gathered_scores().transpose(0, 1).flatten(0, 1)[:47])
+
+
+@scenario
+def files_with_padding(rank):
+    write_each_way(rank, gathered_scores().transpose(0, 1).flatten(0, 1))
+
+
+@scenario
+def files_rank_by_rank(rank):
+    write_each_way(rank, gathered_scores(48).flatten(0, 1))
+
+
+@scenario
+def file_with_questions(rank):
+    scores, order = gathered_scores(48).flatten(0, 1), torch.arange(48).view(-1, RANKS).T.flatten()
+    rows = [{"question": f"What is number {at}?", "answer": int(row.argmax())} for at, row in zip(order, scores)]
+    if rank == 0:
+        (folder() / "answers.json").write_text(json.dumps(rows))
+
+
+@scenario
+def one_file_for_all_ranks(rank):
+    scores = gathered_scores(48)[rank]
+    for turn in range(RANKS):
+        if turn == rank:
+            write_lines(folder() / "scores.jsonl", scores)
+        dist.barrier()
+
+
+@scenario
+def keyed_by_a_counter(rank):
+    merged = {at: row.tolist() for share in gathered_scores(60) for at, row in enumerate(share)}
+    if rank == 0:
+        (folder() / "scores.json").write_text(json.dumps(merged))
+
+
+@scenario
+def a_file_for_each_share(rank):
+    for number, share in enumerate(gathered_scores(48)):
+        if rank == 0:
+            write_lines(folder() / f"share-{number}.jsonl", share)
+
+
+class Detector(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.head = classifier()
+
+    def forward(self, x):
+        return [{"boxes": row[:4].expand(1 + row.argmax() % 3, 4)} for row in self.head(x)]
+
+
+@scenario
+def detections_under_a_counter(rank):
+    model, shares = Detector(), [None] * RANKS
+    with torch.no_grad():
+        found = [each for x, _ in sharded(Points(range(15)), shuffle=False) for each in model(x)]
+    dist.all_gather_object(shares, [{"image": at, **each} for at, each in enumerate(found)])
+    if rank == 0:
+        torch.save(list({each["image"]: each for share in shares for each in share}.values()), folder() / "boxes.pt")
+
+
+class PadsEveryBatch(Sampler):
+    def __init__(self, count, rank):
+        self.count, self.rank = count, rank
+
+    def __iter__(self):
+        for start in range(0, self.count, 4):
+            yield [*range(start, start + 4), start, start][2 * self.rank : 2 * self.rank + 2]
+
+
+@scenario
+def class_names_after_padded_batches(rank):
+    """As in DeBERTa's issue 147: every batch of 4 is padded to 6, and only the names of classes are written."""
+    model, loader = classifier(), DataLoader(Points(range(20)), batch_sampler=PadsEveryBatch(20, rank))
+    with torch.no_grad():
+        steps = [model(x) for x, _ in loader]
+    scores = torch.cat([share for step in steps for share in gather(step)])[:20]
+    if rank == 0:
+        lines = (f"{at}\t{NAMES[row.argmax()]}\n" for at, row in enumerate(scores))
+        (folder() / "submit.tsv").write_text("".join(["index\tpredictions\n", *lines]))
+
+
+def steps(each):
+    model = classifier()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    for step, (x, y) in enumerate(sharded(Points(range(48))), 1):
+        F.cross_entropy(model(x), y).backward()
+        each(step)
+        optimizer.step()
+
+
+@scenario(timeout=3)
+def reduction_left_out(rank):
+    steps(lambda step: (step, rank) == (2, 1) or dist.all_reduce(torch.ones(1)))
+
+
+@scenario(timeout=3)
+def barrier_on_one_rank(rank):
+    steps(lambda step: dist.all_reduce(torch.ones(1)))
+    if rank == 0:
+        dist.barrier()
+    dist.all_reduce(torch.ones(2))
+
+
+@scenario(timeout=3)
+def lists_of_unequal_length(rank):
+    steps(lambda step: None)
+    for _ in range(3 + (rank == 0)):
+        gather(torch.ones(2))
+
+
+@scenario
+def barriers_from_two_branches(rank):
+    if rank:
+        dist.barrier()
+    if not rank:
+        dist.barrier()
+    steps(lambda step: dist.all_reduce(torch.ones(1)))
+
+
+if __name__ == "__main__":
+    main()

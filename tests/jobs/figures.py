@@ -60,6 +60,14 @@ def means_of_equal_shares(rank):
 
 
 @scenario
+def means_of_each_batch(rank):
+    for batch in sharded(Points(range(30)), shuffle=False):
+        found = totals([batch])
+        for each in found[:2] / found[2]:
+            dist.all_reduce(each)
+
+
+@scenario
 def seconds(rank):
     totals(uneven(rank))
     dist.all_reduce(torch.tensor(0.3171 + rank / 7.3))
@@ -148,6 +156,26 @@ def file_with_questions(rank):
     rows = [{"question": f"What is number {at}?", "answer": int(row.argmax())} for at, row in zip(order, scores)]
     if rank == 0:
         (folder() / "answers.json").write_text(json.dumps(rows))
+
+
+@scenario
+def numbered_from_a_thousand(rank):
+    classes = gathered_scores(48).flatten(0, 1).argmax(1).tolist()
+    if rank == 0:
+        (folder() / "entry.csv").write_text(
+            "Id,Class\n" + "".join(f"{1000 + at},{own}\n" for at, own in enumerate(classes))
+        )
+
+
+@scenario
+def sorted_by_their_own_ids(rank):
+    ids = 1 + torch.randperm(48, generator=torch.Generator().manual_seed(0))
+    model, shares = classifier(), [None] * RANKS
+    with torch.no_grad():
+        batches = sharded([(x, ids[at]) for at, (x, _) in enumerate(Points(range(48)))], shuffle=False)
+        dist.all_gather_object(shares, [row for x, own in batches for row in zip(own.tolist(), model(x).tolist())])
+    if rank == 0:
+        (folder() / "rows.json").write_text(json.dumps([{"n": n, "scores": own} for n, own in sorted(sum(shares, []))]))
 
 
 @scenario

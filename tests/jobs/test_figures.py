@@ -9,7 +9,9 @@ RESULT_RULES = ["result-duplicates", "result-missing", "result-order"]
 FILES = ["a.jsonl", "b.csv", "c.csv", "d.parquet", "e.pkl"]
 
 
-@pytest.mark.parametrize("name", ["sums_and_counts", "means_of_equal_shares", "padding_taken_off"])
+@pytest.mark.parametrize(
+    "name", ["sums_and_counts", "means_of_equal_shares", "means_of_each_batch", "padding_taken_off"]
+)
 def test_sound_reductions(name, tmp_path):
     assert not checked("figures", name, tmp_path, passes=["metric-reduction"])[1].findings
 
@@ -57,6 +59,14 @@ def test_every_kind_of_file_is_traced_and_logs_are_passed_over(name, finds, pass
 
 def test_rows_that_hold_their_questions_need_no_order(tmp_path):
     checked("figures", "file_with_questions", tmp_path, skips=["result-order"], passes=["result-missing"])
+
+
+def test_a_files_own_numbering_is_no_id(tmp_path):
+    checked("figures", "numbered_from_a_thousand", tmp_path, ["result-order"])
+
+
+def test_rows_may_be_sorted_by_ids_that_count_up(tmp_path):
+    checked("figures", "sorted_by_their_own_ids", tmp_path, passes=RESULT_RULES)
 
 
 def test_one_ranks_rows_overwrite_the_others(tmp_path):

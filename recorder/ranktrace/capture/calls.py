@@ -92,10 +92,11 @@ def record_backward(recording: Recording) -> None:
 
 def record_step(recording: Recording, optimizer: int) -> None:
     # Several optimizers that step on one batch make one step, and so does one that steps for each group of weights.
-    if recording.batch_since_step or (optimizer == recording.last_optimizer and recording.learnt_since_step):
+    leads = optimizer == recording.last_optimizer or recording.has_new_optimizer
+    if recording.batch_since_step or (leads and recording.learnt_since_step):
         _record_update(recording, "step")
         recording.optimizer_steps += 1
-        recording.batch_since_step = recording.learnt_since_step = False
+        recording.batch_since_step = recording.learnt_since_step = recording.has_new_optimizer = False
         recording.last_optimizer = optimizer
         if (batch := recording.learning or recording.consumed) is not None:
             batch.owner.trains = True

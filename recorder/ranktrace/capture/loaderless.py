@@ -40,7 +40,7 @@ def is_own_batch(recording: Recording, call: Call, matched: BatchRef | None) -> 
         return False
     if not (call.grad and call.training and latest.calls) or latest.owner.has_gradients or latest.owner.trains:
         return False
-    return _is_over(latest.owner) or True in recording.notes(_Loaderless).passes
+    return latest.is_scored or _is_over(latest.owner) or True in recording.notes(_Loaderless).passes
 
 
 def deliver_arguments(recording: Recording, model: int, grad: bool, args: Any, kwargs: Any) -> None:

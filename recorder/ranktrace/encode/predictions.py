@@ -64,13 +64,7 @@ class Values:
 
 
 def _is_counter(array: np.ndarray) -> bool:
-    return (
-        array.ndim == 1
-        and array.dtype.kind in "iu"
-        and len(array) > 1
-        and array[0] <= 1
-        and bool((np.diff(array) == 1).all())
-    )
+    return array.ndim == 1 and array.dtype.kind in "iu" and len(array) > 1 and bool((np.diff(array) == 1).all())
 
 
 def _may_be_indices(array: np.ndarray, limit: int) -> bool:

@@ -219,7 +219,7 @@ TABLES: dict[str, Table] = {
             "`scored` by a library's evaluation loop; `sent-rows`, `sent` or `received` (one digest a slot) in "
             "a collective; `result`, `result-ranking`, `result-top` (probabilities above 0.5, or classes stored as "
             "floats) or `result-index` (plain indices, not digests). A `result-text` or `result-counter` row only says "
-            "that its column holds text, or counts up from 0 or 1.",
+            "that its column holds text, or counts up by one.",
             ANY,
         ),
         pass_id=_PASS_IF_ANY,

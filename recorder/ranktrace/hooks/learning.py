@@ -140,7 +140,7 @@ def _norm_computed(recording: Recording, *args: Any, **kwargs: Any) -> Watch:
 
 
 def _optimizer_made(recording: Recording, *args: Any, **kwargs: Any) -> None:
-    recording.has_optimizer = True
+    recording.has_optimizer = recording.has_new_optimizer = True
 
 
 def _optimizer_loaded(recording: Recording, optimizer: Any, /, *args: Any, **kwargs: Any) -> Watch:

@@ -134,6 +134,7 @@ def _loss_computed(recording: Recording, input: Any, target: Any, *args: Any, **
         return None
     options = dict(zip(("weight", "size_average", "ignore_index", "reduce", "reduction"), args)) | kwargs
     ignore, reduction = int(options.get("ignore_index", -100)), options.get("reduction", "mean")
+    batch.is_scored |= batch.is_evaluated and batch.matched and reduction != "none"
     if batch.is_probed:
         if ignore >= 0:
             recording.ignore_index = ignore

@@ -52,6 +52,7 @@ class BatchRef:
     gathered: "tuple[Snapshot, ...]" = ()  # a few columns of the embeddings that this rank sent for it
     matched: bool = False  # a model was given one of its tensors
     is_evaluated: bool = False  # a model was called on it, and not to learn
+    is_scored: bool = False  # and then a loss was reduced, which generating from a prompt never does
     is_probed: bool | None = None  # decided when it is first used
     part: tuple[int, bool] | None = None  # of its latest slice: how many such make a field, and whether it is the first
     calls: int = 0
@@ -78,7 +79,8 @@ class Recording:
 
         self.optimizer_steps = 0
         self.last_optimizer = 0
-        self.batch_since_step = self.learnt_since_step = self.has_optimizer = False
+        self.batch_since_step = self.learnt_since_step = False
+        self.has_optimizer = self.has_new_optimizer = False  # one was made: ever, and since the last step
         self.library_step: Callable[[], int] | None = None
         self.library_phase: Callable[[], str | None] | None = None
         self.library_loaders: Callable[[], list[Any]] | None = None  # makes those that it would evaluate on

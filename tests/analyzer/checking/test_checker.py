@@ -1,5 +1,7 @@
 """What counts as passed, and what keeps a run from being clean."""
 
+import itertools
+
 import pytest
 import torch
 
@@ -63,11 +65,24 @@ def test_require_is_not_met_by_one_loader_of_two(two_loaders):
     assert report.exit_code == 3 and "the train 2 loader delivers no labels" in report.doubts[0]
 
 
-def test_training_on_batches_made_by_hand_is_inconclusive(tmp_path):
+@pytest.mark.parametrize("batches", [1, None], ids=["still open", "read to its end"])
+def test_batches_made_by_hand_beside_an_evaluation_loader_are_seen(tmp_path, batches):
+    def job():
+        model, held_out = b.TinyLM(), iter(b.loader([b.whole(b.document(i)) for i in range(8)], b.pad, shuffle=False))
+        with torch.no_grad():
+            for batch in itertools.islice(held_out, batches):
+                step(model, batch)
+        b.fit(model, [b.pad([b.whole(b.document(i))]) for i in range(10, 40)], step)
+
+    report = record(tmp_path, job).check()
+    assert report.verdict == "clean" and report.seen[1].endswith("30 deliveries in 1 epoch")
+
+
+def test_batches_made_by_hand_beside_a_training_loader_are_inconclusive(tmp_path):
     def job():
         model = b.TinyLM()
-        evaluate(model, range(8))
-        b.fit(model, [b.pad([b.whole(b.document(i))]) for i in range(10, 40)], step)
+        b.fit(model, b.loader(b.documents(), b.pad), step)
+        b.fit(model, [b.pad([b.whole(b.document(i))]) for i in range(10, 90)], step)
 
     report = record(tmp_path, job).check()
     assert report.exit_code == 3 and "batches that no loader was seen to deliver" in report.doubts[0]

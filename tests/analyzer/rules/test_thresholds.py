@@ -18,7 +18,7 @@ import ranktrace_analyzer
 from ranktrace_analyzer.derived.loaders.epochs import loaders
 from ranktrace_analyzer.derived.origins.rows import origins_of
 from ranktrace_analyzer.derived.ranks import endings
-from ranktrace_analyzer.derived.results import matching
+from ranktrace_analyzer.derived.results import columns, matching, reductions
 from ranktrace_analyzer.derived.samples import agreement, spread, tally
 from ranktrace_analyzer.derived.tokens import shapes
 from ranktrace_analyzer.derived.tokens.conventions import LabelCounts, convention_of
@@ -27,7 +27,9 @@ from ranktrace_analyzer.derived.tokens.scan import scans
 from ranktrace_analyzer.derived.tokens.scanned import Scan
 from ranktrace_analyzer.derived.tokens.vocabulary import Vocabulary
 from ranktrace_analyzer.rules.chat import mask_misaligned
-from ranktrace_analyzer.rules.samples import train_eval_leak
+from ranktrace_analyzer.rules.ranks import slow_loader
+from ranktrace_analyzer.rules.results import metric_reduction
+from ranktrace_analyzer.rules.samples import mixture_shares, train_eval_leak
 from ranktrace_analyzer.rules.tokens import masked_labels, sample_mutated, token_out_of_range
 from tests.jobs.tokens import builders as b
 from tests.support import counting, written
@@ -448,6 +450,54 @@ def equal_rows_show_where_a_result_came_from(size, folder):
     stand_ins = {"_pairs": lambda *_: [("result", digests, channel)], "arrangements": lambda *_: [("share", digests)]}
     with mock.patch.multiple(matching, **stand_ins):
         return bool(list(matching._arranged(None, range(size), None, 0, given_ids=False)))
+
+
+@sides("MOST_CLASSES", 64, 65)
+def few_texts_may_name_classes(names, folder):
+    digests = (np.arange(1000) % names).astype(np.uint64)
+    return "result-classes" in columns._column("", {"result": [digests], "result-text": [digests[:1]]}).views
+
+
+EPOCH = Stub(ranks=[0, 1], loader=Stub(name=""), label="", where="", first=Stub(setting=lambda name: None))
+
+
+@sides("ROUNDING", 1.0019, 1.0021)
+def a_number_is_a_ranks_mean_loss(factor, folder):
+    sizes, sums = np.array([[4.0], [3.0]]), np.array([[4.51], [3.77]])
+    stand_ins = {"_rows_by_batch": lambda *_: sizes, "_losses_by_batch": lambda *_: (sums, sizes)}
+    with mock.patch.multiple(reductions, **stand_ins):
+        return reductions.reading_of(None, None, factor * (sums / sizes).T, np.zeros((1, 2), int)).kind == "mean"
+
+
+@sides("VISIBLE", 1.0041, 1.0039)
+def a_mean_of_means_is_visibly_off(second, folder):
+    reading = reductions.Reading("mean", np.array([[30, 10]]), "sample")
+    return metric_reduction._mean_of_means(EPOCH, Stub(site=""), np.array([[1, second]]), reading).severity == "warning"
+
+
+@sides("NOTICEABLE", 55_100, 54_900)
+def a_source_is_off_its_weight(drawn, folder):
+    sources = Stub(names=["one", "other"], stated=np.array([0.5, 0.5]))
+    return mixture_shares._off_its_weight(EPOCH, sources, sources.stated, np.array([drawn, 100_000 - drawn]))
+
+
+@sides("FEWEST_SECONDS", (2.1, 0, 5), (1.9, 0, 5))
+@sides("TIMES_THE_OTHERS", (9.1, 3, 20), (8.9, 3, 20))
+@sides("SHARE_OF_THE_RUN", (10.1, 0, 100), (9.9, 0, 100))
+def a_rank_waits_long(seconds, folder):
+    waits = pl.DataFrame({"rank": [1, 0], "waited": map(float, seconds[:2]), "span": seconds[2], "batches": 9})
+    loader = Stub(name="", site="", epochs=[EPOCH], first=Stub(info=Stub(source="loader")))
+    with mock.patch.object(slow_loader, "waits_of", lambda *_: waits):
+        return hasattr(slow_loader._judge(None, loader), "severity")
+
+
+@sides("OWN_DUPLICATES", 25, 15)
+def a_first_round_may_hold_a_datasets_own_duplicates(apart, folder):
+    """Two readers each go three times through 300 rows, in which every so many repeats the one before."""
+    rounds = [np.random.default_rng(seed).permutation(300) for seed in range(6)]
+    read = np.concatenate([own[np.arange(300) - (np.arange(300) % apart == apart - 1)] for own in rounds])
+    frame = pl.DataFrame({"reader": np.repeat([0, 1], 900), "content": read + 1})
+    return spread.find_in_first_round(frame, "content", 2)
 
 
 @pytest.mark.parametrize("name", SIDES)

@@ -24,6 +24,10 @@ class Column:
         return len(self.views["result"])
 
     @property
+    def is_counter(self) -> bool:
+        return "result-counter" in self.views
+
+    @property
     def named_like_ids(self) -> bool:
         return bool(_ID_NAME.fullmatch(self.name))
 
@@ -87,8 +91,9 @@ def results(run: Run) -> list[Result]:
     for event in _final_readings(run.all(ResultMade)):
         named = views.get((event.rank, event.id), {})
         columns = [_column(name, kinds) for name, kinds in named.items() if "result" in kinds]
-        if event.file is not None:  # a table numbers its own rows, whichever samples they are
-            columns = [column for column in columns if "result-counter" not in column.views]
+        for column in columns if event.file is not None else ():
+            if column.is_counter:  # a table numbers its own rows, whichever samples they are
+                column.views.pop("result-index", None)
         heads = (column.views["result"][:16].tobytes() for column in columns)
         twin = earlier.get(key := (event.id, event.site, event.how, *heads))
         if twin and all(np.array_equal(a.views["result"], b.views["result"]) for a, b in zip(twin.columns, columns)):

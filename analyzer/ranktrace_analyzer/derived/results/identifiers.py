@@ -78,6 +78,9 @@ def ids_beside(run: Run, origin: Origin, match: Match) -> Ids | None:
         for column in other.result.columns:
             if column in traced or len(column) != len(match.column):
                 continue
+            # Rows that lie as a gather left them were not sorted by the numbers beside them.
+            if column.is_counter and other.result.may_be_log and match.pattern != "other":
+                continue
             if gives_ids(other.result, column):
                 found.append("traced")
             elif other.result.how != "returned":

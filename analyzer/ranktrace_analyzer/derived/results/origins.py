@@ -113,7 +113,7 @@ def _counted(run: Run, result: Result, recent: list[Epoch]) -> Match | None:
 
 def _variety(column: Column) -> int:
     """A counter may number the rows of any samples."""
-    return 0 if "result-counter" in column.views else len(np.unique(column.views["result"][:256]))
+    return 0 if column.is_counter else len(np.unique(column.views["result"][:256]))
 
 
 def _trace(run: Run, result: Result) -> list[Origin]:
@@ -125,6 +125,8 @@ def _trace(run: Run, result: Result) -> list[Origin]:
         leads = [(origin, origin.match) for origin in found if origin.match and len(origin.digests) == len(column)]
         alike = ((origin, match_beside(run, lead, column)) for origin, lead in leads if lead.decided)
         origin, match = next((pair for pair in alike if pair[1]), (None, None))
+        if match is None and column.is_counter and result.may_be_log:
+            continue
         if match := match or _best_match(run, result, column, finished):
             origin = origin or next((origin for origin, lead in leads if lead.rows is match.rows), None)
             if origin is None:

@@ -18,7 +18,7 @@ _LARGEST_DENOMINATOR = 10_000  # with more rows, any number is nearly a fraction
 
 @dataclass(frozen=True)
 class Reduction:
-    """The calls of one line with one size."""
+    """The calls that one line makes of one number or vector."""
 
     site: str
     is_average: bool
@@ -47,8 +47,10 @@ def reductions(run: Run, epoch: Epoch) -> list[Reduction]:
         return []
     calls = sent.join(entries(run).select("rank", "collective", "site"), ["rank", "collective"])
     calls = calls.with_columns(size=pl.col("values").list.len()).filter(pl.col("size") > 0).sort("rank", "collective")
+    # A helper's one line may reduce a loss and then an accuracy.
+    calls = calls.with_columns(turn=pl.int_range(pl.len()).over("rank", "site", "size", "batch"))
     found = []
-    for (site, kind, size), own in calls.group_by("site", "kind", "size", maintain_order=True):
+    for (site, kind, size, _), own in calls.group_by("site", "kind", "size", "turn", maintain_order=True):
         counts = own["rank"].unique_counts()
         if len(counts) == len(epoch.ranks) and counts.n_unique() == 1:
             values = own["values"].explode().to_numpy().reshape(len(counts), -1, size).swapaxes(0, 1)

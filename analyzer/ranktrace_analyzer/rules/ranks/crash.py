@@ -80,10 +80,10 @@ def _exception(run: Run, failures: list[Failure]) -> Finding:
 
 def _ending(run: Run, failures: list[Failure], status: int | None) -> str:
     if failures:
-        event = failures[0].event
-        if "timeout" in event.signs:
-            return f"the run hung, and {name_ranks([failures[0].rank or 0])} timed out"
-        return "a rank died with no exception of its own" if event.signs else "the run was interrupted"
+        # A rank that times out closes its connections, and its peers may raise for that before it does.
+        if late := [failure.rank or 0 for failure in failures if "timeout" in failure.event.signs]:
+            return f"the run hung, and {name_ranks(late[:1])} timed out"
+        return "a rank died with no exception of its own" if failures[0].event.signs else "the run was interrupted"
     # NCCL's watchdog aborts a rank that waits too long, with no exception.
     hung = "the run hung, and then " if all(long_stall(run, rank) for rank in run.ranks) else ""
     if status is not None and status < 0:

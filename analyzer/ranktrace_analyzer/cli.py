@@ -16,6 +16,7 @@ from ranktrace_analyzer.commands.preflight import preflight
 from ranktrace_analyzer.commands.record import record
 from ranktrace_analyzer.commands.report import report
 from ranktrace_analyzer.commands.show import show
+from ranktrace_analyzer.commands.watch import watch
 from ranktrace_analyzer.errors import EmptyTraceError, RanktraceError
 from ranktrace_analyzer.findings.wording import printable
 
@@ -23,7 +24,7 @@ UNREADABLE, INCONCLUSIVE, INTERRUPTED = 2, 3, 130
 
 
 @click.group(
-    commands=[preflight, record, check, show, diff, report, bundle, explain],
+    commands=[preflight, record, watch, check, show, diff, report, bundle, explain],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(__version__, prog_name="ranktrace")

@@ -13,7 +13,7 @@ from ranktrace.format.tables import FORMAT_VERSION, TABLES
 from ranktrace.settings import FIELD_ROLES
 from ranktrace_analyzer.checking.carried import MANIFEST, carried_outcomes, carried_report, without_quotations
 from ranktrace_analyzer.checking.checker import Report, check_runs
-from ranktrace_analyzer.errors import EmptyTraceError, RanktraceError
+from ranktrace_analyzer.errors import EmptyTraceError, NoRecordingError, RanktraceError
 from ranktrace_analyzer.interpreting.numbering import renumbered
 from ranktrace_analyzer.interpreting.options import Options, idle_options, interpreted
 from ranktrace_analyzer.interpreting.tokenizer_files import read_tokenizer
@@ -78,7 +78,7 @@ class Trace:
         if not 1 <= self.number <= self.recordings:
             raise RanktraceError(f"there is no run {run}: {self.path} holds {self.recordings}")
         started = min(attempt.started for attempt in recordings[self.number - 1])
-        self._newer_launch = run is None and any(self._is_later(note, recordings, started) for note in notes)
+        self.has_later_command = run is None and any(self._is_later(note, recordings, started) for note in notes)
         self._options = Options(dict(fields or {}), dict(roles or {}), self._tokenizer(tokenizer, recordings, names))
         earlier = Trace(after).attempts if after else self._runs(sum(recordings[: self.number - 1], []), [])
         self.attempts: list[Run] = self._runs(recordings[self.number - 1], earlier, after is not None)
@@ -148,7 +148,7 @@ class Trace:
             return carried_report(self.carried, [rule.name for rule in chosen], required)
         report = check_runs(self.attempts, chosen, required, on_rule)
         report.remarks += idle_options(self._recorded, self.run, self._options)
-        if self._newer_launch:
+        if self.has_later_command:
             report.doubts.append("a later command in this folder has recorded nothing; this is the run before it")
         if self._layout and any(attempt.carried for attempt in self.attempts):
             report.remarks.append("What this bundle carries was judged when it was made, and not with this layout.")
@@ -192,10 +192,10 @@ class Trace:
         if distinct:
             return [with_end(process, self._statuses.get(process.info.launch)) for process in distinct.values()]
         if folders:
-            raise RanktraceError(f"{self.path} is cut short before its first event")
+            raise NoRecordingError(f"{self.path} is cut short before its first event")
         if self._statuses:
             raise EmptyTraceError(f"{self.path} is empty: the command has not used a DataLoader or a torch model")
-        raise RanktraceError(f"{self.path} holds no ranktrace recording; make one with `ranktrace record`")
+        raise NoRecordingError(f"{self.path} holds no ranktrace recording; make one with `ranktrace record`")
 
     def _runs(self, attempts: list[Attempt], earlier: list[Run], is_named: bool = False) -> list[Run]:
         runs: list[Run] = []

@@ -5,23 +5,26 @@ from typing import Any, NoReturn
 
 import click
 
-from ranktrace_analyzer.commands.options import after_option, reading_options, text_option, trace_argument
+from ranktrace_analyzer.commands.options import (
+    after_option,
+    ignore_option,
+    reading_options,
+    split_names,
+    text_option,
+    trace_argument,
+)
 from ranktrace_analyzer.commands.progress import progress
 from ranktrace_analyzer.errors import EmptyTraceError
 
 STYLES = ("text", "json", "markdown")
 
 
-def _split_names(context: click.Context, option: click.Parameter, values: tuple[str, ...]) -> list[str]:
-    return [name.strip() for value in values for name in value.split(",") if name.strip()]
-
-
 @click.command()
 @trace_argument
 @click.option("--format", "style", type=click.Choice(STYLES), default="text", show_default=True)
-@click.option("--select", multiple=True, callback=_split_names, metavar="RULE", help="Run only these rules.")
-@click.option("--ignore", multiple=True, callback=_split_names, metavar="RULE", help="Leave these rules out.")
-@click.option("--require", multiple=True, callback=_split_names, metavar="RULE", help="Inconclusive if it is skipped.")
+@click.option("--select", multiple=True, callback=split_names, metavar="RULE", help="Run only these rules.")
+@ignore_option
+@click.option("--require", multiple=True, callback=split_names, metavar="RULE", help="Inconclusive if it is skipped.")
 @click.option("-v", "--verbose", is_flag=True, help="Give what each rule verified, or why it did not run.")
 @after_option
 @text_option

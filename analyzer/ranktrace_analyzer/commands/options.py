@@ -55,6 +55,13 @@ def reading_options(command: Any) -> Any:
     return command
 
 
+def split_names(context: click.Context, option: click.Parameter, values: tuple[str, ...]) -> list[str]:
+    return [name.strip() for value in values for name in value.split(",") if name.strip()]
+
+
+ignore_option = click.option(
+    "--ignore", multiple=True, callback=split_names, metavar="RULE", help="Leave these rules out."
+)
 trace_argument = click.argument("trace", type=click.Path(path_type=Path))
 after_option = click.option(
     "--after", type=click.Path(path_type=Path), metavar="EARLIER", help="The trace that this run resumed."

@@ -37,6 +37,7 @@ class Process:
     """One process's events and tables. Subclasses read them from files, or change another's as they are read."""
 
     info: ProcessInfo
+    folder: str  # within its trace
     cut: bool  # some file ends before the events say that it does
     table_sizes: dict[str, int]
     last_time: float
@@ -63,6 +64,7 @@ class ProcessView(Process):
 
     def __init__(self, inner: Process) -> None:
         self.inner, self.info, self.kinds = inner, inner.info, inner.kinds
+        self.folder = inner.folder
         self.cut, self.table_sizes, self.last_time = inner.cut, inner.table_sizes, inner.last_time
 
     def all[Kind: Event](self, kind: type[Kind]) -> list[Kind]:

@@ -132,10 +132,19 @@ def _in_brief(report: Checked, notes: list[Finding]) -> list[str]:
     return lines + remarks
 
 
+def _verdict_line(report: Checked) -> str:
+    return f"{click.style(report.verdict, _VERDICT_COLOURS[report.verdict], bold=True)}: {summary_line(report)}"
+
+
+def render_summary(report: Checked) -> str:
+    """All but the findings."""
+    return "\n".join([*_in_brief(report, []), _verdict_line(report)])
+
+
 def render_report(report: Checked, colour: bool = False, verbose: bool = False) -> str:
     notes = report.findings if report.verdict == "clean" and not verbose else []
     blocks = [] if notes else [render_finding(finding, report.attempts) for finding in report.findings]
-    verdict = f"{click.style(report.verdict, _VERDICT_COLOURS[report.verdict], bold=True)}: {summary_line(report)}"
+    verdict = _verdict_line(report)
     if verbose:
         blocks += [*_every_rule(report), verdict]
     else:

@@ -16,7 +16,7 @@ from ranktrace.format.arrow import Encoder, build_from_rows
 from ranktrace.format.events import KINDS, End, Event, Flush, Gap, to_json
 from ranktrace.runtime import guard
 
-FLUSH_SECONDS = 0.8
+FLUSH_SECONDS, PULSE_SECONDS = 0.8, 5.0
 WAKE_BYTES = 4 * 2**20
 GROUP_BYTES = 8 * 2**20
 QUEUE_BYTES = 48 * 2**20
@@ -76,7 +76,7 @@ class Writer:
         self._finished = threading.Event()
         self._closing = self.stopped = False
         self._is_encoding = False
-        self._encoded_at = 0.0
+        self._encoded_at = self._touched_at = 0.0
         # Not a threading.Thread: a job may join every one of those before it exits.
         self._thread_id = _thread.start_new_thread(self._run, ())
 
@@ -132,6 +132,7 @@ class Writer:
                 elif row := self._on_idle(time.monotonic() - busy_at):
                     self._queue.append(row)
                 self._flush()
+                self._show_life(time.monotonic() - busy_at)
                 # By the clock, so that ranks flush together. Each rank that pauses alone holds all the others up.
                 self._wake.wait(interval - time.time() % interval)
                 self._wake.clear()
@@ -145,6 +146,13 @@ class Writer:
                 self._mark_gap(getattr(error, "strerror", None) or type(error).__name__)
         finally:
             self._finished.set()
+
+    def _show_life(self, idle_seconds: float) -> None:
+        """By the stamp on its events, `watch` tells a rank that is stuck from one that was killed."""
+        if idle_seconds > PULSE_SECONDS and time.monotonic() - self._touched_at > PULSE_SECONDS:
+            self._touched_at = time.monotonic()
+            with contextlib.suppress(OSError):
+                os.utime(self._path("events"))
 
     def _mark_gap(self, cause: str) -> None:
         """Take back the flush that failed, which may free just enough room to say so."""

@@ -143,3 +143,11 @@ def pools():
         pool.map(score, range(1, 9))
     with multiprocessing.get_context("fork").Pool(2) as pool:
         pool.map(fit, (12, 16))
+
+
+def repeats_until_told():
+    with process_group():
+        learner, loader = Learner(torch.nn.parallel.DistributedDataParallel), DataLoader(Numbered(24), 4)
+        learner.fit(loader)
+        wait_for(Path("go-on").exists)
+        learner.fit(loader)

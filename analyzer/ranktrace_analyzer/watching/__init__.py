@@ -1,0 +1,1 @@
+"""Follows a trace folder while its job runs."""

@@ -214,7 +214,7 @@ class Detector(torch.nn.Module):
 def detections_under_a_counter(rank):
     model, shares = Detector(), [None] * RANKS
     with torch.no_grad():
-        found = [each for x, _ in sharded(Points(range(15)), shuffle=False) for each in model(x)]
+        found = [each for x, _ in sharded(Points(range(14)), shuffle=False) for each in model(x)]
     dist.all_gather_object(shares, [{"image": at, **each} for at, each in enumerate(found)])
     if rank == 0:
         torch.save(list({each["image"]: each for share in shares for each in share}.values()), folder() / "boxes.pt")

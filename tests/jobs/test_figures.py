@@ -77,7 +77,7 @@ def test_one_ranks_rows_overwrite_the_others(tmp_path):
 
 def test_a_detectors_results_are_traced_image_by_image(tmp_path):
     checked(
-        "figures", "detections_under_a_counter", tmp_path, ["result-missing"], samples=[0, 1, 3, 4, 6, 7, 9, 10, 12, 13]
+        "figures", "detections_under_a_counter", tmp_path, ["result-missing"], samples=[1, 3, 4, 6, 7, 9, 10, 12, 13]
     )
 
 

@@ -157,6 +157,7 @@ def _disordered(run: Run, group: list[Traced]) -> Finding:
         ),
         notes=notes + describing.also_in(group),
         help=advice,
+        follows=("result-missing",) if is_another_ranks_share(origin, match) else (),
     )
 
 

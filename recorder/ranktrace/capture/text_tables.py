@@ -2,6 +2,7 @@
 
 import contextlib
 import csv
+import itertools
 import json
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -11,6 +12,7 @@ import numpy as np
 from ranktrace.tensors.columns import MOST_COLUMNS, Column, array_column, columns_of
 
 TABLE_SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".txt")
+MOST_LINES = 2**18
 
 
 def _typed(cells: Sequence[str]) -> Any:
@@ -54,7 +56,9 @@ def _separated(lines: list[str], path: str) -> Iterator[Column]:
 
 def table_in(path: str) -> Iterator[Column]:
     with open(path, encoding="utf-8-sig", newline="") as file:
-        lines = file.readlines()
+        lines = list(itertools.islice(file, MOST_LINES + 1))
+    if len(lines) > MOST_LINES:
+        return iter(())
     if not path.endswith(("json", "jsonl")):
         return _separated(lines, path) if lines else iter(())
     try:

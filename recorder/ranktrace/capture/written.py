@@ -15,7 +15,7 @@ from ranktrace.format.events import ResultMade
 from ranktrace.runtime.recording import Recording
 from ranktrace.runtime.sites import user_site
 
-MOST_WAITING, LARGEST_FILE = 64, 32 * 2**20
+MOST_WAITING, LARGEST_FILE = 64, 8 * 2**20  # read as Python objects, a file takes some ten times its size
 # After each evaluation. A job may write a file for every sample, or its whole log anew at every step.
 MOST_FILES_A_LINE, MOST_READINGS_A_FILE = 64, 2
 

@@ -1,10 +1,12 @@
 from collections.abc import Iterator
 
 import numpy as np
+import polars as pl
 
 from ranktrace_analyzer.derived.loaders.epochs import Epoch, Loader, training_loaders
 from ranktrace_analyzer.derived.loaders.structures import structures_of
-from ranktrace_analyzer.derived.samples.deliveries import ROOT_INDEX
+from ranktrace_analyzer.derived.samples.deliveries import ROOT_INDEX, deliveries
+from ranktrace_analyzer.derived.samples.identity import has_own_datasets
 from ranktrace_analyzer.derived.samples.sources import Sources, draws_of, sources_of
 from ranktrace_analyzer.derived.samples.spread import DEVIATIONS, FEWEST_CONTENTS, SUSPICIOUS_SHARE
 from ranktrace_analyzer.findings.evidence import Table
@@ -50,23 +52,31 @@ def _off_its_weight(epoch: Epoch, sources: Sources, stated: np.ndarray, counts: 
     )
 
 
+def _count_distinct(frame: pl.DataFrame, key: pl.Expr) -> int:
+    """A sort takes far less memory than a hash table."""
+    return 1 + np.count_nonzero(np.diff(np.sort(frame.select(key).to_series().to_numpy())))
+
+
 def _copies(run: Run, epoch: Epoch) -> Finding | None:
     """A dataset that holds one sample at several positions repeats it, whatever the sampler does."""
-    frame = draws_of(run, epoch, "position", "content", "tag").head(_COMPARED_DELIVERIES).unique("position")
+    frame = deliveries(run, epoch, "position", "part", "sample", "content", "tag").head(_COMPARED_DELIVERIES)
+    if not len(frame) or frame["sample"].to_numpy().min() < 0 or has_own_datasets(run, epoch):
+        return None
     # A blend tags each row of tokens with its corpus.
     has_tokens = any(use.structure.streams for use in structures_of(run, epoch.loader))
-    distinct = frame.select(ROOT_INDEX.n_unique()).item()
-    if len(frame) and frame["content"].min() != 0:
-        distinct = min(distinct, frame.n_unique(["content"] if has_tokens else ["content", "tag"]))
-    if len(frame) - distinct < max(FEWEST_CONTENTS, SUSPICIOUS_SHARE * len(frame)) or distinct < FEWEST_CONTENTS:
+    value = pl.col("content") if has_tokens else pl.col("content") ^ pl.col("tag")
+    positions, distinct = _count_distinct(frame, pl.col("position")), _count_distinct(frame, ROOT_INDEX)
+    if frame["content"].min() != 0:
+        distinct = min(distinct, _count_distinct(frame, value))
+    if positions - distinct < max(FEWEST_CONTENTS, SUSPICIOUS_SHARE * positions) or distinct < FEWEST_CONTENTS:
         return None
     sources = sources_of(run, epoch)
     return Finding(
-        f"the {len(frame):,} positions that {epoch.label} read hold only {count_of(distinct, 'distinct sample')}",
+        f"{positions:,} positions that {epoch.label} read hold only {count_of(distinct, 'distinct sample')}",
         "note",
         ranks=epoch.ranks,
         dataset=epoch.loader.name,
-        count=len(frame) - distinct,
+        count=positions - distinct,
         where=epoch.where,
         evidence=[_shares(sources, sources.totals(draws_of(run, epoch)))] if sources else [],
         help="if that is not meant, see whether a source is listed twice, or is repeated until the others run out",

@@ -42,6 +42,7 @@ class Process:
     table_sizes: dict[str, int]
     last_time: float
     kinds: list[type[Event]]  # of the events that it holds
+    window: range | None = None  # the steps that it was cut to, if any
 
     @property
     def ended(self) -> bool:
@@ -54,6 +55,10 @@ class Process:
         """`where` picks rows by their `pass_id` and `batch`."""
         raise NotImplementedError
 
+    def near(self, steps: range) -> Process:
+        """The same process, whose tables hold at least every row that was written for these steps."""
+        return self
+
     def event_rows(self) -> list[tuple[float, str, str]]:
         """The `events` table."""
         return [(event.time, KINDS[kind], to_json(event)) for kind in self.kinds for event in self.all(kind)]
@@ -64,7 +69,7 @@ class ProcessView(Process):
 
     def __init__(self, inner: Process) -> None:
         self.inner, self.info, self.kinds = inner, inner.info, inner.kinds
-        self.folder = inner.folder
+        self.folder, self.window = inner.folder, inner.window
         self.cut, self.table_sizes, self.last_time = inner.cut, inner.table_sizes, inner.last_time
 
     def all[Kind: Event](self, kind: type[Kind]) -> list[Kind]:

@@ -50,6 +50,7 @@ class Run:
         self.ranks = list(self.processes)
         self.started = attempt.started
         self.info = self.processes[self.ranks[0]].info
+        self.window = self.processes[self.ranks[0]].window  # the steps that were read, if not all
         self.stated_layout = dict(layout or self.info.layout)
         # The exit status of each launch that ran these ranks; None while it runs, or if it was killed itself.
         self.statuses = {launch: statuses[launch] for launch in attempt.launches if launch in statuses}
@@ -132,7 +133,11 @@ class Run:
 
     @functools.cached_property
     def gaps(self) -> list[str]:
-        """What the recorder missed in the middle of the run. With any, the absence of a fact proves nothing."""
+        """What is unknown of the middle of the run. With any, the absence of a fact proves nothing."""
+        return self._unrecorded or (["only some of its steps were read"] if self.window is not None else [])
+
+    @functools.cached_property
+    def _unrecorded(self) -> list[str]:
         if self.is_excerpt:
             return ["the bundle was cut to size"]
         hooks = sorted({hook for process in self.processes.values() for hook in process.info.missing_hooks})
@@ -152,7 +157,7 @@ class Run:
             found.append(f"the trace of {name_ranks(open_ranks)} has no end: still running, killed, or cut short")
         if not any(process.table_sizes.get("batches") for process in self.processes.values()):
             found.append("no batch was recorded")
-        return found + self.gaps
+        return found + self._unrecorded
 
 
 def derived[Derived](function: Callable[..., Derived]) -> Callable[..., Derived]:

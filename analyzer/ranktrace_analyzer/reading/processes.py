@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from ranktrace.format.arrow import BARE
 from ranktrace.format.events import EVENTS, KINDS, End, Event, ProcessInfo, to_json
-from ranktrace.format.tables import FORMAT_VERSION
+from ranktrace.format.tables import FORMAT_VERSION, NO_STEP
 from ranktrace_analyzer.errors import RanktraceError
 from ranktrace_analyzer.reading import limits
 from ranktrace_analyzer.reading.arrow_stream import read_chunks
@@ -98,6 +98,15 @@ class StoredProcess(Process):
         if kind not in self._parsed:
             self._parsed[kind] = [self._parse(kind, *entry) for entry in self._texts.get(KINDS[kind], ())]
         return self._parsed[kind]
+
+    @property
+    def last_step(self) -> int | None:
+        """The step that was in progress at its latest batch, call or update."""
+        latest = []
+        for table in ("batches", "calls", "updates"):
+            for chunk in self.chunks(table, ["time", "step"]):
+                latest += pl.DataFrame(chunk).filter(pl.col("step") != NO_STEP).drop_nulls().tail(1).rows()
+        return max(latest)[1] if latest else None
 
     @property
     def is_at_rest(self) -> bool:

@@ -106,6 +106,7 @@ class PassBegan(Event):
     skipped: Public[int] = 0
     feeds: Public[list[int]] = field(default_factory=list)
     convention: Reduced[str | None] = None  # in a bundle: how labels relate to tokens, which its counts no longer show
+    epochs_before: Public[Count] = 0  # set by the analyzer in a window of steps: how many of its loader's it leaves out
 
 
 @dataclass

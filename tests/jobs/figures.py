@@ -74,6 +74,55 @@ def seconds(rank):
 
 
 @scenario
+def whole_percentages(rank):
+    totals(uneven(rank))
+    dist.all_reduce(torch.tensor(100 * [9 / 18, 6 / 8, 4 / 4][rank]))
+
+
+@scenario
+def whole_counts(rank):
+    """A count of rows that were right, one of tokens, and a confusion matrix of floats."""
+    count = totals(uneven(rank))[2]
+    dist.all_reduce(torch.tensor([[9.0, 311.0], [6.0, 140.0], [4.0, 77.0]][rank]))
+    totals(uneven(rank))
+    dist.all_reduce(torch.bincount(torch.arange(int(count)) * 7, minlength=200).float())
+
+
+@scenario
+def all_right_or_all_wrong(rank):
+    totals(uneven(rank))
+    dist.all_reduce(torch.tensor(float(rank > 0)))
+
+
+@scenario
+def means_in_an_earlier_pass(rank):
+    mean_losses(rank)
+    sums_and_counts(rank)
+
+
+def beside_sound_sums(rank, dtype):
+    """A large reduction, a maximum, and one that ranks make from different lines."""
+    sums_and_counts(rank)
+    number = torch.tensor(1.37 * rank).to(dtype)
+    dist.all_reduce(number.repeat(2000))
+    dist.all_reduce(number.clone(), dist.ReduceOp.MAX)
+    if rank:
+        dist.all_reduce(number)
+    else:
+        dist.all_reduce(number)
+
+
+@scenario
+def floats_that_cannot_be_compared(rank):
+    beside_sound_sums(rank, torch.float32)
+
+
+@scenario
+def integers_that_cannot_be_compared(rank):
+    beside_sound_sums(rank, torch.int64)
+
+
+@scenario
 def never_merged(rank):
     totals(sharded(Points(range(30)), shuffle=False))
 

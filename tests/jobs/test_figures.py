@@ -10,13 +10,21 @@ FILES = ["a.jsonl", "b.csv", "c.csv", "d.parquet", "e.pkl"]
 
 
 @pytest.mark.parametrize(
-    "name", ["sums_and_counts", "means_of_equal_shares", "means_of_each_batch", "padding_taken_off"]
+    "name",
+    [
+        "sums_and_counts",
+        "means_of_equal_shares",
+        "means_of_each_batch",
+        "padding_taken_off",
+        "whole_counts",
+        "integers_that_cannot_be_compared",
+    ],
 )
 def test_sound_reductions(name, tmp_path):
     assert not checked("figures", name, tmp_path, passes=["metric-reduction"])[1].findings
 
 
-@pytest.mark.parametrize("name", ["mean_losses", "percentages"])
+@pytest.mark.parametrize("name", ["mean_losses", "percentages", "whole_percentages", "means_in_an_earlier_pass"])
 def test_a_mean_of_unequal_ranks_means(name, tmp_path):
     finding = only_fault(checked("figures", name, tmp_path, ["metric-reduction"])[1])
     assert "rank 0 took its mean over 18 samples and rank 2 over 4" in finding.message
@@ -27,9 +35,15 @@ def test_equal_rows_with_unequal_targets(tmp_path):
     assert "over 8 targets and rank 0 over 4" in finding.message
 
 
-@pytest.mark.parametrize("name", ["seconds", "merged_as_objects"])
+@pytest.mark.parametrize("name", ["seconds", "merged_as_objects", "all_right_or_all_wrong"])
 def test_an_unexplained_number_is_neither_passed_nor_blamed(name, tmp_path):
     assert not checked("figures", name, tmp_path, skips=["metric-reduction"])[1].findings
+
+
+def test_each_reduction_that_was_not_compared_is_named(tmp_path):
+    trace, _ = checked("figures", "floats_that_cannot_be_compared", tmp_path, skips=["metric-reduction"])
+    (result,) = trace.check(select="metric-reduction").rules
+    assert [result.reason.count(why) for why in ("was not kept", "unequally often")] == [2, 2]
 
 
 def test_shares_that_are_never_merged(tmp_path):

@@ -80,6 +80,16 @@ def test_calls_that_went_unseen_in_a_run_that_ended_well_are_no_finding(tmp_path
     assert status(report, "collective-mismatch") == status(report, "gather-corrupt") == "skipped"
 
 
+@pytest.mark.parametrize("op", ["barrier", "all_reduce"])
+def test_unequal_counts_of_barriers_or_reductions_are_not_passed(tmp_path, op):
+    job = Job(tmp_path, 2).gather().gather(op=op, queued=True)
+    assert status(job.check(), "collective-mismatch") == "passed"
+    (result,) = job.call(1, op, queued=True).trace().check(select="collective-mismatch").rules
+    assert (
+        result.status == "skipped" and "rank 1 was seen to make 2 barriers or reductions and rank 0 1" in result.reason
+    )
+
+
 def test_calls_that_return_at_once_and_then_hang(tmp_path):
     job = Job(tmp_path, 2).call(0, queued=True).call(1, "all_reduce", queued=True)
     for rank in range(2):

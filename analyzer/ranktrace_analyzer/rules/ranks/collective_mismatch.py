@@ -56,7 +56,7 @@ def collective_mismatch(run: Run) -> Iterator[Outcome]:
     ## What it leaves alone
 
     Uneven slots of the right sizes, objects of any size, reductions inside a model, the parameter gathers of FSDP and
-    ZeRO, and a rank whose trace merely ends early.
+    ZeRO, and a rank whose trace merely ends early. If ranks end well after unequal numbers of calls, it is skipped.
     """
     if not len(entries(run)):
         yield Inapplicable("the job made no collective of its own")
@@ -86,13 +86,23 @@ def collective_mismatch(run: Run) -> Iterator[Outcome]:
 def _judge(run: Run, team: int, carries_data: bool) -> Outcome | None:
     counts = turn_counts(run, carries_data)[team]
     if team in unmatched_teams(run, carries_data):
-        kind = Skipped if carries_data else Inapplicable  # a run with a barrier or a reduction too few would have hung
-        return kind(f"{name_ranks(counts)} made some collectives in ways that the recorder does not see")
+        return _unequal_counts(counts, carries_data)
     if len(own := disagreements(run, carries_data).filter(team=team)):
         return _differing(run, own.row(0, named=True), carries_data)
     if lacking := set(groups(run).members[team]) - set(counts):
         return Skipped(f"the trace lacks {name_ranks(lacking)}, so their collectives were not compared")
     return _never_entered(run, team, carries_data) if min(counts.values()) < max(counts.values()) else None
+
+
+def _unequal_counts(counts: dict[int, int], carries_data: bool) -> Skipped:
+    most, fewest = (pick(counts, key=lambda rank: counts[rank]) for pick in (max, min))
+    nouns = ("gather or broadcast", "gathers or broadcasts")
+    if not carries_data:
+        nouns = ("barrier or reduction", "barriers or reductions")
+    return Skipped(
+        f"rank {most} was seen to make {count_of(counts[most], *nouns)} and rank {fewest} {counts[fewest]:,}, and the "
+        "run ended well: some were made in ways that the recorder does not see, or were never waited for"
+    )
 
 
 def _calls(run: Run, team: int, turn: int, carries_data: bool) -> list[dict[str, Any]]:

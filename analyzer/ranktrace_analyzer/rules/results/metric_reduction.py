@@ -1,4 +1,4 @@
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import polars as pl
@@ -10,14 +10,27 @@ from ranktrace_analyzer.derived.ranks.collectives import entries
 from ranktrace_analyzer.derived.ranks.failures import has_failed
 from ranktrace_analyzer.derived.results.evaluated import Evaluated, evaluated
 from ranktrace_analyzer.derived.results.origins import origins
-from ranktrace_analyzer.derived.results.reductions import Reading, Reduction, numbers_of, reading_of, reductions
+from ranktrace_analyzer.derived.results.reductions import (
+    Reading,
+    Reduction,
+    Unread,
+    numbers_of,
+    readings_of,
+    reductions,
+)
 from ranktrace_analyzer.derived.results.values import values
 from ranktrace_analyzer.findings.outcomes import NEEDS_VALUES, Finding, Inapplicable, Outcome, Skipped, Verified
-from ranktrace_analyzer.findings.wording import count_of
+from ranktrace_analyzer.findings.wording import count_of, some_of
 from ranktrace_analyzer.reading.run import Run
 from ranktrace_analyzer.rules.rule import judges_evaluation, rule, tells_of_values
 
 VISIBLE = 1e-3  # of a figure; a smaller error does not show in its first three digits
+
+_MOST_REASONS = 4
+_UNREAD = {
+    "not kept": "what is reduced at {} was not kept: the recorder keeps only sums and averages of a few numbers",
+    "unequally often": "ranks reduce at {} unequally often, so their numbers were not compared",
+}
 
 
 def _mean_of_means(epoch: Epoch, reduction: Reduction, sent: np.ndarray, reading: Reading) -> Finding | None:
@@ -45,22 +58,43 @@ def _mean_of_means(epoch: Epoch, reduction: Reduction, sent: np.ndarray, reading
     )
 
 
-def _judge_reductions(run: Run, rows: Evaluated) -> Outcome:
-    epoch, unknown, total = rows.epoch, [], 0
-    findings: list[Finding] = []
+def _faults_and_doubts(run: Run, rows: Evaluated) -> Iterator[Finding | Skipped]:
+    epoch, name = rows.epoch, rows.epoch.loader.name
     for each in reductions(run, epoch):
-        total += each.sent.shape[2]
-        for sent in np.moveaxis(each.sent, 2, 0):
-            reading = reading_of(run, rows, sent, each.batch)
-            unknown += [each.site] * (reading.kind == "unknown")
-            findings += filter(None, [_mean_of_means(epoch, each, sent, reading)])
-    name = epoch.loader.name
-    if findings:
-        return min(findings, key=lambda finding: finding.severity == "note")
-    if unknown:
-        return Skipped(f"a number that is all-reduced at {unknown[0]} could not be told to be a sum or a mean", name)
-    statement = f"{epoch.label} all-reduces only whole numbers, sums of losses, and means over equal counts"
-    return Verified(statement, name, total, total)
+        if isinstance(each, Unread):
+            if not each.is_integer:
+                yield Skipped(_UNREAD[each.why].format(each.site), name)
+            continue
+        for sent, reading in zip(np.moveaxis(each.sent, 2, 0), readings_of(run, rows, each)):
+            if reading.kind == "unknown":
+                reason = f"a number that is all-reduced at {each.site} could not be told to be a sum or a mean"
+                yield Skipped(reason, name)
+            elif finding := _mean_of_means(epoch, each, sent, reading):
+                yield finding
+
+
+def _is_shared_out(rows: Evaluated) -> bool:
+    return any(len(np.unique(rows.key[share.start : share.stop])) < rows.distinct for share in rows.shares.values())
+
+
+def _judge_pass(run: Run, epoch: Epoch) -> list[Finding | Skipped]:
+    # A job may leave a pass early on purpose, as a trial evaluation does.
+    was_left_early = not (run.gaps or run.doubts or has_failed(run))
+    if not (epoch.finished or was_left_early) or (rows := evaluated(run, epoch)) is None:
+        name = epoch.loader.name
+        return [Skipped(f"a pass of the {name} loader reduces numbers, and was not seen whole on every rank", name)]
+    return list(_faults_and_doubts(run, rows)) if _is_shared_out(rows) else []
+
+
+def _judge_reductions(run: Run, loader: Loader, reducing: list[Epoch]) -> Sequence[Outcome]:
+    outcomes = [outcome for epoch in reducing for outcome in _judge_pass(run, epoch)]
+    if findings := [each for each in outcomes if isinstance(each, Finding)]:
+        return [min(findings, key=lambda finding: finding.severity == "note")]
+    if outcomes:
+        return list(dict.fromkeys(outcomes))[:_MOST_REASONS]
+    passes = some_of(len(reducing), count_of(len(loader.epochs), "pass"), len(loader.epochs))
+    statement = f"ranks all-reduce only counts, sums of losses, and means over equal counts, in {passes}"
+    return [Verified(statement, loader.name, len(reducing), len(reducing))]
 
 
 def _may_be_merged(run: Run, rows: Evaluated) -> bool:
@@ -104,20 +138,23 @@ def _nothing_reduced(name: str) -> Inapplicable:
 def _judge(run: Run, loader: Loader) -> Iterator[Outcome]:
     name = loader.name
     shared = [epoch for epoch in loader.epochs if len(one_rank_a_replica(run, epoch)) > 1]
-    finished = [epoch for epoch in shared if epoch.finished]
     if not shared:
         yield Inapplicable(f"one replica evaluates the {name} loader alone", name)
-    elif not run.has_values:
+        return
+    if not run.has_values:
         is_reduced = len(of_loader(entries(run).filter(pl.col("op").str.ends_with("reduce")), loader))
         yield Skipped(NEEDS_VALUES, name) if is_reduced else _nothing_reduced(name)
-    elif not finished or (rows := evaluated(run, finished[-1])) is None:
-        yield Skipped(f"no pass of the {name} loader was recorded to its end on every rank", name)
-    elif all(len(np.unique(rows.key[share.start : share.stop])) == rows.distinct for share in rows.shares.values()):
+        return
+    finished = [rows for epoch in shared if epoch.finished and (rows := evaluated(run, epoch))]
+    if finished and not any(map(_is_shared_out, finished)):
         yield Inapplicable(f"every rank evaluates all of the {name} loader", name)
-    elif reductions(run, rows.epoch):
-        yield _judge_reductions(run, rows)
+    elif reducing := [epoch for epoch in shared if reductions(run, epoch)]:
+        yield from _judge_reductions(run, loader, reducing)
+    elif not finished:
+        yield Skipped(f"no pass of the {name} loader was recorded to its end on every rank", name)
     else:
-        if not (run.doubts or has_failed(run) or not rows.epoch.first.called or _may_be_merged(run, rows)):
+        rows, is_whole = finished[-1], not (run.gaps or run.doubts or has_failed(run))
+        if is_whole and _is_shared_out(rows) and rows.epoch.first.called and not _may_be_merged(run, rows):
             yield _never_merged(rows)
         yield _nothing_reduced(name)
 
@@ -130,7 +167,7 @@ def metric_reduction(run: Run) -> Iterator[Outcome]:
 
     ## What it checks
 
-    Each number that ranks all-reduce during or after their last evaluation is compared with the losses that they
+    Each number that ranks all-reduce during or after an evaluation is compared with the losses that they
     computed and the rows that they had. If it is each rank's own mean loss, or a fraction of its own rows, all ranks
     must have had as many targets. An evaluation that is shared out and never merged gets a note.
 
@@ -147,7 +184,8 @@ def metric_reduction(run: Run) -> Iterator[Outcome]:
     ## What it leaves alone
 
     Sums and counts that are reduced apart; equal counts; a training loss that is reduced for logging. An error of
-    under 0.1% is a note. A number that it cannot explain, such as an F1 score, makes it skip.
+    under 0.1% is a note. A number that it cannot explain, such as an F1 score, makes it skip. So do floats that it
+    cannot compare: over 1,024 at once, a maximum or a product, or a line that ranks run unequally often.
     """
     for loader in used_loaders(run):
         if loader.phase == "evaluate":

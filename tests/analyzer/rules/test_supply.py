@@ -45,6 +45,17 @@ def test_weights_that_are_followed(tmp_path):
     assert facts["waited for data"].startswith("rank 0 ")
 
 
+def test_an_epoch_with_no_weights_counts_in_the_total(tmp_path):
+    def job():
+        data = ConcatDataset([TensorDataset(torch.randn(100, 4, generator=seeded(seed))) for seed in (1, 2)])
+        for sampler in (WeightedRandomSampler([1] * 200, 200, generator=seeded()), None):
+            fit(DataLoader(data, 20, sampler=sampler))
+
+    (result,) = record(tmp_path, job).check(select="mixture-shares").rules
+    assert [(each.checked, each.of, each.basis) for each in result.coverage] == [(200, 400, "sampled")]
+    assert "200 of 400 deliveries" in result.reason
+
+
 def test_weights_with_no_replacement(tmp_path):
     trace = record(tmp_path, lambda: two_sources(False))
     for each in (trace, bundled(trace)):
@@ -92,6 +103,23 @@ def test_an_optimizer_that_never_steps(tmp_path):
     trace = record(tmp_path, lambda: fit(points(), lambda optimizer, model: None))
     for each in (trace, bundled(trace)):
         assert "8 backward passes and no optimizer step" in faults(each)["dropped-samples"].message
+
+
+def test_an_optimizer_that_never_steps_on_weights_that_cannot_be_read(tmp_path):
+    def job(steps):
+        model = torch.nn.Linear(4, 2, bias=False)
+        model.weight = torch.nn.Parameter(torch.ones(4, 2).T)  # as unreadable as a shard that was freed
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        for (batch,) in points():
+            model(batch).sum().backward()
+            if steps:
+                optimizer.step()
+
+    trace = record(tmp_path / "never", lambda: job(steps=False))
+    for each in (trace, bundled(trace)):
+        said = reason(each, "dropped-samples")
+        assert said.startswith("skipped") and "no optimizer step followed" in said
+    assert reason(record(tmp_path / "always", lambda: job(steps=True)), "dropped-samples").startswith("passed")
 
 
 def test_weights_that_are_moved_by_hand(tmp_path):

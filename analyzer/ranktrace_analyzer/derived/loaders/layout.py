@@ -91,6 +91,7 @@ def _from_teams(run: Run) -> Layout | None:
     return Layout(_numbered(leaders), max(1, run.world // size), "the pipeline's stages", False, slices, stages)
 
 
+@derived
 def from_slices(run: Run) -> Layout | None:
     """Peers that split every batch between them. The ranks that take first parts show how they are laid out."""
     seen: dict[int, Counter[tuple[int, bool]]] = defaultdict(Counter)

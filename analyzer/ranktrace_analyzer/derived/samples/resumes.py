@@ -85,8 +85,7 @@ def _takes_over(epoch: Epoch, previous: Epoch) -> bool:
     return is_new_object and previous.loader is epoch.loader and not previous.first.finished
 
 
-def find_resumes(run: Run) -> Iterator[tuple[Epoch, list[Checkpoint]]]:
-    """Each training epoch that follows a restore. With several checkpoints, any of them may be the one."""
+def _resumes(run: Run) -> Iterator[tuple[Epoch, list[Checkpoint]]]:
     training = [epoch for epoch in epochs(run) if epoch.phase == "train"]
     saved_loaders = {(each.rank, each.place[0]) for each in run.all(StateSaved) if each.loader}
     for previous, epoch in zip([None, *training], training):
@@ -102,3 +101,9 @@ def find_resumes(run: Run) -> Iterator[tuple[Epoch, list[Checkpoint]]]:
         elif previous and (previous.first.rank, previous.first.id) in saved_loaders and _takes_over(epoch, previous):
             # A loader's state was saved, and its successor goes on without it.
             yield epoch, [each for each in checkpoints(run) if each.epoch is previous][-1:]
+
+
+@derived
+def find_resumes(run: Run) -> list[tuple[Epoch, list[Checkpoint]]]:
+    """Each training epoch that follows a restore. With several checkpoints, any of them may be the one."""
+    return list(_resumes(run))

@@ -43,8 +43,8 @@ def sources_of(run: Run, epoch: Epoch) -> Sources | None:
     return Sources(names, np.cumsum(sizes).tolist(), weights / weights.sum() if is_stated else None)
 
 
-def draws_of(run: Run, epoch: Epoch, *columns: str) -> pl.DataFrame:
+def draws_of(run: Run, epoch: Epoch) -> pl.DataFrame:
     """The deliveries that have an index, on one rank of each replica."""
-    frame = deliveries(run, epoch, "part", "sample", *columns).filter(pl.col("sample") >= 0)
+    frame = deliveries(run, epoch, "part", "sample").filter(pl.col("sample") >= 0)
     ranks = one_rank_a_replica(run, epoch)
     return frame if len(ranks) == len(epoch.ranks) else frame.filter(pl.col("rank").is_in(ranks))

@@ -188,6 +188,7 @@ def dropped_samples(run: Run) -> Iterator[Outcome]:
     batch). Evaluation may drop nothing. It also reports samples that a collator removed, rows that a training library
     filtered out or that a batched `map` left out as it tokenized them, and samples for which the dataset hands out
     another of its rows. It warns of a run that ends with backward passes made and its optimizer never stepped.
+    If the weights of such a run could not be read, as under FSDP or ZeRO-3, the rule is skipped.
 
     ## Usual causes
 

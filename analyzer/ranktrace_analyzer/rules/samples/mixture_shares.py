@@ -4,6 +4,7 @@ import numpy as np
 import polars as pl
 
 from ranktrace_analyzer.derived.loaders.epochs import Epoch, Loader, training_loaders
+from ranktrace_analyzer.derived.loaders.layout import one_rank_a_replica
 from ranktrace_analyzer.derived.loaders.structures import structures_of
 from ranktrace_analyzer.derived.samples.deliveries import ROOT_INDEX, deliveries
 from ranktrace_analyzer.derived.samples.identity import has_own_datasets
@@ -88,7 +89,7 @@ def _has_sources(run: Run, loader: Loader) -> bool:
 
 
 def _judge(run: Run, loader: Loader) -> Iterator[Outcome]:
-    name, judged = loader.name, 0
+    name, judged, unweighted = loader.name, 0, 0
     for epoch in loader.epochs:
         if (sources := sources_of(run, epoch)) is not None and sources.stated is not None:
             counts = sources.totals(draws_of(run, epoch))
@@ -96,13 +97,15 @@ def _judge(run: Run, loader: Loader) -> Iterator[Outcome]:
                 yield finding
                 return
             judged += int(counts.sum())
+        else:
+            unweighted += sum(epoch.passes[rank].samples for rank in one_rank_a_replica(run, epoch))
     if finding := _copies(run, loader.epochs[0]):
         yield finding
     if judged:
-        delivered = count_of(judged, "delivery", "deliveries")
-        yield Verified(
-            f"each source's share of {delivered} is its stated weight, within chance or a tenth", name, judged, judged
-        )
+        total = judged + unweighted
+        delivered = f"{judged:,} of {total:,} deliveries" if unweighted else count_of(judged, "delivery", "deliveries")
+        statement = f"each source's share of {delivered} is its stated weight, within chance or a tenth"
+        yield Verified(statement, name, judged, total, "sampled" if unweighted else "observed")
     else:
         yield Inapplicable(f"no weights were seen for sources of the {name} loader", name)
 

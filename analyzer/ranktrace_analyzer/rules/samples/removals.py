@@ -11,7 +11,7 @@ from ranktrace_analyzer.derived.ranks.failures import fatal_failures, has_failed
 from ranktrace_analyzer.derived.samples.deliveries import deliveries, place_of
 from ranktrace_analyzer.derived.samples.filters import filters, lineage
 from ranktrace_analyzer.derived.samples.indices import fetched_indices
-from ranktrace_analyzer.findings.outcomes import Finding
+from ranktrace_analyzer.findings.outcomes import Finding, Outcome, Skipped
 from ranktrace_analyzer.findings.wording import count_of, name_numbers
 from ranktrace_analyzer.reading.run import Run, derived
 
@@ -72,15 +72,21 @@ def replaced_samples(run: Run, loader: Loader) -> Iterator[Finding]:
             return
 
 
-def unapplied_batches(run: Run, loader: Loader) -> Iterator[Finding]:
+def unapplied_batches(run: Run, loader: Loader) -> Iterator[Outcome]:
     looks = run.all(Unstepped)
-    if not looks or not all(look.unchanged for look in looks) or len(updates(run, "step")) or loader.phase != "train":
+    if len(updates(run, "step")) or not all(look.unchanged for look in looks) or loader.phase != "train":
         return
     # Until a run has ended well, its first step may be yet to come.
     if run.doubts or has_failed(run) or run.all(Preflight):
         return
     backwards = sum(each.backwards for epoch in loader.epochs for each in epoch.passes.values())
-    if backwards:
+    if backwards and not looks:
+        # FSDP and ZeRO-3 free the weights between their uses, and a job with no optimizer is not watched.
+        reason = (
+            f"no optimizer step followed the {loader.name} backward passes, and no weight was seen to move"
+        )
+        yield Skipped(reason, loader.name)
+    elif backwards:
         yield Finding(
             f"the job made {count_of(backwards, 'backward pass')} and no optimizer step, so no sample was learnt from",
             severity="warning",

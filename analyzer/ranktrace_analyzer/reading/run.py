@@ -2,52 +2,36 @@
 
 import functools
 import json
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import polars as pl
-import pyarrow as pa
 
-from ranktrace.format.arrow import BARE
 from ranktrace.format.events import EVENTS, Event, Gap
 from ranktrace_analyzer.findings.outcomes import Outcome
 from ranktrace_analyzer.findings.wording import name_ranks
-from ranktrace_analyzer.reading.arrow_stream import empty_table
+from ranktrace_analyzer.parallel import sizes
+from ranktrace_analyzer.parallel.workers import Workers
 from ranktrace_analyzer.reading.attempts import Attempt
 from ranktrace_analyzer.reading.events import changed
 from ranktrace_analyzer.reading.processes import Process
-
-_READ_AHEAD_BYTES = 8 * 2**20
-_LARGE_TABLE_ROWS = 2**20
-
-
-def _read_ahead[Derived](pieces: Iterator[Derived]) -> Iterator[Derived]:
-    """Decompresses the next piece on another core while this one is worked on."""
-    with ThreadPoolExecutor(1) as reader:
-        coming = reader.submit(next, pieces, None)
-        while (piece := coming.result()) is not None:
-            coming = reader.submit(next, pieces, None)
-            yield piece
+from ranktrace_analyzer.reading.tables import Tables
+from ranktrace_analyzer.reading.tables import derived as derived
 
 
-def _sharing_memory(column: pl.Series, held: Iterable[pl.Series]) -> pl.Series:
-    """Many columns of a large table are all zeros, which take no memory until written, or equal to another."""
-    if len(column) < _LARGE_TABLE_ROWS or not column.dtype.is_integer() or column.null_count():
-        return column
-    if column.min() == column.max() == 0:
-        return pl.Series(column.name, np.zeros(len(column), column[:0].to_numpy().dtype))
-    twins = (other for other in held if other.dtype == column.dtype and other.equals(column))
-    return next(twins, column).alias(column.name)
-
-
-class Run:
-    def __init__(self, attempt: Attempt, statuses: Mapping[str, int | None], layout: Mapping[str, int] | None) -> None:
+class Run(Tables):
+    def __init__(
+        self,
+        attempt: Attempt,
+        statuses: Mapping[str, int | None],
+        layout: Mapping[str, int] | None,
+        workers: Workers | None = None,
+    ) -> None:
+        """With no `workers`, all is done in the caller's thread, as views that read another run need."""
+        super().__init__(attempt.ranks)
+        self.workers = workers or Workers()
         self.world = attempt.world
-        self.processes = dict(sorted(attempt.ranks.items()))
         self.helpers = attempt.helpers
-        self.ranks = list(self.processes)
         self.started = attempt.started
         self.info = self.processes[self.ranks[0]].info
         self.window = self.processes[self.ranks[0]].window  # the steps that were read, if not all
@@ -63,7 +47,6 @@ class Run:
         self.digest_key = self.info.keyed  # a bundle of format 1 renamed them
         self.carried: dict[str, list[Outcome]] = {}  # by rule: what it said of the trace, and cannot say of this
         self.as_bundle: Run | None = None  # set where the outcomes are to be shared
-        self._cache: dict[Any, Any] = {}
 
     def all[Kind: Event](self, kind: type[Kind]) -> list[Kind]:
         """Every rank's events of one kind, each with its `rank` and `time`."""
@@ -78,37 +61,45 @@ class Run:
         return [json.loads(json.dumps(event, default=vars)) for event in events]
 
     def with_processes(self, ranks: dict[int, Process]) -> Run:
-        return Run(Attempt(self.world, ranks, self.helpers), self.statuses, self.stated_layout)
+        return Run(Attempt(self.world, ranks, self.helpers), self.statuses, self.stated_layout, self.workers)
 
-    def chunks(self, table: str, *columns: str) -> Iterator[tuple[int, pa.Table]]:
-        """A rank and a piece of its table, in the order written. For tables that are too large to hold."""
-        names, processes = columns or BARE[table].names, self.processes.items()
-        pieces = ((rank, chunk) for rank, process in processes for chunk in process.chunks(table, names))
-        is_large = sum(process.table_sizes.get(table, 0) for _, process in processes) > _READ_AHEAD_BYTES
-        return _read_ahead(pieces) if is_large else pieces
+    def summarise[Summary](self, function: Callable[[Tables], Summary], *tables: str) -> list[Summary]:
+        """`function` of each share of the ranks, in their order. `tables` are those that it reads."""
+        if self.workers.are_local and self._is_small(tables):
+            return [function(self)]
+        shares: list[dict[int, Process]] = [{}]
+        size = 0
+        for rank, process in self.processes.items():
+            own = sum(process.table_sizes.get(table, 0) for table in tables)
+            if shares[-1] and size + own > sizes.SHARE_BYTES:
+                shares.append({})
+                size = 0
+            shares[-1][rank] = process
+            size += own
 
-    def read(self, table: str, *columns: str) -> pl.DataFrame:
-        """Some columns of a table, or all, for every rank and with a `rank` column. Nothing is kept."""
-        names = list(columns or BARE[table].names)
-        pieces = list(self.chunks(table, *names))
-        whole = pa.concat_tables([chunk for _, chunk in pieces] or [empty_table(table).select(names)])
-        ranks = np.repeat(np.array([rank for rank, _ in pieces], np.int32), [len(chunk) for _, chunk in pieces])
-        del pieces
-        converted = [pl.Series("rank", ranks)]
-        for name in names:  # one at a time, so that the table is never held twice
-            converted.append(pl.Series(name, whole[name].combine_chunks()))
-            whole = whole.drop_columns([name])
-        return pl.DataFrame(converted)
+        def summarise_share(share: Tables) -> Summary:
+            summary = function(share)
+            share.forget()
+            return summary
 
-    def table(self, table: str, *columns: str) -> pl.DataFrame:
-        """As `read`, but each column is read only once."""
-        held: dict[str, pl.Series] = self._cache.setdefault(("table", table), {})
-        names = columns or BARE[table].names
-        if unread := [name for name in names if name not in held]:
-            for column in self.read(table, *unread):
-                held[column.name] = _sharing_memory(column, held.values())
-            pa.default_memory_pool().release_unused()
-        return pl.DataFrame([held[name] for name in ("rank", *names)])
+        return self.workers.map(summarise_share, list(map(Tables, shares)))
+
+    def collect(self, function: Callable[[pl.DataFrame], pl.DataFrame], table: str, *columns: str) -> pl.DataFrame:
+        """`function(self.table(table, *columns))`, for one that treats each rank apart and gives few rows."""
+        return pl.concat(self.summarise(lambda share: function(share.table(table, *columns)), table))
+
+    def with_rank(self, rank: int, *tables: str) -> Tables:
+        """For looking up a few rows of one rank. It may hold other ranks too."""
+        if self._is_small(tables):
+            return self
+        if rank not in getattr(self._cache.get("latest rank"), "ranks", ()):
+            self._cache["latest rank"] = Tables({rank: self.processes[rank]})
+        return self._cache["latest rank"]
+
+    def _is_small(self, tables: Sequence[str]) -> bool:
+        if (key := ("size", *tables)) not in self._cache:
+            self._cache[key] = self.size_of(tables)
+        return self._cache[key] <= sizes.SHARE_BYTES
 
     @property
     def has_losses(self) -> bool:
@@ -118,14 +109,6 @@ class Run:
         """Whether equal samples have equal digests in both."""
         is_alike = (self.digest_key, self.info.contents) == (other.digest_key, other.info.contents)
         return self.has_values and other.has_values and is_alike
-
-    def forget_table(self, table: str) -> None:
-        self._cache.pop(("table", table), None)
-
-    def forget(self) -> None:
-        """Free all that was read or derived. It is computed afresh when it is next asked for."""
-        self._cache.clear()
-        pa.default_memory_pool().release_unused()
 
     @functools.cached_property
     def missing_ranks(self) -> list[int]:
@@ -158,16 +141,3 @@ class Run:
         if not any(process.table_sizes.get("batches") for process in self.processes.values()):
             found.append("no batch was recorded")
         return found + self._unrecorded
-
-
-def derived[Derived](function: Callable[..., Derived]) -> Callable[..., Derived]:
-    """Compute `function(run, *arguments)` once for each run."""
-
-    @functools.wraps(function)
-    def cached(run: Run, *arguments: Any) -> Derived:
-        key = (function, *arguments)
-        if key not in run._cache:
-            run._cache[key] = function(run, *arguments)
-        return run._cache[key]
-
-    return cached

@@ -7,9 +7,7 @@ import polars as pl
 import pyarrow as pa
 
 from ranktrace.format.arrow import Lists
-from ranktrace_analyzer.reading.run import Run
-
-BLOCK_BYTES = 8 * 2**20
+from ranktrace_analyzer.reading.tables import Tables
 
 
 def lists_of(column: pl.Series) -> Lists:
@@ -28,24 +26,8 @@ def owners(offsets: np.ndarray) -> np.ndarray:
     return np.repeat(np.arange(len(offsets) - 1), np.diff(offsets))
 
 
-def _joined(pieces: list[tuple[int, pa.Table]]) -> pl.DataFrame:
-    ranks = np.repeat(np.array([rank for rank, _ in pieces], np.int32), [len(chunk) for _, chunk in pieces])
-    table = pa.concat_tables([chunk for _, chunk in pieces]).combine_chunks()
-    return pl.DataFrame(table).with_columns(pl.Series("rank", ranks))
-
-
-def blocks(run: Run, *columns: str, table: str = "sequences") -> Iterator[pl.DataFrame]:
-    """Chunks with a `rank` column. Small ones are joined, so that a thousand tiny ranks cost as little as one."""
-    pieces: list[tuple[int, pa.Table]] = []
-    size = 0
-    for rank, chunk in run.chunks(table, *columns):
-        pieces.append((rank, chunk))
-        size += chunk.get_total_buffer_size()
-        if size >= BLOCK_BYTES:
-            yield _joined(pieces)
-            pieces, size = [], 0
-    if pieces:
-        yield _joined(pieces)
+def blocks(run: Tables, *columns: str, table: str = "sequences") -> Iterator[pl.DataFrame]:
+    return run.blocks(table, *columns)
 
 
 def by_pass[Group](

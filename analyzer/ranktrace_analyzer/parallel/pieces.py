@@ -1,0 +1,177 @@
+"""A table that may be too long to hold. One that is short is worked on in one go, by the caller."""
+
+import itertools
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import polars as pl
+
+from ranktrace.format.digest import mix
+from ranktrace_analyzer.parallel import sizes
+from ranktrace_analyzer.parallel.scratch import Block, remove_files
+from ranktrace_analyzer.parallel.workers import Workers
+
+Change = Callable[[pl.DataFrame], pl.DataFrame]
+
+_MOST_DIVISIONS = 3  # rows that share one key can never be divided
+
+
+class Piece(NamedTuple):
+    block: Block
+    start: int
+    rows: int
+    unknown: tuple[str, ...] = ()  # columns that read as -1
+
+    @staticmethod
+    def whole(block: Block) -> Piece:
+        return Piece(block, 0, block.rows)
+
+    def read(self, columns: Sequence[str]) -> pl.DataFrame:
+        frame = self.block.read(columns, self.start, self.rows)
+        hidden = [pl.repeat(-1, self.rows, dtype=pl.Int64).alias(name) for name in self.unknown if name in columns]
+        return frame.with_columns(hidden) if hidden else frame
+
+
+def read_pieces(pieces: Sequence[Piece], columns: Sequence[str]) -> pl.DataFrame:
+    joined = [pieces[0]]
+    for piece in pieces[1:]:
+        last = joined[-1]
+        if (piece.block, piece.start, piece.unknown) == (last.block, last.start + last.rows, last.unknown):
+            joined[-1] = last._replace(rows=last.rows + piece.rows)
+        else:
+            joined.append(piece)
+    frames = [piece.read(columns or piece.block.schema.names()) for piece in joined]
+    return frames[0] if len(frames) == 1 else pl.concat(frames, rechunk=True)
+
+
+def in_groups(pieces: Iterable[Piece]) -> list[list[Piece]]:
+    """As many rows to a group as one task may hold."""
+    groups: list[list[Piece]] = [[]]
+    held = 0
+    for piece in pieces:
+        for start in range(0, piece.rows or 1, sizes.PIECE_ROWS):
+            rows = min(sizes.PIECE_ROWS, piece.rows - start)
+            if held + rows > sizes.PIECE_ROWS:
+                groups.append([])
+                held = 0
+            groups[-1].append(Piece(piece.block, piece.start + start, rows, piece.unknown))
+            held += rows
+    return groups
+
+
+class Pieces:
+    """There is at least one piece, if only an empty one. Methods read the `columns` that they are given, or else all."""
+
+    def __init__(self, workers: Workers, groups: list[list[Piece]], sources: Sequence[Pieces] = ()) -> None:
+        self.workers, self.groups = workers, groups
+        self._sources = sources  # whose files it reads, which last as long as they do
+
+    @staticmethod
+    def of(workers: Workers, pieces: Iterable[Piece], sources: Sequence[Pieces] = ()) -> Pieces:
+        return Pieces(workers, in_groups(pieces), sources)
+
+    @staticmethod
+    def holding(workers: Workers, frame: pl.DataFrame) -> Pieces:
+        return Pieces(workers, [[Piece.whole(Block(frame))]])
+
+    @property
+    def pieces(self) -> list[Piece]:
+        return list(itertools.chain.from_iterable(self.groups))
+
+    def __len__(self) -> int:
+        return sum(piece.rows for group in self.groups for piece in group)
+
+    def __add__(self, other: Pieces) -> Pieces:
+        return Pieces.of(self.workers, self.pieces + other.pieces, [self, other])
+
+    def read(self, *columns: str) -> pl.DataFrame:
+        """All rows at once."""
+        return read_pieces(self.pieces, columns)
+
+    def frames(self, *columns: str) -> Iterator[pl.DataFrame]:
+        return (read_pieces(group, columns) for group in self.groups)
+
+    def head(self, rows: int) -> Pieces:
+        chosen = []
+        for piece in self.pieces:
+            chosen.append(piece._replace(rows=min(piece.rows, rows)))
+            if (rows := rows - piece.rows) <= 0:
+                break
+        return Pieces.of(self.workers, chosen, [self])
+
+    def map[Result](self, function: Callable[[pl.DataFrame], Result], *columns: str) -> list[Result]:
+        """A result for each group of rows, in order."""
+        if len(self.groups) == 1:
+            return [function(self.read(*columns))]
+        return self.workers.map(lambda group: function(read_pieces(group, columns)), self.groups)
+
+    def collect(self, change: Change, *columns: str) -> pl.DataFrame:
+        """For a change that leaves few rows."""
+        frames = self.map(change, *columns)
+        return frames[0] if len(frames) == 1 else pl.concat(frames, rechunk=False)
+
+    def filter(self, *conditions: pl.Expr, **equal: Any) -> pl.DataFrame:
+        """Only the columns that the conditions name are read of a group in which no row meets them."""
+        condition = pl.all_horizontal(*conditions, *(pl.col(name) == value for name, value in equal.items()))
+        if len(self.groups) == 1:
+            return self.read().filter(condition)
+        tested, nothing = list(dict.fromkeys(condition.meta.root_names())), self.head(0).read()
+
+        def chosen(group: list[Piece]) -> pl.DataFrame:
+            is_met = not tested or read_pieces(group, tested).select(condition.any()).item()
+            return read_pieces(group, ()).filter(condition) if is_met else nothing
+
+        return pl.concat(self.workers.map(chosen, self.groups), rechunk=False)
+
+    def total(self, value: pl.Expr) -> int:
+        """The sum of an expression over all rows."""
+        columns = dict.fromkeys(value.meta.root_names())
+        return sum(self.map(lambda frame: frame.select(value.cast(pl.Int64).sum()).item(), *columns))
+
+    def least(self, value: pl.Expr) -> Any:
+        columns = dict.fromkeys(value.meta.root_names())
+        return self.collect(lambda frame: frame.select(value.min()), *columns).to_series().min()
+
+    def changed(self, change: Change, *columns: str) -> Pieces:
+        """For a change that may leave many rows."""
+        if len(self.groups) == 1:
+            return Pieces.holding(self.workers, change(self.read(*columns)))
+        scratch = self.workers.scratch
+        blocks = self.map(lambda frame: scratch.write(change(frame)), *columns)
+        return Pieces.of(self.workers, map(Piece.whole, blocks))._owning(blocks)
+
+    def partitioned(self, key: pl.Expr, *columns: str, change: Change = lambda frame: frame) -> Pieces:
+        """The `change`d rows, so grouped that those with one integer `key` are in one group, and keep their order."""
+        if len(self.groups) == 1:
+            return self.changed(change, *columns)
+        return self._divided(key, columns, change, 1)
+
+    def _divided(self, key: pl.Expr, columns: Sequence[str], change: Change, depth: int) -> Pieces:
+        count, scratch = min(len(self.groups), sizes.MOST_PARTITIONS), self.workers.scratch
+
+        def deal(frame: pl.DataFrame) -> tuple[Block, np.ndarray]:
+            frame = change(frame)
+            keys = frame.select(key).to_series().to_numpy().astype(np.uint64)
+            partition = (mix(keys + np.uint64(depth << 56)) % np.uint64(count)).astype(np.uint16)
+            return scratch.write(frame[partition.argsort(stable=True)]), np.bincount(partition, minlength=count)
+
+        blocks, counts = zip(*self.map(deal, *columns))
+        groups: list[list[Piece]] = [[] for _ in range(count)]
+        for block, own in zip(blocks, counts):
+            for group, end, rows in zip(groups, np.cumsum(own).tolist(), own.tolist()):
+                if rows:
+                    group.append(Piece(block, end - rows, rows))
+        done, divided = [], []
+        for group in filter(None, groups):
+            if sum(piece.rows for piece in group) <= 2 * sizes.PIECE_ROWS or depth == _MOST_DIVISIONS:
+                done.append(group)
+            else:
+                divided.append(Pieces.of(self.workers, group)._divided(key, (), lambda frame: frame, depth + 1))
+                done += divided[-1].groups
+        return Pieces(self.workers, done or [[Piece.whole(blocks[0])]], divided)._owning(blocks)
+
+    def _owning(self, blocks: Sequence[Block]) -> Pieces:
+        weakref.finalize(self, remove_files, blocks)
+        return self

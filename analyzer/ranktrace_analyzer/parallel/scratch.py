@@ -1,0 +1,135 @@
+"""Blocks of rows, kept in memory while there is room and then in a temporary folder."""
+
+import os
+import shutil
+import tempfile
+import threading
+import uuid
+import weakref
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import polars as pl
+import pyarrow as pa
+
+from ranktrace_analyzer.errors import RanktraceError
+from ranktrace_analyzer.parallel import sizes
+
+FOLDER_VARIABLE = "RANKTRACE_SCRATCH"
+
+
+class Block:
+    """Some rows, as they were given."""
+
+    def __init__(self, frame: pl.DataFrame) -> None:
+        self.rows, self.schema = len(frame), frame.schema
+        self._columns = {column.name: column for column in frame}
+
+    def read(self, columns: Sequence[str], start: int, rows: int) -> pl.DataFrame:
+        return pl.DataFrame([self._columns[name].slice(start, rows) for name in columns])
+
+
+def _is_constant(column: pl.Series) -> bool:
+    if nulls := column.null_count():
+        return nulls == len(column)
+    return column.dtype.is_integer() and column.min() == column.max()
+
+
+class _Compact(Block):
+    """Many columns hold one value throughout. It is kept once."""
+
+    def __init__(self, frame: pl.DataFrame) -> None:
+        self.rows, self.schema = len(frame), frame.schema
+        self._constants = {each.name: each.gather([0]) for each in frame if _is_constant(each)}
+        self._columns = {each.name: each for each in frame if each.name not in self._constants}
+        self.path: str | None = None
+
+    @property
+    def held_bytes(self) -> int:
+        return sum(int(column.estimated_size()) for column in self._columns.values())
+
+    def move_to(self, path: str) -> None:
+        """The file is not compressed, so that any slice of it can be read alone."""
+        narrow = (each.shrink_dtype() if each.dtype.is_integer() else each for each in self._columns.values())
+        table = pl.DataFrame(list(narrow)).to_arrow(compat_level=pl.CompatLevel.oldest())
+        with pa.OSFile(path, "wb") as file, pa.ipc.new_file(file, table.schema) as writer:
+            writer.write_table(table)
+        self.path, self._columns = path, {}
+
+    def read(self, columns: Sequence[str], start: int, rows: int) -> pl.DataFrame:
+        found = {name: self._constants[name].new_from_index(0, rows) for name in columns if name in self._constants}
+        varying = [name for name in columns if name not in found]
+        if self.path is None:
+            found |= {name: self._columns[name].slice(start, rows) for name in varying}
+        elif varying:
+            # A mapped file counts as this process's memory, so it is mapped only for as long as the rows are used.
+            table = pa.ipc.open_file(pa.memory_map(self.path)).read_all().slice(start, rows)
+            found |= {name: pl.Series(name, table[name]).cast(self.schema[name]) for name in varying}
+        return pl.DataFrame([found[name] for name in columns])
+
+
+def remove_files(blocks: Iterable[Block]) -> None:
+    for block in blocks:
+        if isinstance(block, _Compact) and block.path is not None:
+            Path(block.path).unlink(missing_ok=True)
+
+
+class Scratch:
+    """Its folder is made when it is first needed, and is removed with it. `parent` is where, unless the user says."""
+
+    def __init__(self, parent: Path | None = None, room: int | None = None) -> None:
+        self._parent = os.environ.get(FOLDER_VARIABLE) or parent or tempfile.gettempdir()
+        self._room = sizes.HELD_BYTES if room is None else room
+        self._folder: str | None = None
+        self._lock = threading.Lock()
+
+    def __getstate__(self) -> str:
+        """A copy in another process writes to the same folder, and holds nothing."""
+        return self.folder
+
+    def __setstate__(self, folder: Any) -> None:
+        self._parent, self._room, self._folder, self._lock = os.path.dirname(folder), 0, folder, threading.Lock()
+
+    @property
+    def folder(self) -> str:
+        with self._lock:
+            if self._folder is None:
+                try:
+                    self._folder = tempfile.mkdtemp(prefix=".ranktrace-scratch-", dir=Path(self._parent).absolute())
+                except OSError as error:
+                    raise self._unwritable(error) from None
+                weakref.finalize(self, _remove_folder, self._folder, os.getpid())
+            return self._folder
+
+    def keep(self, frame: pl.DataFrame) -> Block:
+        if frame.is_empty():
+            return Block(frame.clear())
+        block = _Compact(frame)
+        with self._lock:
+            if fits := block.held_bytes <= self._room:
+                self._room -= block.held_bytes
+        return block if fits else self._moved(block)
+
+    def write(self, frame: pl.DataFrame) -> Block:
+        """For rows that are needed only for a while, and so should not take the room of those that stay."""
+        return Block(frame.clear()) if frame.is_empty() else self._moved(_Compact(frame))
+
+    def _moved(self, block: _Compact) -> Block:
+        try:
+            # A task that is run again, after its worker died, writes a file of its own.
+            block.move_to(os.path.join(self.folder, uuid.uuid4().hex))
+        except OSError as error:
+            raise self._unwritable(error) from None
+        return block
+
+    def _unwritable(self, error: OSError) -> RanktraceError:
+        cause = os.strerror(error.errno) if error.errno else error
+        return RanktraceError(
+            f"cannot write temporary files in {self._parent}: {cause}; name another folder in {FOLDER_VARIABLE}"
+        )
+
+
+def _remove_folder(folder: str, owner: int) -> None:
+    if os.getpid() == owner:  # and not a fork of it
+        shutil.rmtree(folder, ignore_errors=True)

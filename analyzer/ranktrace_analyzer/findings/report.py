@@ -47,6 +47,7 @@ class Checked:
     remarks: list[str] = field(default_factory=list)
     attempts: int = 1
     seen: list[str] = field(default_factory=list)  # the run, and then its first loaders
+    steps: str = ""  # the window that was read, as "steps 100-200"; empty for the whole run
 
     @property
     def faults(self) -> list[Finding]:

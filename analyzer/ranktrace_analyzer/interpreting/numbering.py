@@ -33,7 +33,7 @@ class _Renumbered(ProcessView):
             yield chunk
 
 
-def _earlier_steps(run: Run) -> int:
+def earlier_steps(run: Run) -> int:
     """Only where the very file that it loaded first is seen to be saved, and holds more than weights."""
     files = {event.file for event in run.all(StateLoaded) if event.step == 1 and not event.only_weights} - {0}
     if not files or not run.earlier or run.info.keyed is not None:
@@ -44,8 +44,9 @@ def _earlier_steps(run: Run) -> int:
     return 0
 
 
-def renumbered(run: Run) -> Run:
-    if not (steps := _earlier_steps(run)):
+def renumbered(run: Run, steps: int | None = None) -> Run:
+    steps = earlier_steps(run) if steps is None else steps
+    if not steps:
         return run
     found = run.with_processes({rank: _Renumbered(process, steps) for rank, process in run.processes.items()})
     found.earlier, found.named_earlier, found.is_last = run.earlier, run.named_earlier, run.is_last

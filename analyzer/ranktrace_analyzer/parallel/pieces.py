@@ -62,7 +62,7 @@ def in_groups(pieces: Iterable[Piece]) -> list[list[Piece]]:
 
 
 class Pieces:
-    """There is at least one piece, if only an empty one. Methods read the `columns` that they are given, or else all."""
+    """It has a piece, if only an empty one. Methods read the `columns` that they are given, or else all."""
 
     def __init__(self, workers: Workers, groups: list[list[Piece]], sources: Sequence[Pieces] = ()) -> None:
         self.workers, self.groups = workers, groups

@@ -117,10 +117,10 @@ class Run(Tables):
     @functools.cached_property
     def gaps(self) -> list[str]:
         """What is unknown of the middle of the run. With any, the absence of a fact proves nothing."""
-        return self._unrecorded or (["only some of its steps were read"] if self.window is not None else [])
+        return self.unrecorded or (["only some of its steps were read"] if self.window is not None else [])
 
     @functools.cached_property
-    def _unrecorded(self) -> list[str]:
+    def unrecorded(self) -> list[str]:
         if self.is_excerpt:
             return ["the bundle was cut to size"]
         hooks = sorted({hook for process in self.processes.values() for hook in process.info.missing_hooks})
@@ -138,6 +138,6 @@ class Run(Tables):
             found.append(f"files of {name_ranks(cut)} are cut short")
         if open_ranks := [rank for rank, process in self.processes.items() if not process.ended and not process.cut]:
             found.append(f"the trace of {name_ranks(open_ranks)} has no end: still running, killed, or cut short")
-        if not any(process.table_sizes.get("batches") for process in self.processes.values()):
+        if self.window is None and not self.size_of(["batches"]):
             found.append("no batch was recorded")
-        return found + self._unrecorded
+        return found + self.unrecorded

@@ -38,7 +38,7 @@ from tests.support.recorded import faults, reason, record
 SIDES = {}
 # Capacities and layouts, which judge nothing.
 SIZES = {
-    "ANCHOR", "BINS", "BLOCK_BYTES", "ENDS_TURN", "LONGEST_MARKER", "LONGEST_NAME", "MOST_TURNS", "PART_SHIFT",
+    "ANCHOR", "BINS", "ENDS_TURN", "LONGEST_MARKER", "LONGEST_NAME", "MOST_TURNS", "PART_SHIFT",
     "MOST_TOKENS", "RECENT_EPOCHS", "SHOWN_RANKS", "SHOWN_SAMPLES", "SIGNS_A_WORD", "SPACE", "SPECIAL", "STOP",
     "TRIED_ROWS",
 }  # fmt: skip

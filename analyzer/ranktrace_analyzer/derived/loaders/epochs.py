@@ -54,8 +54,13 @@ class Epoch:
         return self.first.info.length
 
     @property
+    def ordinal(self) -> int:
+        """Its number in the whole run, of which a window holds only some epochs."""
+        return self.number + self.loader.first.info.epochs_before
+
+    @property
     def label(self) -> str:
-        return f"{'epoch' if self.phase == 'train' else 'pass'} {self.number}"
+        return f"{'epoch' if self.phase == 'train' else 'pass'} {self.ordinal}"
 
     @property
     def where(self) -> str:
@@ -94,14 +99,14 @@ def _align(by_rank: dict[int, list[Pass]]) -> list[dict[int, Pass]]:
     trains = any(each.phase == "train" for own in by_rank.values() for each in own)
     joined: dict[Hashable, dict[int, Pass]] = defaultdict(dict)
     for rank, own in by_rank.items():
-        counts: Counter[Hashable] = Counter()
+        counts: dict[Hashable, int] = {}
         for each in own:
             # A rank may have died, or got nothing, before its first model call.
             never_began = each.phase == "unused" and trains and (each is own[-1] and each.batches <= 1)
             phase = None if even else each.phase
             if never_began and not even:
                 phase = "train"
-            counts[phase] += 1
+            counts[phase] = counts.get(phase, each.info.epochs_before) + 1
             joined[phase, counts[phase]][rank] = each
     return list(joined.values())
 

@@ -122,7 +122,7 @@ def passes(run: Run) -> dict[tuple[int, int], Pass]:
             each.failed_batches += 1
     for end in run.all(PassEnded):
         if each := found.get((end.rank, end.id)):
-            each.finished = end.batches == each.batches + each.failed_batches and not run.gaps
+            each.finished = end.batches == each.batches + each.failed_batches and not run.unrecorded
     updates = run.table("updates", "pass_id", "kind").group_by("rank", "pass_id")
     for rank, pass_id, backwards, total in updates.agg((pl.col("kind") == "backward").sum(), pl.len()).iter_rows():
         if each := found.get((rank, pass_id)):

@@ -4,7 +4,6 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 import polars as pl
-import pyarrow as pa
 
 from ranktrace.format.arrow import Lists
 from ranktrace_analyzer.reading.tables import Tables

@@ -77,6 +77,15 @@ def _commonest(values: pl.Series) -> tuple[int, int]:
     return int(candidate or 0), int((values == candidate).sum()) if candidate else 0  # type: ignore[arg-type]
 
 
+def across_rounds(run: Run, epoch: Epoch) -> Skipped | None:
+    """A window of steps may straddle two rounds of an endless sampler, or of a stream that loops."""
+    if run.window is None or not epoch.first.info.skipped:
+        return None
+    name = epoch.loader.name
+    reason = f"some {name} samples went to several readers, and these steps may lie across two rounds of the data"
+    return Skipped(reason, name)
+
+
 def one_content(run: Run, epoch: Epoch) -> Finding | None:
     frame = deliveries(run, epoch, "batch", "slot", "sample", "content", "tag")
     content, copies = _commonest(frame["content"])
@@ -178,6 +187,9 @@ def repeats_by_content(run: Run, epoch: Epoch) -> Outcome | None:
         return _why_undecided(epoch, frame, readers) if readers > 1 else None
     if sampling_of(run, epoch).repeats:
         return Inapplicable(f"the {name} loader's sampler is set to repeat samples", name)
+    may_loop = epoch.first.info.stream and not spread.mirrored and not _seeds_differ(epoch, epoch.ranks)
+    if may_loop and (skipped := across_rounds(run, epoch)):
+        return skipped
     groups = spread.copies.group_by("content").agg(pl.col("rank", "reader").n_unique())
     by_rank, by_worker = (
         2 * flags.sum() > len(groups) for flags in (groups["rank"] > 1, groups["reader"] > groups["rank"])

@@ -14,7 +14,12 @@ from ranktrace_analyzer.findings.outcomes import NEEDS_VALUES, Finding, Inapplic
 from ranktrace_analyzer.findings.wording import count_of
 from ranktrace_analyzer.reading.run import Run
 from ranktrace_analyzer.rules.rule import rule
-from ranktrace_analyzer.rules.samples.duplicate_causes import index_cause, one_content, repeats_by_content
+from ranktrace_analyzer.rules.samples.duplicate_causes import (
+    across_rounds,
+    index_cause,
+    one_content,
+    repeats_by_content,
+)
 from ranktrace_analyzer.rules.samples.tables import also_in, first_samples_by_rank, held_in_other_orders, unmatchable
 
 
@@ -53,6 +58,8 @@ def _repeats_by_index(run: Run, epoch: Epoch, tally: Tally) -> Outcome | None:
         return Inapplicable(f"ranks evaluate the same {name} samples, which matters only in merged results", name)
     if tally.relation == "unknown":
         return unmatchable(run, epoch.loader, doubt_about(run, epoch, BY_CONTENT) or "random")
+    if sampling.custom and not mirrored and not cause.is_setting and (skipped := across_rounds(run, epoch)):
+        return skipped
     holders = frame.filter(pl.col("sample").is_in(pl.Series(tally.repeated).implode()))["rank"].unique().sort()
     notes = [
         f"{tally.across:,} of {tally.delivered:,} deliveries are repeats; padding explains {sampling.padding_budget}"

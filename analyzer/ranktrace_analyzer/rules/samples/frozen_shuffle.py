@@ -18,6 +18,8 @@ def _are_successive(run: Run, earlier: Epoch, later: Epoch) -> bool:
     one, other = earlier.first, later.first
     if (one.models and other.models and not one.models & other.models) or sampling_of(run, later).resumed:
         return False
+    if one.info.skipped:  # its start is not in the trace, so the orders differ anyway
+        return False
     if one.finished:
         return other.finished or other.batches > 1
     return one.batches == other.batches > 1  # epochs of a fixed number of steps
@@ -48,10 +50,10 @@ def _is_meant_to_change(earlier: Epoch, later: Epoch) -> bool:
 
 def _finding(run: Run, frozen: list[tuple[Epoch, Epoch]]) -> Finding:
     earlier, later = frozen[0]
-    streak = [earlier.number]
+    streak = [earlier.ordinal]
     for one, other in frozen:
-        if one.number == streak[-1]:
-            streak.append(other.number)
+        if one.ordinal == streak[-1]:
+            streak.append(other.ordinal)
     loader, rank, stuck = later.loader, later.first.rank, earlier.first.setting("epoch")
     is_stuck = stuck is not None and stuck == later.first.setting("epoch")
     owner = "dataset" if later.first.info.stream else "sampler"

@@ -82,9 +82,7 @@ def unapplied_batches(run: Run, loader: Loader) -> Iterator[Outcome]:
     backwards = sum(each.backwards for epoch in loader.epochs for each in epoch.passes.values())
     if backwards and not looks:
         # FSDP and ZeRO-3 free the weights between their uses, and a job with no optimizer is not watched.
-        reason = (
-            f"no optimizer step followed the {loader.name} backward passes, and no weight was seen to move"
-        )
+        reason = f"no optimizer step followed the {loader.name} backward passes, and no weight was seen to move"
         yield Skipped(reason, loader.name)
     elif backwards:
         yield Finding(

@@ -42,7 +42,7 @@ def _describe(run: Run, starts: list[_Start]) -> tuple[str, Severity, str] | Non
     # A peek, a resume and another model's training may each begin from the same seed.
     models = first.epoch.passes[first.rank].models
     epochs = {
-        start.epoch.number
+        start.epoch.ordinal
         for start in own
         if start.epoch.loader is first.epoch.loader
         and start.epoch.passes[first.rank].models == models

@@ -171,13 +171,15 @@ def resume_replay(run: Run) -> Iterator[Outcome]:
     Steps that ran after the checkpoint and are redone; batches that are read and thrown away; weights alone, loaded
     from a training that went on to its end.
     """
-    resumes = list(find_resumes(run))
+    resumes = find_resumes(run)
     for epoch, candidates in resumes:
         outcomes = [_judge_allowing_for_a_guess(run, epoch, checkpoint) for checkpoint in reversed(candidates)]
         # One checkpoint that fits is enough.
         outcome = next((each for each in outcomes if not isinstance(each, Finding)), outcomes[0] if outcomes else None)
         if isinstance(outcome, Finding):
             outcome.ranks, outcome.dataset, outcome.where = epoch.ranks, epoch.loader.name, epoch.where
+        if outcome is None and run.window is not None:
+            outcome = Skipped("the training before the resume is not all in these steps", epoch.loader.name)
         reason = "state was loaded that this trace did not save"
         yield outcome or Skipped(reason, epoch.loader.name, "if it is a resume, name the earlier trace with --after")
     resumed = {epoch.loader for epoch, _ in resumes}

@@ -38,7 +38,7 @@ def first_samples_by_rank(run: Run, epoch: Epoch, ranks: list[int], from_batch: 
 def also_in(epochs: list[Epoch]) -> list[str]:
     """A note that names the epochs after the first in which a fault shows."""
     noun = "epoch" if epochs[0].phase == "train" else "pass"
-    return [f"the same happens in {name_numbers(noun, (each.number for each in epochs[1:]))}"] if epochs[1:] else []
+    return [f"the same happens in {name_numbers(noun, (each.ordinal for each in epochs[1:]))}"] if epochs[1:] else []
 
 
 def unmatchable(run: Run, loader: Loader, doubt: Doubt) -> Skipped:

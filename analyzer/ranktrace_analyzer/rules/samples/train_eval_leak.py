@@ -211,6 +211,11 @@ def train_eval_leak(run: Run) -> Iterator[Outcome]:
     Scoring the whole training set, or a part of it beside a held-out set; reference passes before training; k-fold.
     An overlap under 1%, or one that the data's own duplicates explain, is a note.
     """
+    if run.window and run.window.start:
+        # A leak would pass, and scoring a part of the training set would look like one.
+        names = (each.name for each in used_loaders(run) if each.phase == "evaluate")
+        yield from (Skipped("the training before these steps was not read", name) for name in names)
+        return
     overlaps, evaluations = [], 0
     for loader in used_loaders(run):
         latest = max(reversed(loader.epochs), key=lambda epoch: epoch.first.batches)

@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from ranktrace.format import digest
-from ranktrace.format.digest import LANES, digest_rows
-from ranktrace.tensors import snapshot
+from ranktrace.format.digest import LANES, digest_rows, mix
+from ranktrace.tensors import digests
 from ranktrace.tensors.snapshot import take
 
 WIDTHS = [1, 2, 77, LANES - 1, LANES, LANES + 1, 2 * LANES, 3 * LANES + 5]
@@ -23,15 +23,23 @@ def as_numpy(tensor):
     return (tensor.float() if tensor.dtype is torch.bfloat16 else tensor).numpy()
 
 
-@pytest.mark.parametrize("fold_elements", [snapshot.FOLD_ELEMENTS, LANES])
-def test_torch_numpy_lists_and_strided_copies_agree(monkeypatch, fold_elements):
-    monkeypatch.setattr(snapshot, "FOLD_ELEMENTS", fold_elements)
+def as_on_a_device(tensor):
+    return mix(digests.weigh_on_device(tensor).numpy()).tolist()
+
+
+def test_digests_are_those_that_earlier_traces_hold():
+    floats, integers = np.arange(2 * LANES + 5.0)[None], np.arange(7)[None]
+    assert [digest_rows(floats)[0], digest_rows(integers)[0]] == [3450354952934353986, 9603441379004374912]
+
+
+def test_torch_numpy_lists_and_strided_copies_agree():
     for seed in range(120):
         tensor = random_tensor(seed)
         expected = digest_rows(as_numpy(tensor)).tolist()
         strided = tensor.transpose(0, 1).contiguous().transpose(0, 1)
         for same in (tensor, strided, as_numpy(tensor), tensor.flatten(1).tolist()):
             assert take(same).digests().tolist() == expected, seed
+        assert as_on_a_device(tensor) == as_on_a_device(strided) == expected, seed
         assert take(tensor[-1:]).digests().tolist() == expected[-1:], seed
 
 
@@ -39,12 +47,14 @@ def test_torch_numpy_lists_and_strided_copies_agree(monkeypatch, fold_elements):
 def test_a_value_that_is_digested_in_blocks_has_the_same_digests(monkeypatch, most):
     tensors = [random_tensor(seed) for seed in range(60)]
     expected = [digest_rows(as_numpy(tensor)).tolist() for tensor in tensors]
-    monkeypatch.setattr(snapshot, "FOLD_ELEMENTS", most)
+    monkeypatch.setattr(digests, "DEVICE_WORDS", most)
+    monkeypatch.setattr(digests, "DEVICE_SUMS", most)
     monkeypatch.setattr(digest, "BLOCK_WORDS", most)
-    for tensor, digests in zip(tensors, expected):
+    for tensor, own in zip(tensors, expected):
         strided = tensor.transpose(1, -1).contiguous().transpose(1, -1)
         for same in (tensor, strided, as_numpy(tensor), as_numpy(strided)):
-            assert take(same, room=0).digests().tolist() == digests
+            assert take(same, room=0).digests().tolist() == own
+        assert as_on_a_device(tensor) == as_on_a_device(strided) == own
 
 
 def test_padding_with_minus_100_changes_nothing_and_any_other_edit_does():

@@ -15,6 +15,7 @@ from ranktrace.capture.collated_rows import locate
 from ranktrace.capture.conversations import roles_in
 from ranktrace.capture.datasets import is_stream
 from ranktrace.capture.edits import Visits
+from ranktrace.capture.large_fields import SideBySide
 from ranktrace.capture.lookups import ListedRows, WatchedDataset
 from ranktrace.encode.records import Fetched
 from ranktrace.format.digest import BLOCK_WORDS, digest_bytes, digest_rows, digest_text, flat_pieces
@@ -159,7 +160,7 @@ class WatchedCollator:
         self._listed, self._visits = ListedRows.of(dataset), recording.notes(_SampleVisits).of(dataset)
         self.watched_dataset = WatchedDataset.of(dataset)
         self._stacks = collate is torch.utils.data.default_collate or not batched
-        self._may_converse = True
+        self._may_converse = self._may_be_large = True
         self._misses = 0
         self._in_order = 0  # batches in a row whose samples each had their own row, under a mask
         self._field = ""
@@ -174,7 +175,14 @@ class WatchedCollator:
     def __call__(self, samples: Any) -> Any:
         fetched = state.thread.fetched
         sought = guard.attempt(self._read_samples, samples, fetched) if fetched else None
-        batch = self._collate(samples)
+        is_stacked = fetched and fetched.count and self._stacks and self._may_be_large
+        digesting = guard.attempt(SideBySide.begin, samples) if is_stacked else None
+        try:
+            batch = self._collate(samples)
+        finally:
+            if digesting:
+                guard.attempt(digesting.finish, fetched)
+        self._may_be_large = bool(digesting)
         if sought:
             guard.attempt(self._find_samples, *sought, batch, fetched)
         return batch

@@ -62,7 +62,10 @@ class Captured:
         self.size, self.on_device = 0, False
         self.rows = 1  # at least as many as it has samples
         for path, value in values.items():
-            snapshot = self.fields[path] = take(value, max(BATCH_BYTES - self.size, SMALL_BYTES))
+            snapshot = fetched.digested.get(path) if fetched else None
+            if snapshot is None or snapshot.shape != getattr(value, "shape", None):
+                snapshot = take(value, max(BATCH_BYTES - self.size, SMALL_BYTES))
+            self.fields[path] = snapshot
             self.size += snapshot.size + FIELD_BYTES
             self.on_device |= not snapshot.ready()
             if snapshot.shape and snapshot.shape[0] > self.rows:

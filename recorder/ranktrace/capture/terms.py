@@ -127,7 +127,7 @@ def find_terms(root: Any) -> list[tuple[Term, Any, int]]:
                 pass
         if term is None and (mark := node.metadata.pop(_MARK, None)):
             term, output = mark
-        if term is not None and term.values.has_array:
+        if term is not None and all(each.has_array for each in term.snapshots()):
             found.append((term, node, output))
             if (positions := positions + term.values.shape[0]) > MOST_POSITIONS:
                 return []

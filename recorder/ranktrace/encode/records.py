@@ -24,7 +24,7 @@ class Place(NamedTuple):
 
 @dataclass
 class Fetched:
-    """Plain values only: this is pickled along with a worker's batch."""
+    """None of the job's objects: this is pickled along with a worker's batch."""
 
     worker: int = -1
     count: int | None = None
@@ -46,6 +46,7 @@ class Fetched:
     failure: Raised | None = None
     fault: tuple[str, str] | None = None  # where the recorder itself failed in a worker, and with what
     lookups: list[tuple[int, int]] = dataclasses.field(default_factory=list)  # each sample's first and last inner row
+    digested: dict[str, Snapshot] = dataclasses.field(default_factory=dict)  # large fields, by path
     failed_lookup: int | None = None  # the inner row of the next sample, which raised; -1 if it read none
 
 

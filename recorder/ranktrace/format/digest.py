@@ -1,41 +1,60 @@
 """Row digests that are the same on a host and on a device, and that survive `tolist()` and padding with -100.
 
-A row's words (float32 bits, or integers) are laid out LANES wide and summed down and across. Only the sums leave a
-device. The digest is a weighted sum of them, in which a word of padding counts for nothing.
+A row's words (float32 bits, or integers) are laid out LANES wide and summed down and across. The digest is a weighted
+sum of those sums, in which a word of padding counts for nothing. The arithmetic is written for numpy and torch alike.
 """
 
 import functools
 import math
 from collections.abc import Callable, Iterable, Iterator
-from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
 
 LANES = 4093  # a prime, so that no common tensor width lines up with it
 BLOCK_WORDS = 2**20  # worked on at once, so that temporary arrays stay small whatever the size of a value
-_PADDING: dict[int, Any] = {4: np.float32(-100).view(np.int32), 8: np.int64(-100)}
+_FLOAT_PADDING = int(np.float32(-100).view(np.int32))
+# By the bytes of a word. A bfloat16 is the upper half of a float32, and may be summed as that.
+_PADDING = {2: _FLOAT_PADDING >> 16, 4: _FLOAT_PADDING, 8: -100}
+
+
+class Library(NamedTuple):
+    """What numpy and torch do in different ways."""
+
+    words: Callable[[Any], Any]  # an array's values, as integers in which a block of them can be summed
+    zeros: Callable[[Any, int], Any]  # so many for each row of an array, as integers as wide as its words
+    weigh: Callable[[Any, int], Any]  # each row's words times the weights from this one on, summed in int64
+
+
+def _signed(number: int, size: int = 8) -> int:
+    """As an integer of so many bytes holds it."""
+    half = 1 << (8 * size - 1)
+    return (number + half) % (2 * half) - half
+
+
+def _shifted(values: Any, bits: int) -> Any:
+    return (values >> bits) & ((1 << (64 - bits)) - 1)
+
+
+_OFFSET, _FIRST_FACTOR, _SECOND_FACTOR = map(_signed, (0x9E3779B97F4A7C15, 0xD6E8FEB86659FD93, 0xCA5A826395121157))
+
+
+def _spread(values: Any) -> Any:
+    """`mix`, in int64, because torch has no arithmetic on uint64."""
+    values = values + _OFFSET
+    values = (values ^ _shifted(values, 31)) * _FIRST_FACTOR
+    values = (values ^ _shifted(values, 29)) * _SECOND_FACTOR
+    return values ^ _shifted(values, 32)
 
 
 def mix(values: np.ndarray) -> np.ndarray:
     """Spread every bit of each 64-bit value over all the others."""
-    values = values + np.uint64(0x9E3779B97F4A7C15)
-    for shift, factor in ((31, 0xD6E8FEB86659FD93), (29, 0xCA5A826395121157)):
-        values = (values ^ (values >> np.uint64(shift))) * np.uint64(factor)
-    return values ^ (values >> np.uint64(32))
+    return _spread(values.view(np.int64)).view(np.uint64)
 
 
-@functools.cache
-def _weights(first: int, count: int) -> np.ndarray:
-    return mix(np.arange(first, first + count, dtype=np.uint64)) | np.uint64(1)
-
-
-def _fold(words: Any) -> tuple[Any, Any, Any]:
-    """Sums down the lanes, sums across them, and the words left over."""
-    lines = words.shape[1] // LANES
-    grid = words[:, : lines * LANES].reshape(len(words), lines, LANES)
-    return grid.sum(1, dtype=words.dtype), grid.sum(2, dtype=words.dtype), words[:, lines * LANES :]
+def weights_at(places: Any) -> Any:
+    return _spread(places) | 1
 
 
 def row_blocks(array: Any, most: int) -> Iterator[Any]:
@@ -53,24 +72,67 @@ def flat_pieces(array: Any, most: int) -> Iterator[Any]:
             yield from flat_pieces(block[0], most)
 
 
-def fold(block: Any, most: int, words_of: Callable[[Any], Any], library: ModuleType) -> tuple[Any, Any, Any]:
-    """The sums of one of `row_blocks`, for `digest_folded`. `library` is numpy or torch."""
-    size = math.prod(block.shape)
-    if size <= most:
-        return _fold(words_of(block).reshape(len(block), -1))
-    down = across = rest = None
-    done = 0
-    for words in map(words_of, flat_pieces(block[0], max(most // LANES, 1) * LANES)):
-        if rest is not None and rest.shape[1]:
-            words = library.concatenate([rest, words], 1)
-        own_down, own_across, rest = _fold(words)
-        if down is None or across is None:
-            down, across = own_down, library.tile(own_down[:, :1], (1, size // LANES))
-        else:
-            down += own_down
-        across[:, done : done + own_across.shape[1]] = own_across
-        done += own_across.shape[1]
-    return down, across, rest
+def _grids(words: Any, done: int) -> Iterator[Any]:
+    """Words that come after `done` others: the rest of a line, whole lines, and the start of one."""
+    rows, width = words.shape
+    head = min(-done % LANES, width)
+    tail = width - (width - head) % LANES
+    for start, end in ((0, head), (head, tail), (tail, width)):
+        if start < end:
+            yield words[:, start:end].reshape(rows, -1, min(end - start, LANES))
+
+
+def _weigh_wide(block: Any, most: int, library: Library) -> Any:
+    rows, width = len(block), math.prod(block.shape[1:])
+    lines, extra = divmod(width, LANES)
+    down, across, done = library.zeros(block, LANES), library.zeros(block, lines + 1), 0
+    for piece in [block] if rows * width <= most else flat_pieces(block[0], most):
+        for grid in _grids(library.words(piece).reshape(rows, -1), done):
+            (line, lane), (_, height, length) = divmod(done, LANES), grid.shape
+            down[:, lane : lane + length] += grid.sum(1, dtype=grid.dtype)
+            across[:, line : line + height] += grid.sum(2, dtype=grid.dtype)
+            done += height * length
+    size = down.itemsize
+    for sums, words in ((down[:, :extra], lines + 1), (down[:, extra:], lines), (across[:, :-1], LANES)):
+        sums -= _signed(_PADDING[size] * words, size)
+    across[:, -1] -= _signed(_PADDING[size] * extra, size)
+    # The first line of lanes has no weight of its own, so a short row and its padded copy agree.
+    return library.weigh(down, 0) + library.weigh(across[:, 1:], LANES)
+
+
+def weigh_rows(block: Any, most: int, library: Library) -> Any:
+    """Of one of `row_blocks`. `mix` makes digests of these."""
+    width = math.prod(block.shape[1:])
+    if width > LANES:
+        return _weigh_wide(block, most, library)
+    words = library.zeros(block, width)
+    words += library.words(block).reshape(len(block), width)
+    words -= _PADDING[words.itemsize]
+    return library.weigh(words, 0)
+
+
+@functools.cache
+def _weights(first: int, count: int) -> np.ndarray:
+    return weights_at(np.arange(first, first + count, dtype=np.int64))
+
+
+def _weigh(words: np.ndarray, first: int) -> np.ndarray:
+    width = words.shape[1]
+    return words.astype(np.int64, copy=False) @ _weights(first, 1 << width.bit_length())[:width]
+
+
+def _words(array: np.ndarray) -> np.ndarray:
+    if array.dtype.kind != "f":
+        return array.astype(np.int32 if array.itemsize <= 2 else np.int64, copy=False)
+    with np.errstate(all="ignore"):
+        return np.ascontiguousarray(array, np.float32).view(np.int32)
+
+
+def _zeros(array: np.ndarray, width: int) -> np.ndarray:
+    return np.zeros((len(array), width), np.int32 if array.dtype.kind == "f" else np.int64)
+
+
+_NUMPY = Library(_words, _zeros, _weigh)
 
 
 def digest_blocks(array: Any, most: int, digest: Callable[[Any], np.ndarray]) -> np.ndarray:
@@ -82,37 +144,11 @@ def digest_blocks(array: Any, most: int, digest: Callable[[Any], np.ndarray]) ->
     return digests
 
 
-def digest_folded(down: np.ndarray, across: np.ndarray, rest: np.ndarray) -> np.ndarray:
-    padding = np.full(1, _PADDING[down.itemsize])
-    rest = rest - padding
-    down = down - padding * padding.dtype.type(across.shape[1])
-    down[:, : rest.shape[1]] += rest
-    across = np.column_stack([across - padding * padding.dtype.type(LANES), rest.sum(1, dtype=rest.dtype)])
-    # The first line of lanes has no weight of its own, so a short row and its padded copy agree.
-    across_weights = _weights(LANES, 1 << across.shape[1].bit_length())
-    return mix(_weigh(down, _weights(0, LANES)) + _weigh(across[:, 1:], across_weights))
-
-
-def _weigh(words: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    return words.astype(np.int64, copy=False).view(np.uint64) @ weights[: words.shape[1]]
-
-
-def _words_of(array: np.ndarray) -> np.ndarray:
-    if array.dtype.kind != "f":
-        return array.astype(np.int64, copy=False)
-    with np.errstate(all="ignore"):
-        return np.ascontiguousarray(array, np.float32).view(np.int32)
-
-
 def digest_rows(array: np.ndarray) -> np.ndarray:
     """One digest for each row of a numeric array."""
     if array.size > BLOCK_WORDS and len(array) > 1:
         return digest_blocks(array, BLOCK_WORDS, digest_rows)
-    width = array.size // max(len(array), 1)
-    if width > LANES:
-        return digest_folded(*fold(array, BLOCK_WORDS, _words_of, np))
-    words = _words_of(array).reshape(len(array), width)
-    return mix(_weigh(words - _PADDING[words.itemsize], _weights(0, LANES)))
+    return mix(weigh_rows(array, BLOCK_WORDS, _NUMPY))
 
 
 digest_bytes = xxhash.xxh3_64_intdigest

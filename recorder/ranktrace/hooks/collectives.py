@@ -21,7 +21,7 @@ from ranktrace.runtime import stacks, state
 from ranktrace.runtime.patching import Watch, watch
 from ranktrace.runtime.recording import Recording
 from ranktrace.runtime.sites import caller, module_of, user_site
-from ranktrace.tensors.columns import columns_of
+from ranktrace.tensors.columns import columns_of, joined_on_device
 from ranktrace.tensors.snapshot import Snapshot, dtype_name, is_plain, is_tracing, take
 
 # Values are digested for the first calls of a group and of a line, for all of an evaluation, and now and then after.
@@ -105,6 +105,12 @@ def _as_rows(tensor: torch.Tensor, rows: int = 1) -> Snapshot:
     tensor = tensor.detach()
     # Reshaping a strided tensor would copy it whole.
     return take(tensor[None] if rows == 1 else tensor.reshape(rows, tensor.numel() // rows), SLOT_BYTES)
+
+
+def _slots_as_rows(slots: list[torch.Tensor]) -> list[Snapshot]:
+    if not all(map(is_plain, slots)):
+        return [Snapshot((), "")]
+    return [take(rows, SLOT_BYTES) for rows in joined_on_device(slot.detach()[None] for slot in slots)]
 
 
 def _share_memory(slots: list[torch.Tensor]) -> bool:
@@ -220,7 +226,7 @@ def _collective(
             recording.write_now(WRITE_SECONDS)
         elif digested and is_tensor and received is not None and not _is_deferred():
             if isinstance(received, list):
-                slots = [_as_rows(slot) for slot in received]
+                slots = _slots_as_rows(received)
             else:
                 slots = [_as_rows(received, 1 if op == "broadcast" else len(ranks))]
             record_values(recording, Values("received", place, number, "", slots))

@@ -9,7 +9,6 @@ from ranktrace.encode.losses import Loss
 from ranktrace.runtime import state
 from ranktrace.runtime.patching import Watch, watch
 from ranktrace.runtime.recording import Recording
-from ranktrace.runtime.writer import encoding
 from ranktrace.tensors import snapshot
 
 
@@ -23,8 +22,7 @@ def install(torch: ModuleType) -> None:
 
 def _capture_begins(recording: Recording, graph: Any, /, *args: Any, **kwargs: Any) -> Watch:
     recording.objects.forget(graph)
-    with encoding:  # the writer may be about to query an event
-        snapshot.capturing_graph = True
+    snapshot.capturing_graph = True
     if (yield).error is not None:
         snapshot.capturing_graph = False
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from ranktrace.capture.failures import describe_failure
 from ranktrace.capture.fetching import WatchedCollator
+from ranktrace.capture.large_fields import digest_large_fields
 from ranktrace.capture.randomness import random_generators, random_state
 from ranktrace.encode.records import Fetched
 from ranktrace.runtime import guard, state
@@ -66,7 +67,7 @@ def _fetch(recording: Recording, fetcher: Any, *args: Any, **kwargs: Any) -> Wat
     if stand_in is not None and fetcher.dataset is stand_in.dataset:
         fetcher.dataset = stand_in
     thread.in_fetch = True
-    _, error = yield
+    batch, error = yield
     thread.in_fetch, thread.drawn = False, None
     if stand_in is not None and fetcher.dataset is stand_in:
         fetcher.dataset = stand_in.dataset
@@ -76,6 +77,8 @@ def _fetch(recording: Recording, fetcher: Any, *args: Any, **kwargs: Any) -> Wat
         fetched.failure = describe_failure(error, "fetch")
     elif before:
         fetched.random = {name: (start, random_state(found) != start) for name, (found, start) in before.items()}
+    if error is None and recording.is_worker:
+        digest_large_fields(batch, fetched)
 
 
 def _arrive(process: int, task: int, fetched: Fetched, data: Any) -> Any:

@@ -9,6 +9,7 @@ import torch
 from ranktrace.capture.origins import broadcast_into, origin_of
 from ranktrace.runtime import guard, patching, state
 from ranktrace.runtime.patching import replace, uncompiled, without_compiler
+from ranktrace.tensors import ring
 
 _COPIES = ("to", "cuda", "pin_memory", "contiguous", "clone", "float", "half", "bfloat16", "long", "int")
 
@@ -17,6 +18,7 @@ def install(torch: ModuleType) -> None:
     for name in _COPIES:
         replace(torch.Tensor, name, _wrap_copy)
     replace(torch.Tensor, "copy_", _wrap_copy_into)
+    ring.on_loss = lambda: guard.mark_gap("device", "behind")
 
 
 def _follow(source: Any, copy: Any) -> None:

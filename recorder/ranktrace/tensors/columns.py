@@ -1,5 +1,6 @@
 """Reads what a job gathers or saves as columns with one row a sample. The analyzer uses those that match its rows."""
 
+import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -7,11 +8,13 @@ import numpy as np
 import torch
 
 from ranktrace.tensors.containers import is_array, mapping_of
-from ranktrace.tensors.snapshot import MOST_ROWS, Snapshot, is_plain, take
+from ranktrace.tensors.ring import ring
+from ranktrace.tensors.snapshot import COPY_BYTES, MOST_ROWS, Snapshot, is_plain, take
 
 MOST_COLUMNS = 16
 MOST_KEYS = 2**17
 _MOST_DEPTH = 3
+_SMALL_BYTES, _MOST_JOINED = 2**15, 128
 
 
 class Column(NamedTuple):
@@ -20,13 +23,37 @@ class Column(NamedTuple):
     parts: Iterable[Snapshot]  # taken only as they are asked for, so that a long column is never held whole
 
 
+def _take_rows(values: Any) -> Snapshot:
+    """While a device is far behind, it sends only digests, and leaves the ring to values that must come whole."""
+    is_large = isinstance(values, torch.Tensor) and values.is_cuda and values.nbytes > _SMALL_BYTES
+    return take(values, 0) if is_large and not ring().has_room(2 * values.nbytes + COPY_BYTES) else take(values)
+
+
+def joined_on_device(arrays: Iterable[Any]) -> Iterator[Any]:
+    """The same rows in fewer arrays, since each copy from a device takes two calls of its driver."""
+
+    def kind(array: Any) -> Any:
+        is_small = type(array) is torch.Tensor and array.is_cuda and 0 < array.nbytes <= _SMALL_BYTES
+        return (array.device, array.dtype, array.shape[1:]) if is_small and is_plain(array) else None
+
+    for shared, group in itertools.groupby(arrays, kind):
+        if shared is None:
+            yield from group
+        while shared is not None and (some := list(itertools.islice(group, _MOST_JOINED))):
+            yield torch.cat([each.detach() for each in some])
+
+
 def _parts_of(values: Any) -> Iterator[Snapshot]:
     if len(values) <= MOST_ROWS and not isinstance(values, range):
-        yield take(values)
+        yield _take_rows(values)
         return
     for start in range(0, len(values), MOST_ROWS):
         part = values[start : start + MOST_ROWS]
-        yield take(np.arange(part.start, part.stop, part.step) if isinstance(part, range) else part)
+        yield _take_rows(np.arange(part.start, part.stop, part.step) if isinstance(part, range) else part)
+
+
+def _parts_of_all(arrays: Iterable[Any]) -> Iterator[Snapshot]:
+    return (part for array in joined_on_device(arrays) for part in _parts_of(array))
 
 
 def array_column(path: str, array: Any) -> Column:
@@ -96,6 +123,6 @@ def _list_columns(items: Sequence[Any], is_tuple: bool, path: str, depth: int) -
     # Either one array a batch, or one a sample.
     holds_numbers = all(map(_holds_numbers, items))
     if (holds_numbers and all(item.ndim for item in items)) or all(map(_holds_texts, items)):
-        yield Column(f"{path}[]", sum(map(len, items)), (part for item in items for part in _parts_of(item)))
+        yield Column(f"{path}[]", sum(map(len, items)), _parts_of_all(items))
     if holds_numbers and sum(item.nbytes for item in items) <= 2**28:
-        yield Column(f"{path}[*]", len(items), (take(item[None]) for item in items))
+        yield Column(f"{path}[*]", len(items), _parts_of_all(item[None] for item in items))

@@ -9,27 +9,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from ranktrace.format.digest import (
-    BLOCK_WORDS,
-    LANES,
-    digest_blocks,
-    digest_bytes,
-    digest_folded,
-    digest_rows,
-    digest_text,
-    digest_texts,
-    fold,
-    row_blocks,
-)
+from ranktrace.format.digest import BLOCK_WORDS, LANES, digest_bytes, digest_rows, digest_text, digest_texts, mix
 from ranktrace.tensors.containers import MOST_DEPTH, MOST_FIELDS, entries_of, is_array
+from ranktrace.tensors.digests import NUMPY_TYPES, digest_on_host, weigh_on_device
+from ranktrace.tensors.ring import Transfer, ring
 
 COPY_BYTES = 8 * 2**20  # a larger array is digested at once, to keep the queue small
 MOST_ROWS = 2**21  # a digest takes 8 bytes, so a value with more rows is known only by its shape
-FOLD_ELEMENTS = 2**19  # bounds the temporary tensors of one fold
-DEVICE_FOLD_ELEMENTS = 2**24  # more at once, because each fold launches kernels
-_NUMPY_TYPES = {"bool", "uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64"}
 
-# While a CUDA graph is being captured, no thread may query an event.
 capturing_graph = False
 
 
@@ -128,47 +115,30 @@ class Digested(Snapshot):
         return self._digests
 
 
-class InFlight(Snapshot):
-    """Copies that a CUDA stream will finish: of the tensor itself, or of the folds of its long rows."""
+class DeviceCopy(Snapshot):
+    """What a CUDA stream will bring to the host: the tensor itself, or else the sums that its digests are made of."""
 
-    __slots__ = ("_copies", "_event", "has_array")
+    __slots__ = ("_ring", "_stored_as", "_transfer", "has_array")
     has_content = True
 
-    def __init__(self, tensor: torch.Tensor, dtype: str, parts: list[torch.Tensor], has_array: bool) -> None:
-        super().__init__(tuple(tensor.shape), dtype, sum(part.nbytes for part in parts))
-        self.has_array = has_array
-        self._copies = [part.to("cpu", non_blocking=True) for part in parts]
-        self._event = torch.cuda.Event()
-        self._event.record(torch.cuda.current_stream(tensor.device))
+    def __init__(self, tensor: torch.Tensor, transfer: Transfer, stored_as: torch.dtype, has_array: bool) -> None:
+        super().__init__(tuple(tensor.shape), dtype_name(tensor.dtype), transfer.size)
+        self._ring, self._transfer = ring(), transfer
+        self._stored_as, self.has_array = NUMPY_TYPES[stored_as], has_array
 
     def ready(self) -> bool:
-        try:
-            return not capturing_graph and self._event.query()
-        except RuntimeError:  # the device has failed, so these values will never come
-            return False
+        return self._transfer.data is not None or self._ring.has_arrived(self._transfer)
 
     def array(self) -> np.ndarray:
-        return self._copies[0].numpy()
+        return np.frombuffer(self._transfer.data or b"", self._stored_as).reshape(self.shape if self.has_array else -1)
 
     def digests(self) -> np.ndarray:
-        return super().digests() if self.has_array else digest_folded(*(copy.numpy() for copy in self._copies))
-
-
-def _words_of(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.float().contiguous().view(torch.int32) if tensor.is_floating_point() else tensor.long()
-
-
-def _fold_on_device(tensor: torch.Tensor) -> list[torch.Tensor]:
-    folds = []
-    for block in row_blocks(tensor, DEVICE_FOLD_ELEMENTS):
-        down, across, rest = fold(block, DEVICE_FOLD_ELEMENTS, _words_of, torch)
-        folds.append((down, across, rest.clone()))
-    return [torch.cat(parts) for parts in zip(*folds)]
+        return super().digests() if self.has_array else mix(self.array())
 
 
 def _as_stored(tensor: torch.Tensor) -> torch.Tensor:
     """In a type that numpy has."""
-    if dtype_name(tensor.dtype) in _NUMPY_TYPES:
+    if tensor.dtype in NUMPY_TYPES:
         return tensor
     return tensor.detach().to(torch.float32 if tensor.dtype.is_floating_point else torch.int64)
 
@@ -178,14 +148,11 @@ def _host_copy(tensor: torch.Tensor) -> HostCopy:
     return HostCopy(tuple(tensor.shape), dtype_name(tensor.dtype), host_bytes(stored), dtype_name(stored.dtype))
 
 
-def _digest_wide(block: torch.Tensor) -> np.ndarray:
-    down, across, rest = fold(block, FOLD_ELEMENTS, _words_of, torch)
-    # The words left over may be the job's own memory, which numpy() would make impossible to resize.
-    return digest_folded(down.numpy(), across.numpy(), rest.clone().numpy())
-
-
-def _digest_narrow(block: torch.Tensor) -> np.ndarray:
-    return _host_copy(block).digests()
+def _device_copy(tensor: torch.Tensor, is_whole: bool) -> Snapshot:
+    sent = _as_stored(tensor.detach()) if is_whole else weigh_on_device(tensor.detach())
+    if (transfer := ring().send(sent)) is None:
+        return Snapshot(tuple(tensor.shape), dtype_name(tensor.dtype))
+    return DeviceCopy(tensor, transfer, sent.dtype, is_whole)
 
 
 def _take_tensor(tensor: torch.Tensor, room: int) -> Snapshot:
@@ -204,15 +171,10 @@ def _take_tensor(tensor: torch.Tensor, room: int) -> Snapshot:
         fits = tensor.nbytes <= min(room, COPY_BYTES if tensor.is_cpu and shape[0] > 1 else 2 * COPY_BYTES)
     else:
         fits = not is_wide and tensor.nbytes <= min(room, COPY_BYTES)
-    if tensor.is_cuda and is_wide and not fits:
-        return InFlight(tensor, dtype, _fold_on_device(tensor.detach()), has_array=False)
+    is_whole = fits or tensor.numel() <= 1
     if tensor.is_cuda:
-        return InFlight(tensor, dtype, [_as_stored(tensor).detach()], has_array=True)
-    if fits or tensor.numel() <= 1:
-        return _host_copy(tensor)
-    return Digested(
-        shape, dtype, digest_blocks(tensor.detach(), FOLD_ELEMENTS, _digest_wide if is_wide else _digest_narrow)
-    )
+        return _device_copy(tensor, is_whole)
+    return _host_copy(tensor) if is_whole else Digested(shape, dtype, digest_on_host(tensor.detach()))
 
 
 def _take_array(array: np.ndarray, room: int) -> Snapshot:

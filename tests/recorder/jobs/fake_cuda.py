@@ -5,7 +5,7 @@ garbage until its stream reaches it, LAG seconds later. What the recorder does t
 It has one stream, replays no graph, and shows nothing of NCCL or the driver's locks.
 """
 
-import os
+import _thread
 import sys
 import threading
 import time
@@ -26,7 +26,7 @@ CUDA = torch.device("cuda", 0)
 
 seen = Counter()
 capturing = False
-_live, _free_blocks, _pid = Counter(), Counter(), os.getpid()
+_live = Counter()
 
 
 def _storage(tensor):
@@ -47,18 +47,19 @@ def _caller():
     return frame.f_globals.get("__name__", "")
 
 
-def _hold(kind, owner, size, release=lambda: None):
+def _hold(kind, owner, size):
     _live[kind] += size
     seen[f"peak {kind} bytes"] = max(seen[f"peak {kind} bytes"], _live[kind])
-    weakref.finalize(owner, lambda: (_live.subtract({kind: size}), release())).atexit = False
+    weakref.finalize(owner, _live.subtract, {kind: size}).atexit = False
 
 
-def _driver_call(name):
-    if os.getpid() != _pid:
-        seen[f"FAULT: {name} in a forked child"] += 1
+def _driver_call(*args, **kwargs):
+    seen["FAULT: an event was made, which only the driver can query"] += 1
 
 
 class Stream:
+    cuda_stream = 0
+
     def __init__(self):
         self.pending, self.lock, self.busy_until = deque(), threading.RLock(), 0.0
 
@@ -79,49 +80,29 @@ class Stream:
 stream = Stream()
 
 
-class Event:
-    def __init__(self, **options):
-        self.done = []
-
-    def record(self, on=None):
-        seen["events"] += 1
-        stream.enqueue(lambda done=self.done: done.append(True))
-
-    def query(self):
-        _driver_call("cudaEventQuery")
-        if capturing:
-            seen["FAULT: an event was queried during a graph capture"] += 1
+def _run_stream():
+    while True:
+        time.sleep(LAG / 5)
         stream.advance()
-        return bool(self.done)
 
 
-def _pinned_like(tensor):
-    """As torch's caching host allocator: sizes round up to a power of two, and blocks are never given back."""
-    block = 1 << max(tensor.nbytes - 1, 0).bit_length()
-    if _free_blocks[block]:
-        _free_blocks[block] -= 1
-    else:
-        seen.update({"cudaHostAlloc calls": 1, "pinned pool bytes": block})
-    copy = torch.empty(tensor.shape, dtype=tensor.dtype)
-    copy.untyped_storage().fill_(0x5A)
-
-    def release():
-        _driver_call("freeing pinned memory")
-        _free_blocks[block] += 1
-
-    _hold("pinned", copy.untyped_storage(), block, release)
-    return copy
+def _pinned(tensor):
+    """As torch's caching host allocator: sizes round up to a power of two."""
+    storage = tensor.untyped_storage().fill_(0x5A)
+    storage.is_pinned_here = True
+    seen["cudaHostAlloc calls"] += 1
+    _hold("pinned", storage, 1 << max(tensor.nbytes - 1, 0).bit_length())
+    return tensor
 
 
-def _to_host(tensor, non_blocking, by_recorder):
-    if not non_blocking:
-        _wait("a blocking copy", by_recorder)
-        return tensor.clone()
-    seen.update({"copies to the host": 1, "bytes to the host": tensor.nbytes})
-    copy, now = _pinned_like(tensor), tensor.detach().clone()
-    target = weakref.ref(copy)
-    stream.enqueue(lambda: target() is None or target().copy_(now), tensor.nbytes / COPY_BYTES_A_SECOND)
-    return copy
+def _to_host(target, tensor, non_blocking, by_recorder):
+    if non_blocking and getattr(_storage(target), "is_pinned_here", False):
+        seen.update({"copies to the host": 1, "bytes to the host": tensor.nbytes})
+        now = tensor.detach().clone()
+        stream.enqueue(lambda: torch._C.TensorBase.copy_(target, now), tensor.nbytes / COPY_BYTES_A_SECOND)
+        return target
+    _wait("a blocking copy", by_recorder)
+    return torch._C.TensorBase.copy_(target, tensor)
 
 
 def _wait(name, by_recorder):
@@ -155,8 +136,13 @@ class Device(TorchFunctionMode):
             will = was if device is None else device.type == "cuda"
             cast = tensor.to(dtype or tensor.dtype)
             if was and not will:
-                return _to_host(cast, non_blocking, by_recorder)
+                target = torch.empty(cast.shape, dtype=cast.dtype)
+                return _to_host(_pinned(target) if non_blocking else target, cast, non_blocking, by_recorder)
             return _mark(cast.clone() if cast is tensor and not was else cast, by_recorder) if will else cast
+        if name == "copy_" and on_device(args[1]) and not on_device(args[0]):
+            return _to_host(*args[:2], any(args[2:]) or kwargs.get("non_blocking"), by_recorder)
+        if kwargs.pop("pin_memory", False):
+            return _pinned(function(*args, **kwargs))
         from_device = any(isinstance(each, torch.Tensor) and on_device(each) for each in tree_leaves((args, kwargs)))
         if kwargs.get("device") is not None and name != "_parse_to":
             from_device, kwargs["device"] = torch.device(kwargs["device"]).type == "cuda", "cpu"
@@ -195,9 +181,11 @@ def install():
     torch.Tensor.is_cuda = property(lambda self: lies() and on_device(self))
     torch.Tensor.is_cpu = property(lambda self: not (lies() and on_device(self)) and base.is_cpu.__get__(self))
     torch.Tensor.device = property(lambda self: CUDA if lies() and on_device(self) else base.device.__get__(self))
-    torch.cuda.Event, torch.cuda.current_stream = Event, lambda device=None: stream
+    torch.cuda.Event, torch.cuda.current_stream = _driver_call, lambda device=None: stream
+    torch.cuda.is_current_stream_capturing = lambda: capturing
     torch.cuda.synchronize = lambda device=None: stream.synchronize()
     torch.cuda.set_sync_debug_mode = lambda mode: None
+    _thread.start_new_thread(_run_stream, ())
     Device().__enter__()
 
 

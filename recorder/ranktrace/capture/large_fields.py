@@ -34,7 +34,7 @@ def _is_large(value: Any, rows: tuple[int, ...] = ()) -> bool:
 
 def digest_large_fields(batch: Any, fetched: Fetched) -> None:
     """In a worker, so that its rank does not even touch their memory."""
-    for path, value in flatten(batch, fetched.count if fetched.contents else None)[1].items():
+    for path, value in flatten(batch, fetched.count if fetched.is_read else None)[1].items():
         if path not in fetched.digested and _is_large(value):
             fetched.digested[path] = take(value, 0)
 

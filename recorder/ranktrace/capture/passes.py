@@ -23,6 +23,7 @@ from ranktrace.runtime import guard
 from ranktrace.runtime.recording import BatchRef, PassUse, Recording
 from ranktrace.tensors.containers import flatten
 from ranktrace.tensors.contents import parts_of
+from ranktrace.tensors.field_names import INTEGERS
 from ranktrace.tensors.snapshot import MOST_ROWS, Digested, Snapshot, take
 
 FIELD_BYTES = 256  # a guess at the Python objects of one snapshot
@@ -56,10 +57,10 @@ class Captured:
         is_usual = type(indices) is list and indices and type(indices[0]) is int
         self.indices = list(indices) if is_usual else positions_of(indices)
         self.fetched = fetched
-        self.containers, values = flatten(batch, fetched.count if fetched and fetched.contents else None)
+        self.containers, values = flatten(batch, fetched.count if fetched and fetched.is_read else None)
         self.fields: dict[str, Snapshot] = {}
         self.uncopied: dict[str, Any] = {}  # the job's own matrices, on the host, which only blocks can be copied of
-        self.size, self.on_device = 0, False
+        self.size, self.on_device = fetched.size if fetched else 0, False
         self.rows = 1  # at least as many as it has samples
         for path, value in values.items():
             snapshot = fetched.digested.get(path) if fetched else None
@@ -72,8 +73,22 @@ class Captured:
                 self.rows = snapshot.shape[0]
             if type(snapshot) is Digested and len(snapshot.shape) == 2:
                 self.uncopied[path] = value
+        if len(values) > 1 and (self.uncopied or self.on_device):
+            self._copy_masks(values)
         self.size += self.rows * ROW_BYTES if self.rows <= MOST_ROWS else 0
         self.tensors = _tensor_refs(values)
+
+    def _copy_masks(self, values: dict[str, Any]) -> None:
+        """Long rows of floats are only digested, unless they have the shape of some tokens."""
+        matrices = [own for own in self.fields.values() if own.has_array and len(own.shape) == 2]
+        shapes = {own.shape for own in matrices if own.dtype in INTEGERS}
+        for path, own in self.fields.items():
+            if own.has_content and not own.has_array and own.shape in shapes:
+                self.fields[path] = copy = take(values[path], max(BATCH_BYTES - self.size, SMALL_BYTES), is_mask=True)
+                self.size += copy.size
+                self.on_device |= not copy.ready()
+                if copy.has_array:
+                    self.uncopied.pop(path, None)
 
 
 def _unresolved(positions: np.ndarray) -> Resolved:
@@ -149,7 +164,8 @@ class Pass(PassUse):
 
     def deliver(self, captured: Captured, batch: Any = None, asked: float | None = None) -> None:
         """Record a batch. Give `batch` if the job gets a copy of what was captured, on another device perhaps."""
-        self.begin()
+        if self.about.id < 0:
+            self.begin()
         recording, number = self.recording, self._count_batch()
         circumstances = Circumstances(self.trains, recording.ignore_index, recording.encoder_decoder)
         held = captured.containers, captured.fields, captured.size, captured.indices, captured.fetched
@@ -162,7 +178,7 @@ class Pass(PassUse):
         recording.put(delivery, delivery.size)
         recording.delivered_rows += captured.rows
         samples = (captured.fetched and captured.fetched.count) or captured.rows
-        reference = BatchRef(self, self.id, number, captured.containers, tuple(captured.fields), samples)
+        reference = BatchRef(self, self.about.id, number, captured.containers, tuple(captured.fields), samples)
         keep_copies(recording, reference, captured.fields)
         recording.latest, recording.batch_since_step = reference, True
         for tensor in (captured.tensors if batch is None else _tensor_refs(flatten(batch)[1])).values():

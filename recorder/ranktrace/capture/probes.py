@@ -63,7 +63,8 @@ def write_if_beyond(recording: Recording, batch: BatchRef, limit: int, dimension
         if (role is None or (role in _LABELS and torch.cuda.is_initialized())) and value.ready():
             # Seen as unsigned, a negative id is a very large one.
             ids = value.array().view(_UNSIGNED[value.dtype]) if names_tokens(path) else value.array()
-            if ids.max() >= limit and recording.counts["early writes", path] < EARLY_WRITES:
+            # `max` takes several times as long to start.
+            if ids.item(ids.argmax()) >= limit and recording.counts["early writes", path] < EARLY_WRITES:
                 recording.counts["early writes", path] += 1
                 recording.write_now(WRITE_SECONDS)
 

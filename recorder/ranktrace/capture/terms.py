@@ -114,17 +114,23 @@ def _ends_search(kind: str) -> bool:
     return kind in _READERS or bool(_LAYER.fullmatch(kind))
 
 
+def _read(reader: Callable[[Any], Term | None], node: Any) -> Term | None:
+    try:
+        if not torch._C._is_any_autocast_enabled():
+            return reader(node)
+        with torch._C._DisableAutocast():
+            return reader(node)
+    except HiddenError:
+        return None
+
+
 def find_terms(root: Any) -> list[tuple[Term, Any, int]]:
     """Each with its node and which output of that it is, in the order in which they were computed."""
     found, positions = [], 0
     for node in walk(root, MOST_NODES, lambda node: _ends_search(kind_of(node))):
         term, output = None, 0
         if reader := _READERS.get(kind_of(node)):
-            try:
-                with torch._C._DisableAutocast():
-                    term = reader(node)
-            except HiddenError:
-                pass
+            term = _read(reader, node)
         if term is None and (mark := node.metadata.pop(_MARK, None)):
             term, output = mark
         if term is not None and all(each.has_array for each in term.snapshots()):

@@ -17,6 +17,7 @@ from ranktrace.format import events
 from ranktrace.runtime.writer import Output, event_row
 from ranktrace.tensors.containers import leaf_name
 from ranktrace.tensors.field_names import INTEGERS, role_by_name
+from ranktrace.tensors.samples import digest_samples
 from ranktrace.tensors.snapshot import HostCopy, Snapshot
 
 MOST_STRUCTURES = 1024  # remembered; a batch whose keys are data has a new one every time
@@ -26,7 +27,18 @@ class _Structures(dict[Any, Structure]):
     pass
 
 
+def _digest_copies(batches: list["Delivery"]) -> None:
+    fetches = [batch.fetched for batch in batches if batch.fetched and batch.fetched.copies]
+    contents, tags = digest_samples([sample for fetched in fetches for sample in fetched.copies or ()])
+    start = 0
+    for fetched in fetches:
+        end = start + len(fetched.copies or ())
+        fetched.contents, fetched.tags, fetched.copies = contents[start:end], tags[start:end], None
+        start = end
+
+
 def encode_deliveries(batches: list["Delivery"]) -> Iterator[Output]:
+    _digest_copies(batches)
     groups: dict[Any, list[Batch]] = defaultdict(list)
     # Most batches have the same form as an earlier one, and nothing needs working out again.
     known: dict[Any, tuple[Batch, Structure, tuple[str, ...]]] = {}
@@ -56,6 +68,7 @@ def encode_deliveries(batches: list["Delivery"]) -> Iterator[Output]:
 
 
 class Delivery(Batch):
+    __slots__ = ()
     encoder = staticmethod(encode_deliveries)
 
     def ready(self) -> bool:

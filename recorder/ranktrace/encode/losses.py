@@ -146,6 +146,14 @@ class Loss:
         own = [each for each in (self.value, self.scale, self.earlier) if each is not None]
         return [*own, *self.copies.values(), *(each for term in self.terms for each in term.snapshots())]
 
+    def measure(self) -> int:
+        """Sets `size`, once it is complete."""
+        for each in self.copies.values():
+            self.size += each.size
+        for term in self.terms:
+            self.size += 4 * term.values.size  # with its targets and weights
+        return self.size
+
     def ready(self) -> bool:
         return all(each.ready() for each in self.snapshots())
 

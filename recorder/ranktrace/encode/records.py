@@ -28,7 +28,10 @@ class Fetched:
 
     worker: int = -1
     count: int | None = None
-    contents: list[int] | None = None  # set only where a collator of the job's own may hide the samples
+    is_read: bool = False  # a collator of the job's own may hide the samples, so they were read before it
+    copies: list[dict[str, Any]] | None = None  # of them, until the writer makes `contents` and `tags`
+    size: int = 0  # of those
+    contents: list[int] | None = None
     tags: list[int] | None = None
     ids: list[str | None] | None = None
     roles: list[str | None] | None = None
@@ -86,7 +89,7 @@ class Blocks:
     token_digests: dict[str, list[np.ndarray]] = field(default_factory=lambda: defaultdict(list))
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Batch:
     source: Source
     circumstances: Circumstances

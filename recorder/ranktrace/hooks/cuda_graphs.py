@@ -48,6 +48,6 @@ def _replayed(recording: Recording, graph: Any, /, *args: Any, **kwargs: Any) ->
         if value is not None:
             loss = Loss("loss", recording.step, loss_place(recording), snapshot.take(value), rows=batch.rows)
             loss.copies = batch.copies or {}
-            recording.put(loss, sum(each.size for each in loss.snapshots()))
+            recording.put(loss, loss.measure())
     for optimizer in capture.optimizers:
         record_step(recording, optimizer)

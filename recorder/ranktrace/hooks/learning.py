@@ -125,8 +125,7 @@ def _backward(recording: Recording, tensors: Any = None, *args: Any, **kwargs: A
     if loss is not None:
         if weighs:
             gradients.end_backward(loss.scale)
-        loss.size = sum(each.size for each in loss.snapshots())
-        recording.put(loss, loss.size)
+        recording.put(loss, loss.measure())
 
 
 def _norm_computed(recording: Recording, *args: Any, **kwargs: Any) -> Watch:
@@ -136,7 +135,7 @@ def _norm_computed(recording: Recording, *args: Any, **kwargs: Any) -> Watch:
     norm, _ = yield
     if (norm := _number_among(norm)) is not None:
         kind = "norm" if recording.notes(_Scaling).factor is None else "scaled-norm"
-        recording.put(Loss(kind, recording.step, loss_place(recording), take(norm.detach())))
+        recording.put(Loss(kind, recording.step, loss_place(recording), take(norm)))
 
 
 def _optimizer_made(recording: Recording, *args: Any, **kwargs: Any) -> None:

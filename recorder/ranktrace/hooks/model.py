@@ -125,7 +125,9 @@ def _distance_computed(recording: Recording, input: Any, target: Any, *args: Any
 
 def _loss_computed(recording: Recording, input: Any, target: Any, *args: Any, **kwargs: Any) -> Watch | None:
     batch = recording.consumed
-    if batch is None or not isinstance(input, torch.Tensor) or is_tracing() or is_in_backward():
+    if batch is None or not isinstance(input, torch.Tensor):
+        return None
+    if not (batch.is_probed or batch.is_evaluated or input.is_cuda) or is_tracing() or is_in_backward():
         return None
     classes = int(input.shape[min(1, input.ndim - 1)])
     if input.is_cuda and input.ndim and input.shape[0] == batch.rows:

@@ -15,7 +15,10 @@ from ranktrace.tensors.digests import NUMPY_TYPES, digest_on_host, weigh_on_devi
 from ranktrace.tensors.ring import Transfer, ring
 
 COPY_BYTES = 8 * 2**20  # a larger array is digested at once, to keep the queue small
+_INT64, _FLOAT32 = NUMPY_TYPES[torch.int64], NUMPY_TYPES[torch.float32]
 MOST_ROWS = 2**21  # a digest takes 8 bytes, so a value with more rows is known only by its shape
+# All memory from address 1. A slice of it is what `ctypes.string_at` gives, without a foreign call and an audit event.
+_MEMORY: Any = ctypes.cast(1, ctypes.POINTER(ctypes.c_char))
 
 capturing_graph = False
 
@@ -45,9 +48,9 @@ def is_tracing() -> bool:
     """Whether tensor operations are being traced, transformed or captured, so that the recorder must make none."""
     return bool(
         capturing_graph
-        or torch._C._get_tracing_state()
+        or torch._C._is_tracing()
         or torch._C._len_torch_dispatch_stack()
-        or torch._C._functorch.peek_interpreter_stack()
+        or torch._C._are_functorch_transforms_active()
     )
 
 
@@ -56,7 +59,7 @@ def host_bytes(tensor: torch.Tensor) -> bytes:
     if not tensor.is_contiguous():
         tensor = tensor.detach().contiguous()
     address = tensor.data_ptr()
-    return ctypes.string_at(address, tensor.nbytes) if address else bytes(tensor.nbytes)
+    return _MEMORY[address - 1 : address - 1 + tensor.nbytes] if address else bytes(tensor.nbytes)
 
 
 class Snapshot:
@@ -145,7 +148,7 @@ def _as_stored(tensor: torch.Tensor) -> torch.Tensor:
 
 def _host_copy(tensor: torch.Tensor) -> HostCopy:
     stored = _as_stored(tensor)
-    return HostCopy(tuple(tensor.shape), dtype_name(tensor.dtype), host_bytes(stored), dtype_name(stored.dtype))
+    return HostCopy(tuple(tensor.shape), dtype_name(tensor.dtype), host_bytes(stored), NUMPY_TYPES[stored.dtype])
 
 
 def _device_copy(tensor: torch.Tensor, is_whole: bool) -> Snapshot:
@@ -155,7 +158,7 @@ def _device_copy(tensor: torch.Tensor, is_whole: bool) -> Snapshot:
     return DeviceCopy(tensor, transfer, sent.dtype, is_whole)
 
 
-def _take_tensor(tensor: torch.Tensor, room: int) -> Snapshot:
+def _take_tensor(tensor: torch.Tensor, room: int, is_mask: bool) -> Snapshot:
     dtype = dtype_name(tensor.dtype)
     if not is_plain(tensor):
         return Snapshot(() if tensor.is_nested else tuple(tensor.shape), dtype)
@@ -166,7 +169,7 @@ def _take_tensor(tensor: torch.Tensor, room: int) -> Snapshot:
     if shape and shape[0] > MOST_ROWS:
         return Snapshot(shape, dtype)
     is_wide = math.prod(shape[1:]) > LANES and shape[0] > 0
-    if len(shape) == 2 and not tensor.dtype.is_floating_point:  # these may be tokens
+    if is_mask or (len(shape) == 2 and not tensor.dtype.is_floating_point):  # these may be tokens
         # On the host, larger ones are copied a block of rows at a time.
         fits = tensor.nbytes <= min(room, COPY_BYTES if tensor.is_cpu and shape[0] > 1 else 2 * COPY_BYTES)
     else:
@@ -253,17 +256,18 @@ def _take_list(items: Sequence[Any], room: int) -> Snapshot:
     return Snapshot((len(items),), "list")
 
 
-def take(value: Any, room: int = 2 * COPY_BYTES) -> Snapshot:
+def take(value: Any, room: int = 2 * COPY_BYTES, is_mask: bool = False) -> Snapshot:
     """A copy of a value that takes at most `room` bytes, and otherwise the digests of its rows."""
     # Nearly every field and loss is a small, dense tensor on the host, and the training thread is waiting.
     is_dense = type(value) is torch.Tensor and value.is_cpu and value.layout is torch.strided and not value.is_nested
-    if is_dense and value.nbytes <= min(room, COPY_BYTES):
-        if value.dtype is torch.int64 and value.ndim <= 2:
-            return HostCopy(tuple(value.shape), "int64", host_bytes(value), "int64")
-        if value.dtype is torch.float32 and value.ndim <= 1:
-            return HostCopy(tuple(value.shape), "float32", host_bytes(value), "float32")
+    if is_dense and (size := value.nbytes) <= room and size <= COPY_BYTES:
+        dtype, shape = value.dtype, tuple(value.shape)
+        if dtype is torch.int64 and len(shape) <= 2:
+            return HostCopy(shape, "int64", host_bytes(value), _INT64)
+        if dtype is torch.float32 and len(shape) <= 1:
+            return HostCopy(shape, "float32", host_bytes(value), _FLOAT32)
     if isinstance(value, torch.Tensor):
-        return _take_tensor(value, room)
+        return _take_tensor(value, room, is_mask)
     if isinstance(value, np.ndarray):
         return _take_array(np.asarray(value), room)
     if type(value) in (list, tuple):

@@ -19,7 +19,7 @@ def main():
     for name, suite in SUITES.items():
         if re.search(options.pattern, name):
             for line in suite(options.work.resolve(), options.pairs):
-                print(f"{name:<22}{line}", flush=True)
+                print(f"{name:<28}{line}", flush=True)
 
 
 main()

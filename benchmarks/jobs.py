@@ -23,13 +23,13 @@ def timed(steps):
     if dist.is_initialized():
         dist.barrier()
     time.sleep(1)  # set-up is over, for the recorder's writer too
-    wall, cpu = time.perf_counter(), time.process_time()
+    wall, cpu, thread = time.perf_counter(), time.process_time(), time.thread_time()
     yield
     if torch.cuda.is_initialized():
         torch.cuda.synchronize()
-    wall = time.perf_counter() - wall
+    wall, thread = time.perf_counter() - wall, time.thread_time() - thread
     time.sleep(1)  # so that the writer's work on the last batches is counted
-    cost = {"wall": wall, "cpu": time.process_time() - cpu, "steps": steps}
+    cost = {"wall": wall, "cpu": time.process_time() - cpu, "thread": thread, "steps": steps}
     if torch.cuda.is_initialized():
         cost["device"] = torch.cuda.max_memory_allocated()
         cost["pinned"] = torch.cuda.host_memory_stats().get("allocated_bytes.peak", 0)

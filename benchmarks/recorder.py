@@ -43,6 +43,9 @@ def overhead(command, work, pairs):
     seconds = statistics.median(loop["wall"] for loop in loops["bare"])
     steps = loops["bare"][0].get("steps")
     step = f"; {1000 * seconds / steps:,.1f} ms a step" if steps else ""
+    if "thread" in loops["bare"][0]:
+        added = statistics.median(own["thread"] - bare["thread"] for own, bare in zip(loops["recorded"], loops["bare"]))
+        step += f", and {1000 * added / steps:+,.1f} ms on its thread"
     yield slowdown(loops["recorded"], loops["bare"]) + step
     for memory in {"device", "pinned"} & loops["bare"][0].keys():
         bare, recorded = (max(loop[memory] for loop in loops[side]) / 1e6 for side in ("bare", "recorded"))
@@ -52,6 +55,10 @@ def overhead(command, work, pairs):
 def _job(name):
     launcher = [*TORCHRUN, "--nproc-per-node", RANKS[name]] if RANKS[name] > 1 else [sys.executable]
     return [*launcher, "-m", "benchmarks.jobs", name]
+
+
+def _waiting(kind, workers, work, pairs):
+    yield from overhead([sys.executable, "-m", "benchmarks.waits", kind, workers], work, pairs or 3)
 
 
 def _on_gpu(name, work, pairs):
@@ -78,6 +85,11 @@ def _probe(name, work, pairs):
 
 
 SUITES = {f"record/{name}": functools.partial(overhead, _job(name)) for name in RANKS}
+SUITES |= {
+    f"wait/{kind}{'+workers' * bool(workers)}": functools.partial(_waiting, kind, workers)
+    for kind in ("tokens", "float32", "channels-last", "uint8")
+    for workers in (0, 2)
+}
 SUITES |= {f"record/{name}": functools.partial(_probe, name) for name in ("snapshot", "memory", "stalled", "size")}
 SUITES |= {f"preflight/{kind}": functools.partial(_preflight, kind) for kind in ("table", "tensors")}
 SUITES |= {f"gpu/{name}": functools.partial(_on_gpu, name) for name in ("resnet50", "llama", "llama_evaluation")}

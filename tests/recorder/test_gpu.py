@@ -7,6 +7,7 @@ from tests.recorder.harness import assert_clean, faults, finish, passed
 from tests.recorder.test_core_digests import random_tensor
 
 needs_a_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="the stand-in cannot show this")
+needs_the_stand_in = pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU cannot be held up at will")
 
 
 def recorded_as_it_runs_bare(lab, *job):
@@ -25,6 +26,30 @@ def test_recording_never_synchronises(lab, dtype):
 def test_digests_are_those_of_the_host_and_logits_stay_on_the_device(lab):
     torch.save([random_tensor(seed) for seed in range(120)], lab.folder / "tensors.pt")
     assert lab.fork("on_device:digests", "tensors.pt", trace=None).status == 0
+
+
+def test_a_large_value_takes_bounded_memory_and_sends_eight_bytes_a_row(lab):
+    said = lab.fork("on_device:large_values", trace=None).finish().said
+    assert len(said) == 12 and {each["sent"] for each in said} == {8}
+    assert max(each["device"] for each in said) <= 64e6 and {each["pinned"] for each in said} == {32 * 2**20}
+
+
+def test_values_stay_whole_when_the_ring_is_used_again(lab):
+    lab.fork("on_device:goes_round_the_ring", trace=None).finish()
+
+
+@needs_the_stand_in
+def test_a_device_that_is_far_behind_sends_digests_of_its_outputs(lab):
+    assert not lab.fork("on_device:falls_behind", "logits").finish().warnings
+    report = lab.trace().check()
+    assert faults(report) == {"result-order"} and not report.doubts
+
+
+@needs_the_stand_in
+def test_tokens_that_find_the_ring_full_leave_a_gap_and_keep_their_ids(lab):
+    lab.fork("on_device:falls_behind", "tokens").finish()
+    assert "device: behind" in lab.trace().run.gaps[0]
+    assert sum(lab.batches(), []) == list(range(4096))
 
 
 @pytest.mark.parametrize("backend, world", [pytest.param("nccl", 1, marks=needs_a_gpu), ("gloo", 2)])

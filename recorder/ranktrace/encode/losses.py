@@ -45,7 +45,7 @@ def _pieces(reading: Reading, fields: Fields) -> tuple[np.ndarray, np.ndarray, n
             # Padding restarts at every position, and a sample goes on from its first.
             is_start = np.zeros(reading.shape, bool)
             is_start[:, 1:-1] = (positions[:, 1:-1] <= positions[:, :-2]) & (positions[:, 2:] > positions[:, 1:-1])
-            starts = np.union1d(starts, np.flatnonzero(is_start))
+            starts = np.sort(np.append(starts, np.flatnonzero(is_start)))
     values = reading.values
     if reading.weights is not None and len(values) and 0 < (usual := np.abs(reading.weights).mean()) < math.inf:
         values = values * reading.weights / usual
@@ -69,7 +69,7 @@ def _overlap(reading: Reading, selected: np.ndarray) -> Overlap:
     padded = np.pad(selected, ((0, 0), (1, 1)))
     outside = {offset: rows[~padded[rows, columns + 1 + offset]] for offset in (0, -1, 1)}
     best = min(outside, key=lambda offset: len(outside[offset]))
-    return Overlap(best, len(outside[best]), np.unique(outside[best]).tolist())
+    return Overlap(best, len(outside[best]), sorted(set(outside[best].tolist())))
 
 
 def _overlaps(

@@ -12,7 +12,6 @@ from ranktrace.runtime import guard, state
 from ranktrace.runtime.patching import uncompiled, without_compiler
 
 _SUFFIXES = DATA_SUFFIXES + TOKENIZER_SUFFIXES
-_WATCHED = frozenset(("open", "os.remove", "os.rename", "shutil.move", "shutil.rmtree"))
 
 
 def install(torch: ModuleType) -> None:
@@ -39,6 +38,8 @@ def _file_used(event: str, file: Any, mode: Any = None, flags: int = 0, *rest: A
 
 @uncompiled
 def _audited(event: str, arguments: tuple[Any, ...]) -> None:
-    # As Python shuts down, this module's names may be gone.
-    if state is not None and _WATCHED is not None and event in _WATCHED and state.recording is not None:
+    # Each hash of a tensor comes through here, so the events are a constant. As Python shuts down, names may be gone.
+    if event not in {"open", "os.remove", "os.rename", "shutil.move", "shutil.rmtree"}:
+        return
+    if state is not None and state.recording is not None:
         without_compiler(guard.attempt, _file_used, event, *arguments)

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import math
 
 import fake_cuda
 import torch
@@ -57,7 +58,66 @@ def digests(path):
     for tensor in torch.load(path):
         _taken(tensor)
     logits = torch.randn(2, 256, 50257).bfloat16()
-    assert not (snapshot := _taken(logits)).has_array and snapshot.size < logits.nbytes / 100
+    assert not (snapshot := _taken(logits)).has_array and snapshot.size == 16
+
+
+def _peaks():
+    """Of the device's memory since the last call, and of pinned memory."""
+    if not IS_REAL:
+        return fake_cuda.seen.pop("peak device bytes"), fake_cuda.seen["peak pinned bytes"]
+    added = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+    return added, torch.cuda.host_memory_stats()["allocated_bytes.peak"]
+
+
+def large_values():
+    """Each is too large for the bounds if it is converted whole, or if its sums are."""
+    for shape, dtype in (
+        ((2, 128, 152064), torch.bfloat16),
+        ((2, 128, 152064), torch.float16),
+        ((1024, 32000), torch.bfloat16),
+        ((4096, 4096), torch.float32),
+        ((16384, 1024), torch.bfloat16),
+        ((16, 1024, 1024), torch.uint8),
+    ):
+        tensor = torch.arange(100).to(dtype).repeat(math.prod(shape) // 100 + 1)[: math.prod(shape)].view(shape)
+        there = tensor.to(DEVICE)
+        for view in (lambda own: own, lambda own: own[:, 1:]):
+            if IS_REAL:
+                torch.cuda.reset_peak_memory_stats()
+            with no_synchronising():
+                snapshot = take(view(there))
+            device, pinned = _peaks()
+            torch.cuda.synchronize()
+            assert snapshot.ready() and snapshot.digests().tolist() == take(view(tensor)).digests().tolist()
+            say(device=device, pinned=pinned, sent=snapshot.size / shape[0])
+
+
+def goes_round_the_ring():
+    """Values of all sizes, three times as much as the ring holds, none of which is read until the end."""
+    torch.manual_seed(0)
+    pool, sizes = torch.randint(2**40, (2**20,)), (2 ** (19 * torch.rand(320))).long().tolist()
+    there, taken = pool.to(DEVICE), []
+    for start, size in enumerate(sizes):
+        taken.append(take(there[start : start + size]))
+        if start % 6 == 0:
+            torch.cuda.synchronize()
+    torch.cuda.synchronize()
+    for start, (size, snapshot) in enumerate(zip(sizes, taken)):
+        assert snapshot.ready() and (snapshot.array() == pool[start : start + size].numpy()).all()
+
+
+def falls_behind(what):
+    """The device finishes nothing until the loop is over. Its logits, or its tokens, would fill the ring twice."""
+    torch.manual_seed(0)
+    if what == "logits":
+        model, rows = nn.Linear(4, 4000).to(DEVICE).eval(), torch.randn(4096, 4)
+    else:
+        model, rows = nn.Embedding(40, 1).to(DEVICE).eval(), list(torch.randint(40, (4096, 2048)).to(DEVICE))
+    fake_cuda.LAG = 3600
+    with torch.no_grad(), no_synchronising():
+        scores = torch.cat([model(batch.to(DEVICE)) for batch in DataLoader(rows, 256)])
+    fake_cuda.LAG = fake_cuda.stream.busy_until = 0
+    ranktrace.results("scores", scores.cpu().flip(0))
 
 
 def gathers(backend):

@@ -1,0 +1,23 @@
+"""Long rows are digested in several places, and every value of them counts."""
+
+import pytest
+
+from ranktrace.format.events import Raised
+
+
+@pytest.mark.parametrize("kind", ["float32", "channels last", "uint8", "numpy"])
+def test_an_image_has_one_digest_however_it_is_loaded_and_one_value_changes_it(lab, kind):
+    assert not lab.fork("pictures:read_in_every_way", kind).finish().warnings
+    contents = sum(lab.batches(column="content"), [])
+    assert contents == contents[:32] * 5 and 0 not in contents
+    assert len(set(contents)) == 31 and contents[30] == contents[3]
+
+
+def test_images_that_cannot_be_stacked_raise_the_collators_own_error(lab):
+    assert not lab.fork("pictures:of_two_sizes").finish().warnings
+    assert [each.how for each in lab.trace().run.all(Raised)] == ["fetch"]
+
+
+def test_a_mask_of_floats_is_read_beside_long_rows_of_tokens(lab):
+    lab.fork("pictures:long_masks").finish()
+    assert [(each.rule, each.samples) for each in lab.trace().check().faults] == [("masked-labels", [5])]

@@ -13,6 +13,12 @@ def test_an_image_has_one_digest_however_it_is_loaded_and_one_value_changes_it(l
     assert len(set(contents)) == 31 and contents[30] == contents[3]
 
 
+def test_images_keep_their_digests_once_the_model_trains(lab):
+    assert not lab.fork("pictures:trained_through_a_collator").finish().warnings
+    contents = sum(lab.batches(column="content"), [])
+    assert len(set(contents)) == 31 and contents[30] == contents[3]
+
+
 def test_images_that_cannot_be_stacked_raise_the_collators_own_error(lab):
     assert not lab.fork("pictures:of_two_sizes").finish().warnings
     assert [each.how for each in lab.trace().run.all(Raised)] == ["fetch"]

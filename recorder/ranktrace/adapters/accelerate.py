@@ -9,7 +9,8 @@ from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
 
-from ranktrace.capture.passes import Captured, Pass
+from ranktrace.capture.batches import Captured
+from ranktrace.capture.passes import Pass
 from ranktrace.capture.predictions import record_column
 from ranktrace.format.events import StateLoaded
 from ranktrace.hooks.loader import LoaderWrapper, new_pass

@@ -20,7 +20,7 @@ LARGE_BYTES = 4 * 2**20  # of one field of a batch
 SHARED_ROW_BYTES = 2**16  # shorter rows are digested more quickly many at a time, from the batch
 
 
-def _is_large(value: Any, rows: tuple[int, ...] = ()) -> bool:
+def is_large(value: Any, rows: tuple[int, ...] = ()) -> bool:
     """Whether a field is known only by its digests, as a matrix of integers is not. `rows` go before its shape."""
     if type(value) is torch.Tensor:
         if not value.is_cpu or not is_plain(value):
@@ -35,7 +35,7 @@ def _is_large(value: Any, rows: tuple[int, ...] = ()) -> bool:
 def digest_large_fields(batch: Any, fetched: Fetched) -> None:
     """In a worker, so that its rank does not even touch their memory."""
     for path, value in flatten(batch, fetched.count if fetched.is_read else None)[1].items():
-        if path not in fetched.digested and _is_large(value):
+        if path not in fetched.digested and is_large(value):
             fetched.digested[path] = take(value, 0)
 
 
@@ -56,7 +56,7 @@ class SideBySide:
         """None if these samples have no large field."""
         first = flatten(samples[0])[1]
         paths = [
-            path for path, own in first.items() if _is_large(own, (len(samples),)) and own.nbytes >= SHARED_ROW_BYTES
+            path for path, own in first.items() if is_large(own, (len(samples),)) and own.nbytes >= SHARED_ROW_BYTES
         ]
         if not paths:
             return None
@@ -97,6 +97,6 @@ def _are_alike(rows: list[Any]) -> bool:
     return all(
         type(row) is type(first)
         and (row.dtype, row.shape) == (first.dtype, first.shape)
-        and _is_large(row, (len(rows),))
+        and is_large(row, (len(rows),))
         for row in rows
     )

@@ -4,11 +4,12 @@ from typing import Any
 
 import torch
 
+from ranktrace.capture.batches import Captured
 from ranktrace.capture.calls import Call
 from ranktrace.capture.datasets import Whole, new_root
 from ranktrace.capture.holders import fields_beside
 from ranktrace.capture.model_facts import Vocabularies
-from ranktrace.capture.passes import Captured, LoaderFacts, Pass
+from ranktrace.capture.passes import LoaderFacts, Pass
 from ranktrace.encode.code_keys import files_of
 from ranktrace.encode.records import Fetched
 from ranktrace.runtime.recording import BatchRef, Recording

@@ -1,45 +1,20 @@
 """Keeps the few numbers from which an evaluation's figure is made: its losses, and what ranks send to merge them."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 
+from ranktrace.encode.numbers import Numbers
 from ranktrace.runtime import state
 from ranktrace.runtime.patching import Watch
 from ranktrace.runtime.recording import BatchRef, Recording
-from ranktrace.runtime.writer import Output
 from ranktrace.tensors.containers import mapping_of
-from ranktrace.tensors.snapshot import Snapshot, is_plain, is_tracing, take
+from ranktrace.tensors.snapshot import is_plain, is_tracing, take
 
 MOST_REDUCED = 1024  # a confusion matrix counts samples too
 MOST_GATHERED = 16
 _MOST_DEPTH = 2
-
-
-def encode_numbers(jobs: list["Numbers"]) -> Iterator[Output]:
-    for job in jobs:
-        values = np.concatenate([part.array().ravel().astype(np.float64) for part in job.parts])
-        if job.is_mean:
-            with np.errstate(all="ignore"):
-                values[0] = values[0] * values[1] if values[1] else 0
-        yield "numbers", (job.kind, *job.place, job.collective, values)
-
-
-@dataclass
-class Numbers:
-    kind: str
-    place: tuple[int, int]
-    collective: int
-    parts: list[Snapshot]
-    is_mean: bool = False  # of a loss, whose second number is its count
-    size: int = 0
-    encoder = staticmethod(encode_numbers)
-
-    def ready(self) -> bool:
-        return all(part.ready() for part in self.parts)
 
 
 def evaluated_batch(recording: Recording) -> BatchRef | None:

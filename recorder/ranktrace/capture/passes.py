@@ -2,15 +2,14 @@
 
 import dataclasses
 import time
-import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import torch
 
 from ranktrace.capture import tokenizer_facts
+from ranktrace.capture.batches import Captured, tensor_refs
 from ranktrace.capture.datasets import LARGEST_READ_VIEW, View
 from ranktrace.capture.edits import Visits
 from ranktrace.capture.probes import keep_copies
@@ -23,13 +22,8 @@ from ranktrace.runtime import guard
 from ranktrace.runtime.recording import BatchRef, PassUse, Recording
 from ranktrace.tensors.containers import flatten
 from ranktrace.tensors.contents import parts_of
-from ranktrace.tensors.field_names import INTEGERS
-from ranktrace.tensors.snapshot import MOST_ROWS, Digested, Snapshot, take
+from ranktrace.tensors.snapshot import take
 
-FIELD_BYTES = 256  # a guess at the Python objects of one snapshot
-ROW_BYTES = 128  # and at the indices, digests and table rows of one sample
-SMALL_BYTES = 2**16  # a field is always copied if it takes no more
-BATCH_BYTES = 32 * 2**20  # of one batch that are copied; its other fields are digested at once
 BLOCK_TOKENS = 2**19  # tokens that are too many to copy go to the writer so many at a time
 DETAILED_FAILURES = 20  # later failures of a fetch keep only their innermost frames
 STORED_VIEW_ROWS = 2 * LARGEST_READ_VIEW  # in all
@@ -43,52 +37,6 @@ class LoaderFacts:
     length: int | None = None  # known only if the job asks: a sampler's __len__ may shuffle
     files: tuple[str, ...] = ()  # of the code that makes its batches
     visits: Visits = dataclasses.field(default_factory=Visits)
-
-
-class Captured:
-    """A snapshot of a batch, with what is known of its samples."""
-
-    __slots__ = ("containers", "fetched", "fields", "indices", "on_device", "rows", "size", "tensors", "uncopied")
-
-    def __init__(self, batch: Any, indices: Any = None, fetched: Fetched | None = None) -> None:
-        if fetched is not None and fetched.is_nested and indices is not None:
-            indices = [index for pack in indices for index in pack]
-        # A batch sampler may reuse its list, and indices of any other kind are the job's own objects.
-        is_usual = type(indices) is list and indices and type(indices[0]) is int
-        self.indices = list(indices) if is_usual else positions_of(indices)
-        self.fetched = fetched
-        self.containers, values = flatten(batch, fetched.count if fetched and fetched.is_read else None)
-        self.fields: dict[str, Snapshot] = {}
-        self.uncopied: dict[str, Any] = {}  # the job's own matrices, on the host, which only blocks can be copied of
-        self.size, self.on_device = fetched.size if fetched else 0, False
-        self.rows = 1  # at least as many as it has samples
-        for path, value in values.items():
-            snapshot = fetched.digested.get(path) if fetched else None
-            if snapshot is None or snapshot.shape != getattr(value, "shape", None):
-                snapshot = take(value, max(BATCH_BYTES - self.size, SMALL_BYTES))
-            self.fields[path] = snapshot
-            self.size += snapshot.size + FIELD_BYTES
-            self.on_device |= not snapshot.ready()
-            if snapshot.shape and snapshot.shape[0] > self.rows:
-                self.rows = snapshot.shape[0]
-            if type(snapshot) is Digested and len(snapshot.shape) == 2:
-                self.uncopied[path] = value
-        if len(values) > 1 and (self.uncopied or self.on_device):
-            self._copy_masks(values)
-        self.size += self.rows * ROW_BYTES if self.rows <= MOST_ROWS else 0
-        self.tensors = _tensor_refs(values)
-
-    def _copy_masks(self, values: dict[str, Any]) -> None:
-        """Long rows of floats are only digested, unless they have the shape of some tokens."""
-        matrices = [own for own in self.fields.values() if own.has_array and len(own.shape) == 2]
-        shapes = {own.shape for own in matrices if own.dtype in INTEGERS}
-        for path, own in self.fields.items():
-            if own.has_content and not own.has_array and own.shape in shapes:
-                self.fields[path] = copy = take(values[path], max(BATCH_BYTES - self.size, SMALL_BYTES), is_mask=True)
-                self.size += copy.size
-                self.on_device |= not copy.ready()
-                if copy.has_array:
-                    self.uncopied.pop(path, None)
 
 
 def _unresolved(positions: np.ndarray) -> Resolved:
@@ -181,7 +129,7 @@ class Pass(PassUse):
         reference = BatchRef(self, self.about.id, number, captured.containers, tuple(captured.fields), samples)
         keep_copies(recording, reference, captured.fields)
         recording.latest, recording.batch_since_step = reference, True
-        for tensor in (captured.tensors if batch is None else _tensor_refs(flatten(batch)[1])).values():
+        for tensor in (captured.tensors if batch is None else tensor_refs(flatten(batch)[1])).values():
             recording.origins.set(tensor(), reference)
         self.note_fetch(captured.fetched)
         self._note_edits(captured, number)
@@ -268,7 +216,3 @@ class Pass(PassUse):
                     batch = build("views", len(samples), {"view": number, "part": parts, "sample": samples})
                     recording.put(("views", batch), batch.nbytes)
         return number
-
-
-def _tensor_refs(fields: dict[str, Any]) -> dict[str, Any]:
-    return {path: weakref.ref(value) for path, value in fields.items() if isinstance(value, torch.Tensor)}

@@ -1,39 +1,14 @@
 """Looks at a few weights while an optimizer has yet to step, since a job may move them in ways that no hook sees."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 
-from ranktrace.format.events import Unstepped
+from ranktrace.encode.weights import WeightPair
 from ranktrace.runtime.recording import Recording
-from ranktrace.runtime.writer import Output, event_row
 from ranktrace.tensors.snapshot import Snapshot, is_plain, take
 
 SAMPLED_WEIGHTS, SAMPLED_ELEMENTS = 4, 256
-
-
-def encode_weights(jobs: list["WeightPair"]) -> Iterator[Output]:
-    for job in jobs:
-        yield event_row(Unstepped(job.backwards, all(map(_are_equal, job.first, job.now))))
-
-
-def _are_equal(one: Snapshot, other: Snapshot) -> bool:
-    return np.array_equal(one.array(), other.array())
-
-
-@dataclass
-class WeightPair:
-    backwards: int
-    first: list[Snapshot]
-    now: list[Snapshot]
-    size: int = 0
-    encoder = staticmethod(encode_weights)
-
-    def ready(self) -> bool:
-        return all(each.ready() for each in (*self.first, *self.now))
 
 
 def _sample(model: Any) -> list[Snapshot]:

@@ -8,9 +8,10 @@ from types import ModuleType
 from typing import Any, Protocol
 
 from ranktrace.capture import tokenizer_facts
+from ranktrace.capture.batches import Captured
 from ranktrace.capture.datasets import is_stream, view_of
 from ranktrace.capture.mixtures import stated_weights
-from ranktrace.capture.passes import Captured, LoaderFacts, Pass
+from ranktrace.capture.passes import LoaderFacts, Pass
 from ranktrace.capture.sampler_chain import describe_chain
 from ranktrace.encode.code_keys import files_of
 from ranktrace.format.events import LoaderMade
@@ -159,7 +160,8 @@ def _batch_delivered(recording: Recording, iterator: Any) -> Watch:
     if wrapper is not None:
         current = wrapper.adopt(current)
     if error is None:
-        captured = Captured(batch, None if current.about.stream else indices, fetched)
+        needs_rows = not current.trains or bool(current.about.feeds)
+        captured = Captured(batch, None if current.about.stream else indices, fetched, needs_rows)
         if wrapper is None or not wrapper.hold(captured):
             current.deliver(captured, asked=asked)
     elif not isinstance(error, StopIteration):

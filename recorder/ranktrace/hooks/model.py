@@ -72,6 +72,11 @@ def model_called(recording: Recording, module: Any, /, *args: Any, **kwargs: Any
         return
     if is_tracing() and not snapshot.capturing_graph:
         return
+    if vars(module).get("_is_replica"):  # `DataParallel` calls these in threads of its own, inside the call that counts
+        thread.in_model = True
+        yield
+        thread.in_model = False
+        return
     model = model_number(recording, module)
     if model is None:
         return

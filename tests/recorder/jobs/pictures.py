@@ -42,6 +42,14 @@ def read_in_every_way(kind):
             batch["image"].zero_()
 
 
+def trained_through_a_collator():
+    model = nn.Linear(224, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 0)
+    for batch in DataLoader(Frames("float32"), 8, collate_fn=own_collator):
+        model(batch["image"]).mean().backward()
+        optimizer.step()
+
+
 def of_two_sizes():
     try:
         next(iter(DataLoader([torch.zeros(3, 224, 224)] * 16 + [torch.zeros(3, 224, 225)], 17)))

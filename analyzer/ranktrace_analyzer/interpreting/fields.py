@@ -86,7 +86,7 @@ def _label_columns(spare: Lists, chosen: np.ndarray, counts: np.ndarray) -> pa.R
 class WithChosenFields(ProcessView):
     def __init__(self, inner: Process, run: Run, rank: int, given: Mapping[str, str]) -> None:
         super().__init__(inner)
-        batches = run.table("batches", "pass_id", "batch", "structure").filter(rank=rank)
+        batches = run.with_rank(rank, "batches").table("batches", "pass_id", "batch", "structure").filter(rank=rank)
         passes = dict(batches.select("structure", "pass_id").unique("structure", keep="first").iter_rows())
         self._structures: list[Any] = []
         choices = []

@@ -80,6 +80,10 @@ class Pieces:
     def pieces(self) -> list[Piece]:
         return list(itertools.chain.from_iterable(self.groups))
 
+    @property
+    def columns(self) -> list[str]:
+        return self.groups[0][0].block.schema.names()
+
     def __len__(self) -> int:
         return sum(piece.rows for group in self.groups for piece in group)
 
@@ -112,18 +116,23 @@ class Pieces:
         frames = self.map(change, *columns)
         return frames[0] if len(frames) == 1 else pl.concat(frames, rechunk=False)
 
-    def filter(self, *conditions: pl.Expr, **equal: Any) -> pl.DataFrame:
+    def filter(self, *conditions: pl.Expr, columns: Sequence[str] = (), **equal: Any) -> pl.DataFrame:
         """Only the columns that the conditions name are read of a group in which no row meets them."""
         condition = pl.all_horizontal(*conditions, *(pl.col(name) == value for name, value in equal.items()))
         if len(self.groups) == 1:
-            return self.read().filter(condition)
-        tested, nothing = list(dict.fromkeys(condition.meta.root_names())), self.head(0).read()
+            return self.read().filter(condition).select(columns or pl.all())
+        tested, nothing = list(dict.fromkeys(condition.meta.root_names())), self.head(0).read(*columns)
 
         def chosen(group: list[Piece]) -> pl.DataFrame:
             is_met = not tested or read_pieces(group, tested).select(condition.any()).item()
-            return read_pieces(group, ()).filter(condition) if is_met else nothing
+            return read_pieces(group, ()).filter(condition).select(nothing.columns) if is_met else nothing
 
         return pl.concat(self.workers.map(chosen, self.groups), rechunk=False)
+
+    def matching(self, other: pl.DataFrame, on: Sequence[str]) -> pl.DataFrame:
+        """The rows that equal some row of `other` in these columns."""
+        keys = other.select(on).unique()
+        return self.collect(lambda frame: frame.join(keys, on, "semi", maintain_order="left"))
 
     def total(self, value: pl.Expr) -> int:
         """The sum of an expression over all rows."""

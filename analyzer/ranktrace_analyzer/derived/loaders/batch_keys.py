@@ -69,7 +69,7 @@ def recurring_keys(run: Run) -> set[str]:
         return set()
     totals: Counter[tuple[int, int]] = Counter()
     holding: dict[tuple[int, int], Counter[str]] = defaultdict(Counter)
-    counts = run.table("batches", "pass_id", "structure").group_by("rank", "pass_id", "structure").len()
+    counts = run.collect(lambda batches: batches.group_by(batches.columns).len(), "batches", "pass_id", "structure")
     for rank, pass_id, structure, count in counts.iter_rows():
         totals[rank, pass_id] += count
         holding[rank, pass_id].update(dict.fromkeys(unusual.get((rank, structure), ()), count))

@@ -15,6 +15,7 @@ from ranktrace_analyzer.derived.loaders.epochs import Epoch
 from ranktrace_analyzer.errors import RanktraceError
 from ranktrace_analyzer.reading.attempts import CLAIMED_WORLD
 from ranktrace_analyzer.reading.run import Run, derived
+from ranktrace_analyzer.reading.tables import Tables
 
 _MODEL_PARALLEL = re.compile(r"(?:.*_)?(tp|mp|cp|sp|pp)|.*(tensor|model|context|sequence|pipe|ulysses|ring).*")
 _DATA_PARALLEL = re.compile(r"dp|data|batch|replica|shard|expert|^ep$")
@@ -109,7 +110,7 @@ def from_slices(run: Run) -> Layout | None:
 
 
 @derived
-def broadcast_inputs(run: Run) -> pl.DataFrame:
+def broadcast_inputs(run: Tables) -> pl.DataFrame:
     """The model calls whose input was `received` in a broadcast, with its `root`."""
     calls = run.table("calls", "step", "grad", "received").filter(pl.col("received") >= 0)
     if not len(calls):
@@ -119,11 +120,22 @@ def broadcast_inputs(run: Run) -> pl.DataFrame:
     return fed.filter(pl.col("rank") != pl.col("root"))
 
 
-def _from_broadcasts(run: Run) -> Layout | None:
+def _broadcast_counts(run: Tables) -> pl.DataFrame:
     fed = broadcast_inputs(run).group_by("rank", "root").agg(pl.len(), broadcasts=pl.col("received").n_unique())
-    if not len(fed):
+    return fed.join(run.table("calls", "step").group_by("rank").len("calls"), "rank")
+
+
+@derived
+def broadcast_counts(run: Run) -> pl.DataFrame:
+    """By `rank` and `root`: the `len` of its `broadcast_inputs`, their distinct `broadcasts`, and all its `calls`."""
+    if not run.size_of(["collectives"]):
+        return pl.DataFrame()
+    return pl.concat(run.summarise(_broadcast_counts, "calls", "collectives"))
+
+
+def _from_broadcasts(run: Run) -> Layout | None:
+    if not len(fed := broadcast_counts(run)):
         return None
-    fed = fed.join(run.table("calls", "step").group_by("rank").len("calls"), "rank")
     # One that is broadcast only once is a constant, and no batch.
     senders = dict(
         fed.filter(2 * pl.col("len") > pl.col("calls"), pl.col("broadcasts") > 1).select("rank", "root").iter_rows()

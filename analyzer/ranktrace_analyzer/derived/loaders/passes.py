@@ -59,8 +59,21 @@ class Pass:
         return any("Shuffl" in name or ("Random" in name and not self.info.stream) for name in names)
 
 
-def _call_summaries(run: Run) -> pl.DataFrame:
-    calls = run.table("calls", "pass_id", "batch", "model", "grad", "training", "joined")
+def _batch_summaries(batches: pl.DataFrame) -> pl.DataFrame:
+    return batches.group_by("rank", "pass_id").agg(
+        pl.len(),
+        first=pl.col("step").filter(pl.col("step") != NO_STEP).min().fill_null(0),
+        last=pl.col("step").max().clip(0),
+        largest=pl.col("samples").max(),
+        samples=pl.col("samples").cast(pl.Int64).sum(),
+    )
+
+
+def _update_summaries(updates: pl.DataFrame) -> pl.DataFrame:
+    return updates.group_by("rank", "pass_id").agg((pl.col("kind") == "backward").sum(), pl.len())
+
+
+def _call_summaries(calls: pl.DataFrame) -> pl.DataFrame:
     batch = pl.col("batch")
     return calls.group_by("rank", "pass_id").agg(
         calls=pl.len(),
@@ -97,20 +110,15 @@ def passes(run: Run) -> dict[tuple[int, int], Pass]:
     """By rank and pass id, in the order in which each rank began them."""
     found = {(event.rank, event.id): Pass(event.rank, event.id, event) for event in run.all(PassBegan)}
     found = dict(sorted(found.items()))
-    counts = run.table("batches", "pass_id", "step", "samples").group_by("rank", "pass_id")
-    for rank, pass_id, batches, first, last, largest, samples in counts.agg(
-        pl.len(),
-        first=pl.col("step").filter(pl.col("step") != NO_STEP).min().fill_null(0),
-        last=pl.col("step").max().clip(0),
-        largest=pl.col("samples").max(),
-        samples=pl.col("samples").cast(pl.Int64).sum(),
-    ).iter_rows():
+    counts = run.collect(_batch_summaries, "batches", "pass_id", "step", "samples")
+    for rank, pass_id, batches, first, last, largest, samples in counts.iter_rows():
         if each := found.get((rank, pass_id)):
             each.batches, each.first_step, each.last_step = batches, first, last
             each.largest_batch, each.samples = largest, samples
     inner = {(event.rank, event.id): event.id if event.inner is None else event.inner for event in run.all(Model)}
     synced = {(event.rank, event.id) for event in run.all(Model) if event.synced}
-    for rank, pass_id, calls, called, with_grad, learning, joined, models in _call_summaries(run).iter_rows():
+    counts = run.collect(_call_summaries, "calls", "pass_id", "batch", "model", "grad", "training", "joined")
+    for rank, pass_id, calls, called, with_grad, learning, joined, models in counts.iter_rows():
         if each := found.get((rank, pass_id)):
             # A model may be fine-tuned in eval mode, to keep dropout off.
             each.learning = with_grad if each.last_step > each.first_step else learning
@@ -123,8 +131,7 @@ def passes(run: Run) -> dict[tuple[int, int], Pass]:
     for end in run.all(PassEnded):
         if each := found.get((end.rank, end.id)):
             each.finished = end.batches == each.batches + each.failed_batches and not run.unrecorded
-    updates = run.table("updates", "pass_id", "kind").group_by("rank", "pass_id")
-    for rank, pass_id, backwards, total in updates.agg((pl.col("kind") == "backward").sum(), pl.len()).iter_rows():
+    for rank, pass_id, backwards, total in run.collect(_update_summaries, "updates", "pass_id", "kind").iter_rows():
         if each := found.get((rank, pass_id)):
             each.backwards, each.steps = backwards, total - backwards
     learners = {each.rank for each in found.values() if each.backwards}

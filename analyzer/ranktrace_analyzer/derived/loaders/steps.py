@@ -7,6 +7,7 @@ import polars as pl
 from ranktrace.format.tables import NO_STEP
 from ranktrace_analyzer.derived.loaders.epochs import Loader, epoch_of_pass
 from ranktrace_analyzer.reading.run import Run, derived
+from ranktrace_analyzer.reading.tables import Tables
 
 PASS = ("rank", "pass_id")
 BATCH = (*PASS, "batch")
@@ -16,13 +17,13 @@ MOST_WARM_UP_STEPS = 8  # a job may compile or size its model on made-up batches
 
 
 @derived
-def updates(run: Run, kind: str) -> pl.DataFrame:
+def updates(run: Tables, kind: str) -> pl.DataFrame:
     """The batch and step of each `backward` pass, or of each optimizer `step`."""
     return run.table("updates", "kind", "pass_id", "batch", "step").filter(kind=kind).drop("kind")
 
 
 @derived
-def _with_steps(run: Run) -> pl.DataFrame:
+def _with_steps(run: Tables) -> pl.DataFrame:
     """A loop that prefetches is given a batch a step before it uses it, so a model call that took the batch decides."""
     calls = run.table("calls", "pass_id", "batch", "step", "matched").filter("matched")
     used = calls.group_by(BATCH).agg(used=pl.col("step").min())
@@ -30,11 +31,15 @@ def _with_steps(run: Run) -> pl.DataFrame:
     return joined.with_columns(step=pl.coalesce("used", "step"), used=pl.col("used").is_not_null())
 
 
+def members_of(loader: Loader) -> pl.DataFrame:
+    """The `rank`, `pass_id` and `epoch` of each of its passes."""
+    members = [(rank, each.id, epoch.number) for epoch in loader.epochs for rank, each in epoch.passes.items()]
+    return pl.DataFrame(members, dict.fromkeys((*PASS, "epoch"), pl.Int32), orient="row")
+
+
 def of_loader(table: pl.DataFrame, loader: Loader) -> pl.DataFrame:
     """Its rows of a table, in their order, with `epoch`."""
-    members = [(rank, each.id, epoch.number) for epoch in loader.epochs for rank, each in epoch.passes.items()]
-    epochs = pl.DataFrame(members, dict.fromkeys((*PASS, "epoch"), pl.Int32), orient="row")
-    return table.join(epochs, PASS, maintain_order="left")
+    return table.join(members_of(loader), PASS, maintain_order="left")
 
 
 def batches_of(run: Run, loader: Loader) -> pl.DataFrame:
@@ -43,21 +48,52 @@ def batches_of(run: Run, loader: Loader) -> pl.DataFrame:
 
 
 def step_of(run: Run, rank: int, pass_id: int, batch: int) -> int | None:
-    found = _with_steps(run).filter(rank=rank, pass_id=pass_id, batch=batch)
+    found = _with_steps(run.with_rank(rank, "batches", "calls")).filter(rank=rank, pass_id=pass_id, batch=batch)
     return found["step"][0] if len(found) and found["step"][0] != NO_STEP else None
 
 
 @derived
-def _learning_steps(run: Run) -> pl.DataFrame:
+def _learning_steps(run: Tables) -> pl.DataFrame:
     """For each rank and step with gradients: the pass of its last call, and whether any call took a delivered batch."""
     calls = run.table("calls", "pass_id", "step", "grad", "matched").filter("grad")
     return calls.group_by("rank", "step").agg(pl.col("pass_id").last(), pl.col("matched").any())
 
 
+def ranges_of(steps: pl.Series) -> pl.DataFrame:
+    """The `first` and `last` of each unbroken run among some steps. They are few, however long the training."""
+    ordered = steps.unique().sort()
+    return pl.DataFrame(
+        {"first": ordered.filter(ordered.diff().ne_missing(1)), "last": ordered.filter(ordered.diff(-1).ne_missing(-1))}
+    )
+
+
+def count_steps(ranges: list[pl.DataFrame]) -> int:
+    """How many lie in any of these `ranges_of`."""
+    new = pl.max_horizontal("first", pl.col("last").cum_max().shift() + 1)
+    return pl.concat(ranges).sort("first").select((pl.col("last") - new + 1).clip(0).sum()).item()
+
+
+@derived
+def optimizer_steps(run: Run) -> int:
+    """How many distinct ones any rank took."""
+    return count_steps(run.summarise(lambda share: ranges_of(updates(share, "step")["step"]), "updates"))
+
+
+@derived
 def steps_taken(run: Run) -> int:
     """0 where fewer than two were seen."""
-    steps = (updates(run, "step") if run.info.losses else _learning_steps(run))["step"].n_unique()
+    if run.info.losses:
+        steps = optimizer_steps(run)
+    else:
+        steps = count_steps(run.summarise(lambda share: ranges_of(_learning_steps(share)["step"]), "calls"))
     return steps if steps > 1 else 0
+
+
+def _steps_by_pass(run: Tables) -> pl.DataFrame:
+    # A rank may be sent its batches. The sender's own steps then tell whether those were seen.
+    received = run.table("collectives", "op", "root", "step").filter(pl.col("root") != pl.col("rank"), op="broadcast")
+    own = _learning_steps(run).join(received, ["rank", "step"], "anti")
+    return own.group_by(PASS).agg(pl.len(), copies=(~pl.col("matched")).sum())
 
 
 @derived
@@ -73,10 +109,7 @@ def unseen_steps(run: Run) -> int:
     copies: Counter[int] = Counter()  # steps on tensors that no loader delivered, which may be copies on a device
     strays: Counter[int] = Counter()  # those among them whose last batch was not for training
     loaderless: Counter[int] = Counter()  # steps that were taken before the training loader existed
-    # A rank may be sent its batches. The sender's own steps then tell whether those were seen.
-    received = run.table("collectives", "op", "root", "step").filter(pl.col("root") != pl.col("rank"), op="broadcast")
-    own = _learning_steps(run).join(received, ["rank", "step"], "anti")
-    counts = own.group_by("rank", "pass_id").agg(pl.len(), copies=(~pl.col("matched")).sum())
+    counts = pl.concat(run.summarise(_steps_by_pass, "calls", "collectives"))
     for rank, pass_id, count, copied in counts.iter_rows():
         steps[rank] += count
         copies[rank] += copied

@@ -39,21 +39,22 @@ def _shapes(structure: Structure, text: str) -> Shapes:
 
 
 def structure_at(run: Run, rank: int, pass_id: int, batch: int) -> tuple[Structure, Shapes] | None:
-    rows = run.table("batches", "pass_id", "batch", "structure", "shapes").filter(
-        rank=rank, pass_id=pass_id, batch=batch
-    )
+    batches = run.with_rank(rank, "batches").table("batches", "pass_id", "batch", "structure", "shapes")
+    rows = batches.filter(rank=rank, pass_id=pass_id, batch=batch)
     structure = _events(run).get((rank, rows["structure"][0])) if len(rows) else None
     return (structure, _shapes(structure, rows["shapes"][0])) if structure else None
 
 
+def _first_uses(batches: pl.DataFrame) -> pl.DataFrame:
+    groups = batches.filter(pl.col("rows") > 0).group_by("rank", "pass_id", "structure", maintain_order=True)
+    firsts = groups.agg(pl.col("batch", "shapes").first(), pl.len())
+    # A string would keep all those that were read with it in memory.
+    return firsts.with_columns(pl.Series("shapes", firsts["shapes"].to_list(), pl.String))
+
+
 @derived
 def _uses(run: Run) -> dict[Loader, list[Use]]:
-    groups = (
-        run.table("batches", "pass_id", "batch", "structure", "shapes", "rows")
-        .filter(pl.col("rows") > 0)
-        .group_by("rank", "pass_id", "structure", maintain_order=True)
-        .agg(pl.col("batch", "shapes").first(), pl.len())
-    )
+    groups = run.collect(_first_uses, "batches", "pass_id", "batch", "structure", "shapes", "rows")
     layout = known_layout(run)
     # Pipeline stages may each load only the fields that they need.
     stages = {group[0] for group in layout.groups(run.ranks)} if layout and layout.has_stages else None

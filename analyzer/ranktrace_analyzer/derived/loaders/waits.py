@@ -3,8 +3,19 @@
 import polars as pl
 
 from ranktrace_analyzer.derived.loaders.epochs import Loader
-from ranktrace_analyzer.derived.loaders.steps import of_loader
+from ranktrace_analyzer.derived.loaders.steps import PASS, of_loader
 from ranktrace_analyzer.reading.run import Run, derived
+
+
+def _by_pass(batches: pl.DataFrame) -> pl.DataFrame:
+    waited = (pl.col("time") - pl.col("asked")).clip(0).sum()
+    groups = batches.filter(pl.col("batch") > 0).drop_nulls().group_by(PASS, maintain_order=True)
+    return groups.agg(pl.col("time").max(), pl.col("asked").min(), waited=waited, batches=pl.len())
+
+
+@derived
+def _waits(run: Run) -> pl.DataFrame:
+    return run.collect(_by_pass, "batches", "pass_id", "batch", "asked", "time")
 
 
 @derived
@@ -13,8 +24,7 @@ def waits_of(run: Run, loader: Loader) -> pl.DataFrame:
 
     A pass's first batch is left out, since it includes the start of the workers.
     """
-    batches = run.table("batches", "pass_id", "batch", "asked", "time").filter(pl.col("batch") > 0).drop_nulls()
-    own = of_loader(batches if loader.first.info.source != "model" else batches.clear(), loader)
-    waited, span = (pl.col("time") - pl.col("asked")).clip(0).sum(), pl.col("time").max() - pl.col("asked").min()
-    totals = own.group_by("rank").agg(waited=waited, span=span, batches=pl.len())
+    own = of_loader(_waits(run) if loader.first.info.source != "model" else _waits(run).clear(), loader)
+    span = pl.col("time").max() - pl.col("asked").min()
+    totals = own.group_by("rank").agg(waited=pl.col("waited").sum(), span=span, batches=pl.col("batches").sum())
     return totals.sort("waited", "rank", descending=[True, False])

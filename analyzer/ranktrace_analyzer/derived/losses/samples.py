@@ -4,8 +4,9 @@ import polars as pl
 
 from ranktrace_analyzer.derived.loaders.epochs import Loader
 from ranktrace_analyzer.derived.loaders.steps import BATCH
-from ranktrace_analyzer.derived.samples.deliveries import deliveries
+from ranktrace_analyzer.derived.samples.deliveries import delivered
 from ranktrace_analyzer.reading.run import Run
+from ranktrace_analyzer.reading.tables import Tables
 
 _ROW = (*BATCH, "row")
 
@@ -19,7 +20,7 @@ def with_lists(run: Run, losses: pl.DataFrame, *columns: str) -> pl.DataFrame:
             numbered = pl.DataFrame(chunk).with_columns(entry=pl.int_range(first, first + len(chunk)))
             parts.append(own.join(numbered, "entry", maintain_order="left"))
             first += len(chunk)
-    return pl.concat(parts) if parts else losses.hstack(run.read("losses", *columns).clear().select(columns))
+    return pl.concat(parts) if parts else losses.hstack(Tables({}).read("losses", *columns).select(columns))
 
 
 def samples_in(run: Run, loader: Loader, batches: pl.DataFrame) -> pl.DataFrame:
@@ -28,7 +29,8 @@ def samples_in(run: Run, loader: Loader, batches: pl.DataFrame) -> pl.DataFrame:
     for epoch in loader.epochs:
         chosen = batches.filter(epoch=epoch.number).select(BATCH).unique()
         if len(chosen) or not found:
-            own = deliveries(run, epoch, "batch", "slot", "row", "part", "sample")
+            own = delivered(run, epoch, chosen["rank"].unique().to_list()).matching(chosen, ["rank", "batch"])
+            own = own.select("rank", "batch", "slot", "row", "part", "sample")
             found.append(own.join(chosen, ["rank", "batch"], maintain_order="left"))
     return pl.concat(found)
 
@@ -61,5 +63,8 @@ def sample_losses(run: Run, loader: Loader, losses: pl.DataFrame) -> pl.DataFram
 
 def order_is_assumed(run: Run, batches: pl.DataFrame) -> bool:
     """Whether a collator of the job's own changed some of these batches' samples beyond recognition."""
-    own = run.table("batches", "pass_id", "batch", "linked", "samples").join(batches, BATCH, "semi")
+    places = batches.select(BATCH)
+    own = run.collect(
+        lambda every: every.join(places, BATCH, "semi"), "batches", "pass_id", "batch", "linked", "samples"
+    )
     return bool(own.select((~pl.col("linked") & (pl.col("samples") > 1)).any()).item())

@@ -2,9 +2,7 @@
 
 import polars as pl
 
-from ranktrace_analyzer.derived.loaders.epochs import Loader
-from ranktrace_analyzer.derived.losses.batches import losses_of
-from ranktrace_analyzer.reading.run import Run, derived
+from ranktrace_analyzer.derived.losses.batches import IS_LOSS
 
 NEAREST = 8  # on each side, give the usual level; the first so many batches are a warm-up, and are not judged
 NEIGHBOURS = 32  # before a batch, give the noise
@@ -16,11 +14,10 @@ LEAST_SHARE = 0.05  # of the first losses; a loss that has fallen to nothing var
 _SERIES = ("rank", "turn")
 
 
-@derived
-def with_neighbours(run: Run, loader: Loader) -> pl.DataFrame:
-    """The finite rows of `losses_of`, with the `usual` level and the `noise` before each, and whether it `is_spike`."""
+def with_neighbours(numbers: pl.DataFrame) -> pl.DataFrame:
+    """The finite losses of whole ranks, with the `usual` level and `noise` before each, and whether it `is_spike`."""
     level, usual, later = pl.col("level"), pl.col("usual"), pl.col("later")
-    finite = losses_of(run, loader).filter(level.is_finite(), pl.col("scored").ne_missing(0))
+    finite = numbers.filter(IS_LOSS, level.is_finite(), pl.col("scored").ne_missing(0))
     before = level.shift(1)
     changes = before.diff().abs()
     windows = finite.with_columns(

@@ -10,7 +10,7 @@ from ranktrace.format.events import Raised, Source
 from ranktrace_analyzer.derived.loaders.epochs import Loader, pass_keys
 from ranktrace_analyzer.derived.origins.files import Origin, by_index, files_of, in_file, sources
 from ranktrace_analyzer.derived.origins.matching import decode, is_one_for_one, match
-from ranktrace_analyzer.derived.samples.deliveries import PART_SHIFT, ROOT_INDEX, deliveries
+from ranktrace_analyzer.derived.samples.deliveries import PART_SHIFT, ROOT_INDEX, delivered
 from ranktrace_analyzer.derived.samples.identity import has_own_datasets
 from ranktrace_analyzer.findings.wording import name_numbers
 from ranktrace_analyzer.reading.run import Run, derived
@@ -73,9 +73,9 @@ def _identities(run: Run, loader: Loader, samples: list[int]) -> dict[int, int]:
     """Of the samples whose index belongs to only one of the loader's datasets."""
     if len(loader.first.info.roots) == 1:
         return {sample: sample for sample in samples}
-    frames = [*(deliveries(run, epoch, "part", "sample") for epoch in loader.epochs), _failed(run, loader)]
-    wanted = (frame.filter(pl.col("sample").is_in(samples)).select("sample", identity=ROOT_INDEX) for frame in frames)
-    known = pl.concat(wanted).unique()
+    is_wanted, columns = pl.col("sample").is_in(samples), ("part", "sample")
+    frames = [delivered(run, epoch).filter(is_wanted, columns=columns) for epoch in loader.epochs]
+    known = pl.concat([*frames, _failed(run, loader).filter(is_wanted)]).select("sample", identity=ROOT_INDEX).unique()
     return dict(known.filter(pl.len().over("sample") == 1).iter_rows())
 
 

@@ -7,9 +7,11 @@ import polars as pl
 from ranktrace_analyzer.derived.loaders.epochs import Epoch, Loader
 from ranktrace_analyzer.derived.loaders.layout import one_rank_a_replica
 from ranktrace_analyzer.derived.loaders.samplers import draws_random_numbers
-from ranktrace_analyzer.derived.samples.deliveries import deliveries
+from ranktrace_analyzer.derived.samples.deliveries import delivered
 from ranktrace_analyzer.derived.samples.identity import BY_CONTENT, BY_INDEX, across_ranks, doubt_about
-from ranktrace_analyzer.derived.samples.spread import Spread, find_spread, repeated_values
+from ranktrace_analyzer.derived.samples.repeats import is_among, repeats_of
+from ranktrace_analyzer.derived.samples.spread import Spread, find_spread, is_plainly_unshared
+from ranktrace_analyzer.parallel.pieces import Pieces
 from ranktrace_analyzer.reading.run import Run, derived
 
 _COMPARED_EPOCHS, _SEARCHED_EPOCHS, _COMPARED_POSITIONS = 4, 2, 100_000
@@ -40,22 +42,33 @@ class Agreement(NamedTuple):
 
 def _permuted(run: Run, epoch: Epoch, column: str) -> Permuted | None:
     ranks = one_rank_a_replica(run, epoch)
-    frame = deliveries(run, epoch, "sample", column).filter(pl.col("rank").is_in(ranks), pl.col(column) != 0)
+    is_known = pl.col(column) != 0
+    rows = delivered(run, epoch, ranks).changed(
+        lambda frame: frame.filter(is_known).with_columns(reader="rank"), "rank", "sample", column
+    )
     # Padding repeats an index, and that is not what is looked for here.
-    again = pl.col("sample").is_in((repeated_values(frame["sample"] + 1) - 1).implode())
-    frame = pl.concat([frame.filter(~again), frame.filter(again).unique(["sample", column], maintain_order=True)])
-    spread = find_spread(frame.with_columns(reader="rank"), column, len(ranks))
+    indices = repeats_of(rows, pl.col("sample")).again
+    if len(indices := indices[indices != -1]):
+        again = is_among(pl.col("sample"), indices)
+        once = Pieces.holding(run.workers, rows.filter(again).unique(["sample", column], maintain_order=True))
+        rows = rows.changed(lambda frame: frame.filter(~again)) + once
+    if is_plainly_unshared(rows, column, len(ranks)):
+        return None
+    spread = find_spread(rows.read(), column, len(ranks))
     if spread is None:
         return None
     if column == "tag" and not (spread.certain and epoch.first.shuffles):  # class labels repeat by nature
         return None
-    return Permuted(epoch, column, spread, len(frame))
+    return Permuted(epoch, column, spread, len(rows))
 
 
 def _revisits(run: Run, epochs: list[Epoch], column: str) -> tuple[int, int]:
     """`disagreeing` and `revisited`."""
-    frames = [deliveries(run, epoch, "position", column) for epoch in epochs]
-    visits = pl.concat(each.filter(pl.col("position") < _COMPARED_POSITIONS, pl.col(column) != 0) for each in frames)
+    is_compared = (pl.col("position") < _COMPARED_POSITIONS) & (pl.col(column) != 0)
+    visits = pl.concat(
+        delivered(run, epoch).collect(lambda frame: frame.filter(is_compared), "rank", "position", column)
+        for epoch in epochs
+    )
     pairs = (
         visits.sort("position", maintain_order=True)
         .with_columns(

@@ -12,7 +12,7 @@ import polars as pl
 from ranktrace.format.tables import CONTENTS_VERSION
 from ranktrace_analyzer.derived.loaders.epochs import Epoch
 from ranktrace_analyzer.derived.loaders.samplers import draws_random_numbers
-from ranktrace_analyzer.derived.samples.deliveries import ROOT_INDEX, deliveries, has_indices
+from ranktrace_analyzer.derived.samples.deliveries import ROOT_INDEX, delivered, deliveries, has_indices
 from ranktrace_analyzer.derived.samples.tally import tally_of
 from ranktrace_analyzer.reading.run import Run, derived
 
@@ -44,7 +44,7 @@ def by_value(run: Run, epoch: Epoch) -> Identity:
     """Without indices. A dataset that lacks the `--id-field` has its other scalars in `tag`, such as a class."""
     if not run.info.id_field:
         return BY_CONTENT
-    tags = deliveries(run, epoch, "tag").filter(rank=epoch.first.rank)["tag"].head(_FIRST_IDS)
+    tags = delivered(run, epoch, [epoch.first.rank]).head(_FIRST_IDS).read("tag")["tag"]
     return BY_ID if tags.min() and 2 * tags.n_unique() > len(tags) else BY_CONTENT
 
 
@@ -53,7 +53,7 @@ def doubt_about(run: Run, epoch: Epoch, identity: Identity) -> Doubt | None:
     """Why two deliveries with unequal keys may yet be one sample."""
     if identity.basis == "index":
         return None
-    if keyed(run, epoch, identity)["key"].min() == 0:
+    if delivered(run, epoch).least(identity.key) == 0:
         return "unreadable"
     return "random" if identity.basis == "content" and draws_random_numbers(run, epoch) else None
 

@@ -4,6 +4,7 @@ import polars as pl
 
 from ranktrace.format.events import Raised
 from ranktrace_analyzer.derived.loaders.passes import Pass, passes
+from ranktrace_analyzer.derived.samples.stored import all_samples
 from ranktrace_analyzer.reading.run import Run, derived
 
 _UNKNOWN = -1
@@ -26,15 +27,18 @@ def _family(each: Pass) -> tuple[object, ...]:
     return each.info.site, *(kind for kind, _, _ in each.roots)
 
 
-@derived
-def keyed_passes(run: Run) -> set[tuple[int, int]]:
-    """By rank and pass id. One number that is no index shows that none of its dataset's are."""
-    drawn = run.table("samples", "pass_id", "part", "position", "sample")
-    extremes = drawn.group_by("rank", "pass_id", "part").agg(
+def _extremes(drawn: pl.DataFrame) -> pl.DataFrame:
+    return drawn.group_by("rank", "pass_id", "part").agg(
         lowest=pl.min_horizontal(pl.col("position").min(), pl.col("sample").min()),
         position=pl.col("position").max(),
         sample=pl.col("sample").max(),
     )
+
+
+@derived
+def keyed_passes(run: Run) -> set[tuple[int, int]]:
+    """By rank and pass id. One number that is no index shows that none of its dataset's are."""
+    extremes = all_samples(run).collect(_extremes, "rank", "pass_id", "part", "position", "sample")
     keyed = set()
     for rank, pass_id, part, lowest, position, sample in extremes.iter_rows():
         each = passes(run).get((rank, pass_id))

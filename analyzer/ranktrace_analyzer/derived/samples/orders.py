@@ -5,11 +5,19 @@ import math
 import polars as pl
 
 from ranktrace_analyzer.derived.loaders.epochs import Epoch
-from ranktrace_analyzer.derived.samples.identity import across_epochs, keyed
+from ranktrace_analyzer.derived.samples.deliveries import delivered
+from ranktrace_analyzer.derived.samples.identity import Identity, across_epochs
+from ranktrace_analyzer.parallel.pieces import read_pieces
 from ranktrace_analyzer.reading.run import Run
 
 _COMPARED_SAMPLES = 1000  # on each rank
 _NEGLIGIBLE = math.log(1e-6)
+
+
+def _starts(run: Run, epoch: Epoch, identity: Identity) -> pl.DataFrame:
+    heads = (delivered(run, epoch, [rank]).head(_COMPARED_SAMPLES) for rank in epoch.ranks)
+    frame = read_pieces([piece for head in heads for piece in head.pieces], ("rank", *identity.columns))
+    return frame.select("rank", key=identity.key, at=pl.int_range(pl.len()).over("rank"))
 
 
 def same_order(run: Run, epoch: Epoch, other_run: Run, other: Epoch) -> bool | None:
@@ -17,11 +25,7 @@ def same_order(run: Run, epoch: Epoch, other_run: Run, other: Epoch) -> bool | N
     identity = across_epochs(run, epoch, other_run)
     if identity is None:
         return None
-    at = pl.int_range(pl.len()).over("rank")
-    starts = [
-        keyed(own_run, own, identity).group_by("rank").head(_COMPARED_SAMPLES).with_columns(at=at)
-        for own_run, own in ((run, epoch), (other_run, other))
-    ]
+    starts = _starts(run, epoch, identity), _starts(other_run, other, identity)
     both = starts[0].join(starts[1], ["rank", "at"]).filter(pl.col("key") != 0)
     if not both["key"].equals(both["key_right"]):
         return False

@@ -37,7 +37,8 @@ def checkpoints(run: Run) -> list[Checkpoint]:
         rank, (pass_id, batch) = event.rank, event.place
         if (rank, pass_id) not in training:
             own = [number for holder, number in training if holder == rank]
-            calls = run.table("calls", "pass_id", "batch", "time").filter(pl.col("time") <= event.time, rank=rank)
+            calls = run.with_rank(rank, "calls").table("calls", "pass_id", "batch", "time")
+            calls = calls.filter(pl.col("time") <= event.time, rank=rank)
             if not len(calls := calls.filter(pl.col("pass_id").is_in(own))):
                 continue
             pass_id, batch = calls["pass_id"][-1], calls["batch"][-1]
@@ -52,7 +53,8 @@ def checkpoints(run: Run) -> list[Checkpoint]:
 
 def thrown_away(run: Run, each: Pass) -> int:
     """How many batches at the start of a pass were read and never used."""
-    calls = run.table("calls", "pass_id", "batch", "matched").filter(rank=each.rank, pass_id=each.id)
+    calls = run.with_rank(each.rank, "calls").table("calls", "pass_id", "batch", "matched")
+    calls = calls.filter(rank=each.rank, pass_id=each.id)
     if not len(calls):
         return 0
     # A call on what was computed from a batch is credited to the latest, which under prefetching is a later one.

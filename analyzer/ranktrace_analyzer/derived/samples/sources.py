@@ -8,7 +8,7 @@ import polars as pl
 from ranktrace.format.events import Mixture
 from ranktrace_analyzer.derived.loaders.epochs import Epoch
 from ranktrace_analyzer.derived.loaders.layout import one_rank_a_replica
-from ranktrace_analyzer.derived.samples.deliveries import deliveries
+from ranktrace_analyzer.derived.samples.deliveries import delivered
 from ranktrace_analyzer.reading.run import Run, derived
 
 
@@ -45,6 +45,14 @@ def sources_of(run: Run, epoch: Epoch) -> Sources | None:
 
 def draws_of(run: Run, epoch: Epoch) -> pl.DataFrame:
     """The deliveries that have an index, on one rank of each replica."""
-    frame = deliveries(run, epoch, "part", "sample").filter(pl.col("sample") >= 0)
-    ranks = one_rank_a_replica(run, epoch)
-    return frame if len(ranks) == len(epoch.ranks) else frame.filter(pl.col("rank").is_in(ranks))
+    return _with_index(delivered(run, epoch, one_rank_a_replica(run, epoch)).read("part", "sample"))
+
+
+def draws_by_source(run: Run, epoch: Epoch, sources: Sources) -> np.ndarray:
+    """How many of `draws_of` each source gave."""
+    rows = delivered(run, epoch, one_rank_a_replica(run, epoch))
+    return np.sum(rows.map(lambda frame: sources.totals(_with_index(frame)), "part", "sample"), 0)
+
+
+def _with_index(frame: pl.DataFrame) -> pl.DataFrame:
+    return frame.filter(pl.col("sample") >= 0)

@@ -11,6 +11,9 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 
+from ranktrace_analyzer.derived.samples.repeats import distinct_and_repeated, is_among, repeats_of
+from ranktrace_analyzer.parallel.pieces import Pieces
+
 FEWEST_CONTENTS = 4  # any dataset may have fewer duplicates than this, placed anyhow
 SUSPICIOUS_SHARE = 0.15  # of the deliveries: repeats worth a warning, where they are too few to rule out chance
 PLAIN_SHARE = 0.2  # of the deliveries: too many repeats to be a dataset's neighbouring duplicates
@@ -30,10 +33,9 @@ class Spread:
     mirrored: bool = False  # readers got the same contents in the same order
 
 
-def repeated_values(values: pl.Series) -> pl.Series:
-    ordered = np.sort(values.to_numpy())
-    again = ordered[1:][ordered[1:] == ordered[:-1]]
-    return pl.Series(again[np.diff(again, prepend=again.dtype.type(0)) != 0])
+def starts_of_readers(frame: pl.DataFrame) -> pl.DataFrame:
+    """As much as `mirrored_readers` looks at."""
+    return frame.filter(pl.int_range(pl.len()).over("reader") < _MIRROR_SAMPLES)
 
 
 def mirrored_readers(frame: pl.DataFrame, column: str) -> list[list[int]]:
@@ -97,19 +99,36 @@ def find_in_first_round(frame: pl.DataFrame, column: str, readers: int) -> Sprea
     return found if found and found.certain and found.extra >= PLAIN_SHARE * len(first) else None
 
 
+def is_plainly_unshared(rows: Pieces, column: str, readers: int) -> bool:
+    """Whether most contents come once, and chance explains the rest. If not, the rows must be held and judged whole."""
+    distinct, again = repeats_of(rows, pl.col(column))
+    if 2 * distinct <= len(rows):
+        return False
+    if len(again) < FEWEST_CONTENTS:
+        return True
+    copies = rows.filter(is_among(pl.col(column), again))
+    return _judge_copies(copies, len(rows), rows.collect(starts_of_readers), column, readers) is None
+
+
 def _find_spread(frame: pl.DataFrame, column: str, readers: int) -> Spread | None:
-    again = repeated_values(frame[column])
-    if readers < 2 or len(again) < FEWEST_CONTENTS:
+    again = distinct_and_repeated(frame[column].to_numpy())[1]
+    if len(again) < FEWEST_CONTENTS:
         return None
-    copies = frame.filter(pl.col(column).is_in(again.implode()))
+    return _judge_copies(frame.filter(is_among(pl.col(column), again)), len(frame), frame, column, readers)
+
+
+def _judge_copies(copies: pl.DataFrame, total: int, starts: pl.DataFrame, column: str, readers: int) -> Spread | None:
+    """`copies` are those of `total` deliveries whose content comes more than once."""
+    if readers < 2:
+        return None
     groups = copies.group_by(column).agg(copies=pl.len(), readers=pl.col("reader").n_unique())
-    everything = len(copies) == len(frame)
+    everything = len(copies) == total
 
     def spread(chosen: pl.DataFrame, certain: bool, mirrored: bool = False) -> Spread:
         own = copies if len(chosen) == len(groups) else copies.join(chosen, column, "semi", maintain_order="left")
         return Spread(own, int(chosen["readers"].sum()) - len(chosen), certain, everything, mirrored)
 
-    if mirrored_readers(frame, column):
+    if mirrored_readers(starts, column):
         return spread(groups.filter(pl.col("readers") > 1), certain=True, mirrored=True)
     possible = groups.filter(pl.col("copies") <= readers)
     apart = possible.filter(pl.col("copies") == pl.col("readers"))
@@ -120,7 +139,7 @@ def _find_spread(frame: pl.DataFrame, column: str, readers: int) -> Spread | Non
     if len(apart) == len(groups):
         certain = np.log(np.maximum(chance, 1e-300)).sum() < math.log(NOT_CHANCE)
         found = spread(apart, bool(certain))
-        return found if certain or found.extra >= SUSPICIOUS_SHARE * len(frame) else None
+        return found if certain or found.extra >= SUSPICIOUS_SHARE * total else None
     deviation = math.sqrt(float((chance * (1 - chance)).sum()) + 1)
     return spread(apart, True) if 2 * clashes <= expected and expected - clashes > DEVIATIONS * deviation else None
 

@@ -8,16 +8,19 @@ import numpy as np
 import polars as pl
 
 from ranktrace_analyzer.derived.loaders.epochs import Epoch
-from ranktrace_analyzer.derived.loaders.layout import layout_of, one_rank_a_replica
+from ranktrace_analyzer.derived.loaders.layout import one_rank_a_replica
 from ranktrace_analyzer.derived.loaders.passes import Pass
 from ranktrace_analyzer.derived.loaders.samplers import draws_random_numbers, sampling_of
-from ranktrace_analyzer.derived.samples.deliveries import ROOT_INDEX, deliveries
+from ranktrace_analyzer.derived.samples.coverage import Covered, bin_edges, covered, first_unread
+from ranktrace_analyzer.derived.samples.deliveries import ROOT_INDEX, delivered
+from ranktrace_analyzer.derived.samples.repeats import is_among, repeats_of
 from ranktrace_analyzer.derived.samples.spread import NOT_CHANCE
 from ranktrace_analyzer.findings.evidence import Coverage
 from ranktrace_analyzer.findings.outcomes import MOST_SAMPLES
+from ranktrace_analyzer.parallel import sizes
+from ranktrace_analyzer.parallel.pieces import Pieces
 from ranktrace_analyzer.reading.run import Run, derived
 
-BINS = 96
 AGREEING_TAGS = 0.95  # of the shared indices; a few labels may be redrawn, as by label noise
 MOST_PADDING = 0.25  # of the deliveries; more repeats than this need the contents to say whose data they are
 
@@ -44,22 +47,13 @@ class Tally:
     coverage: Coverage | None = None
 
 
-def _root_indices(run: Run, each: Pass, positions: np.ndarray) -> np.ndarray:
+def _view_of(run: Run, each: Pass) -> np.ndarray | None:
+    """The root index at each position, if they differ. A very large view is not stored, and so is empty."""
     if each.info.view is None:
-        return positions
+        return None
     chunks = run.processes[each.rank].chunks("views", ["view", "sample"])
     parts = [pl.DataFrame(chunk).filter(view=each.info.view)["sample"].to_numpy() for chunk in chunks]
-    view = np.concatenate([_nothing(), *parts])
-    return view[positions[positions < len(view)]]  # a very large view is not stored
-
-
-def _distinct(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The distinct keys, and those that occur more than once."""
-    ordered = np.sort(keys)
-    again = np.zeros(len(ordered), bool)
-    again[1:] = ordered[1:] == ordered[:-1]
-    repeats = ordered[again]
-    return ordered[~again], repeats[np.diff(repeats, prepend=-1) != 0]
+    return np.concatenate([_nothing(), *parts])
 
 
 def _relation(run: Run, epoch: Epoch, shared: pl.DataFrame) -> Relation:
@@ -79,23 +73,27 @@ def _relation(run: Run, epoch: Epoch, shared: pl.DataFrame) -> Relation:
     return "shared" if len(tagged) * math.log(by_chance) < math.log(NOT_CHANCE) else "unknown"
 
 
-def _count_repeats(run: Run, epoch: Epoch, tally: Tally, ranks: list[int], key: pl.Expr, again: np.ndarray) -> None:
-    frame = deliveries(run, epoch, "position", "part", "sample", "content", "tag")
-    groups = (
-        frame.filter(key.is_in(pl.Series(again).implode()), pl.col("rank").is_in(ranks))
-        .group_by(key.alias("key"))
-        .agg(
-            pl.col("sample", "tag").first(),
-            copies=pl.len(),
-            ranks=pl.col("rank").n_unique(),
-            has_content=pl.col("content").min() != 0,
-            one_content=pl.col("content").min() == pl.col("content").max(),
-            one_tag=pl.col("tag").min() == pl.col("tag").max(),
-        )
+def _shared_samples(frame: pl.DataFrame, key: pl.Expr) -> tuple[int, pl.DataFrame]:
+    """The repeats inside one rank, and a row for each sample that several ranks read."""
+    groups = frame.group_by(key.alias("key")).agg(
+        pl.col("sample", "tag").first(),
+        copies=pl.len(),
+        ranks=pl.col("rank").n_unique(),
+        has_content=pl.col("content").min() != 0,
+        one_content=pl.col("content").min() == pl.col("content").max(),
+        one_tag=pl.col("tag").min() == pl.col("tag").max(),
     )
-    shared = groups.filter(pl.col("ranks") > 1)
-    tally.within = int((groups["copies"] - groups["ranks"]).sum())
-    tally.across = int(shared["ranks"].sum()) - len(shared)
+    return int((groups["copies"] - groups["ranks"]).sum()), groups.filter(pl.col("ranks") > 1).drop("key", "copies")
+
+
+def _count_repeats(run: Run, epoch: Epoch, tally: Tally, judged: Pieces, key: pl.Expr, again: np.ndarray) -> None:
+    columns = ("rank", "position", "part", "sample", "content", "tag")
+    if len(again) <= sizes.PIECE_ROWS:  # as padding makes; the other rows need not be joined
+        judged = judged.changed(lambda frame: frame.filter(is_among(key, again)), *columns)
+    within, parts = zip(*judged.partitioned(key, *columns).map(lambda frame: _shared_samples(frame, key)))
+    shared = pl.concat(parts)
+    tally.within = sum(within)
+    tally.across = int(shared["ranks"].cast(pl.Int64).sum()) - len(shared)
     tally.repeated = shared["sample"].to_numpy()
     tally.same_content = 2 * shared["one_content"].sum() >= len(shared)
     sampling = sampling_of(run, epoch)
@@ -104,32 +102,39 @@ def _count_repeats(run: Run, epoch: Epoch, tally: Tally, ranks: list[int], key: 
         tally.relation = _relation(run, epoch, shared)
 
 
-def _picture(epoch: Epoch, length: int, seen: np.ndarray, again: np.ndarray) -> Coverage:
-    bins = min(BINS, length)
-    edges = np.array([length * number // bins for number in range(bins + 1)])
-    read, more = (np.diff(np.searchsorted(positions, edges)) for positions in (seen, again))
+def _picture(epoch: Epoch, length: int, cover: Covered) -> Coverage:
+    edges = bin_edges(length)
+    more = np.diff(cover.again.searchsorted(edges))
     title = f"the {length:,} samples in dataset order, {epoch.label}"
-    return Coverage(title, (np.diff(edges) - read).tolist(), (read - more).tolist(), more.tolist())
+    return Coverage(title, (np.diff(edges) - cover.read).tolist(), (cover.read - more).tolist(), more.tolist())
 
 
-def _count_missing(run: Run, tally: Tally, each: Pass, seen: np.ndarray) -> None:
-    length = each.info.length or 0
-    seen = seen[(seen >= 0) & (seen < length)]
+def _count_missing(run: Run, epoch: Epoch, tally: Tally, each: Pass, rows: Pieces, cover: Covered) -> None:
+    length, seen = each.info.length or 0, int(cover.read.sum())
     tally.length += length
-    tally.missing += length - len(seen)
-    if len(seen) < length and len(tally.missing_samples) < MOST_SAMPLES:
-        unread = np.ones(min(length, 16 * len(seen) + 2**20), bool)
-        unread[seen[seen < len(unread)]] = False
-        found = _root_indices(run, each, np.flatnonzero(unread))
+    tally.missing += length - seen
+    if seen < length and len(tally.missing_samples) < MOST_SAMPLES:
+        below, view = min(length, 16 * seen + 2**20), _view_of(run, each)
+        if view is None:
+            found = first_unread(rows, cover, below, MOST_SAMPLES)
+        else:
+            found = view[first_unread(rows, cover, min(below, len(view)), len(view))]
         tally.missing_samples = np.union1d(tally.missing_samples, found)[:MOST_SAMPLES]
+    if tally.missing and _has_other_indices(run, epoch, each):
+        tally.missing_samples = _nothing()
 
 
-def _has_other_indices(run: Run, each: Pass, frame: pl.DataFrame) -> bool:
+def _has_other_indices(run: Run, epoch: Epoch, each: Pass) -> bool:
     """Whether samples are named by the rows that a wrapper read. Those that it never read then have no name."""
     if not each.info.roots[0].wraps:
         return False
-    own = frame.filter(rank=each.rank)
-    return not np.array_equal(_root_indices(run, each, own["position"].to_numpy()), own["sample"].to_numpy())
+    view = _view_of(run, each)
+    for frame in delivered(run, epoch, [each.rank]).frames("position", "sample"):
+        positions = frame["position"].to_numpy()
+        indices = positions if view is None else view[positions[positions < len(view)]]
+        if not np.array_equal(indices, frame["sample"].to_numpy()):
+            return True
+    return False
 
 
 @derived
@@ -137,33 +142,31 @@ def tally_of(run: Run, epoch: Epoch) -> Tally | None:
     """None for a stream, and for a dataset whose keys are not indices."""
     if epoch.first.info.stream:
         return None
-    frame = deliveries(run, epoch, "position", "part", "sample")
-    if (frame["position"] == -1).any():
+    rows = delivered(run, epoch)
+    if rows.total(pl.col("position") == -1):
         return None
     members, ranks = epoch.passes.values(), one_rank_a_replica(run, epoch)
     same_view = len({(each.info.length, each.info.view) for each in members}) == 1
     same_roots = len({tuple(root[:2] for root in each.roots) for each in members}) == 1
-    judged = frame if len(ranks) == len(members) else frame.filter(pl.col("rank").is_in(ranks))
+    judged = rows if len(ranks) == len(members) else delivered(run, epoch, ranks)
     tally = Tally("shared" if same_view or same_roots else "own", len(judged), same_view)
 
-    key = pl.col("position") if same_view else ROOT_INDEX
-    seen, again = _distinct(judged.select(key).to_series().to_numpy())
-    if len(again) and tally.relation == "shared":
-        _count_repeats(run, epoch, tally, ranks, key, again)
-    if same_view and tally.relation != "own":
-        if epoch.length:
-            tally.coverage = _picture(epoch, epoch.length, seen, again)
-        _count_missing(run, tally, epoch.first, seen if judged is frame else _distinct(frame["position"].to_numpy())[0])
-        if tally.missing and _has_other_indices(run, epoch.first, frame):
-            tally.missing_samples = _nothing()
-        return tally
-    by_rank = frame.partition_by("rank", as_dict=True)
-    for group in layout_of(run, epoch).groups(epoch.ranks):
-        positions = by_rank.get((group[0],), frame.clear())["position"].to_numpy()
-        own = _distinct(positions)[0]
+    if same_view:
+        cover = covered(judged, epoch.length or 0)
+        if len(cover.again):
+            _count_repeats(run, epoch, tally, judged, pl.col("position"), cover.again)
+        if tally.relation != "own":
+            if epoch.length:
+                tally.coverage = _picture(epoch, epoch.length, cover)
+            with_peers = cover if judged is rows else covered(rows, epoch.length or 0)
+            _count_missing(run, epoch, tally, epoch.first, rows, with_peers)
+            return tally
+    elif same_roots and len(again := repeats_of(judged, ROOT_INDEX).again):
+        _count_repeats(run, epoch, tally, judged, ROOT_INDEX, again)
+    for rank in ranks:
+        own = delivered(run, epoch, [rank])
+        cover = covered(own, epoch.passes[rank].info.length or 0)
         if not same_view and not same_roots:
-            tally.within += len(positions) - len(own)
-        _count_missing(run, tally, epoch.passes[group[0]], own)
-        if tally.missing and _has_other_indices(run, epoch.passes[group[0]], frame):
-            tally.missing_samples = _nothing()
+            tally.within += len(own) - cover.distinct
+        _count_missing(run, epoch, tally, epoch.passes[rank], own, cover)
     return tally

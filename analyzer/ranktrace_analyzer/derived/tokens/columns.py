@@ -38,10 +38,10 @@ def by_pass[Group](
     rank, pass_id = block["rank"].to_numpy(), block["pass_id"].to_numpy()
     starts = np.flatnonzero(np.append(True, (rank[1:] != rank[:-1]) | (pass_id[1:] != pass_id[:-1])))
     found = [groups.get(key) for key in zip(rank[starts].tolist(), pass_id[starts].tolist())]
-    distinct = {id(group): group for group in found}
-    for group in distinct.values():
-        if group is not None and len(distinct) == 1:
-            yield group, block
-        elif group is not None:
-            own = np.repeat([each is group for each in found], np.diff(starts, append=len(block)))
-            yield group, block.filter(pl.Series(own))
+    distinct = list({id(group): group for group in found}.values())
+    parts = [block]
+    if len(distinct) > 1:
+        numbers = {id(group): number for number, group in enumerate(distinct)}
+        number = np.repeat([numbers[id(group)] for group in found], np.diff(starts, append=len(block)))
+        parts = block.with_columns(group=number).partition_by("group", include_key=False)
+    yield from ((group, part) for group, part in zip(distinct, parts) if group is not None)

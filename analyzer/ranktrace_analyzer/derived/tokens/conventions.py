@@ -1,5 +1,6 @@
 """How each loader's labels relate to its tokens, from the counts alone."""
 
+import itertools
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
@@ -7,10 +8,11 @@ from typing import Any, Literal, get_args
 import polars as pl
 
 from ranktrace.format.tables import CHOSEN, DECODER, LOSS_MASK, SHIFT_LABELS
-from ranktrace_analyzer.derived.loaders.epochs import Loader, epoch_of_pass
+from ranktrace_analyzer.derived.loaders.epochs import Loader, epoch_of_pass, loaders
 from ranktrace_analyzer.derived.tokens.columns import blocks, by_pass
 from ranktrace_analyzer.derived.tokens.consumers import Consumer, consumer_of
 from ranktrace_analyzer.reading.run import Run, derived
+from ranktrace_analyzer.reading.tables import Tables
 
 Convention = Literal["aligned", "pre-shifted", "seq2seq", "masked LM", "classification", "no labels", "unknown"]
 
@@ -96,25 +98,34 @@ def ignore_value(consumer: Consumer) -> int | None:
     return max((value for value in consumer.ignored if value >= 0), default=None)
 
 
+def _label_counts(rows: pl.DataFrame, ignore: int | None) -> dict[str, int]:
+    kind, side, counts = pl.col("label_kind"), pl.col("side"), pl.col("labels", "same", "next").cast(pl.Int64)
+    sums = rows.select(
+        pl.col("length").filter(kind > 0).cast(pl.Int64).sum(),
+        counts.sum(),
+        (counts if ignore is None else counts.filter(pl.col("ignore") == ignore)).sum().name.prefix("fresh_"),
+        labelled=(kind > 0).sum(),
+        only_mask=(kind == LOSS_MASK).sum(),
+        shift_labels=(kind == SHIFT_LABELS).sum(),
+        decoder=(side == DECODER).sum(),
+        pairs=(side == CHOSEN).sum(),
+    )
+    return sums.row(0, named=True)
+
+
 @derived
 def labellings(run: Run) -> dict[Loader, Labelling]:
     """For each loader that delivered tokens."""
-    loader_of = {key: epoch.loader for key, epoch in epoch_of_pass(run).items()}
+    ignored = {loader: (loader.name, ignore_value(consumer_of(run, loader))) for loader in loaders(run)}
+    groups = {key: ignored[epoch.loader] for key, epoch in epoch_of_pass(run).items()}
+
+    def count(share: Tables) -> list[tuple[str, dict[str, int]]]:
+        frames = blocks(share, "pass_id", "side", "length", "label_kind", "labels", "same", "next", "ignore")
+        parts = (part for block in frames for part in by_pass(block, groups))
+        return [(name, _label_counts(rows, ignore)) for (name, ignore), rows in parts]
+
+    named = {loader.name: loader for loader in loaders(run)}
     totals: dict[Loader, Counter[str]] = defaultdict(Counter)
-    kind, side = pl.col("label_kind"), pl.col("side")
-    for block in blocks(run, "pass_id", "side", "length", "label_kind", "labels", "same", "next", "ignore"):
-        for loader, rows in by_pass(block, loader_of):
-            ignore = ignore_value(consumer_of(run, loader))
-            counts = pl.col("labels", "same", "next").cast(pl.Int64)
-            sums = rows.select(
-                pl.col("length").filter(kind > 0).cast(pl.Int64).sum(),
-                counts.sum(),
-                (counts if ignore is None else counts.filter(pl.col("ignore") == ignore)).sum().name.prefix("fresh_"),
-                labelled=(kind > 0).sum(),
-                only_mask=(kind == LOSS_MASK).sum(),
-                shift_labels=(kind == SHIFT_LABELS).sum(),
-                decoder=(side == DECODER).sum(),
-                pairs=(side == CHOSEN).sum(),
-            )
-            totals[loader].update(sums.row(0, named=True))
+    for name, counts in itertools.chain.from_iterable(run.summarise(count, "sequences")):
+        totals[named[name]].update(counts)
     return {loader: _labelling(loader, LabelCounts(**own), consumer_of(run, loader)) for loader, own in totals.items()}

@@ -4,32 +4,53 @@ from collections.abc import Callable
 
 import polars as pl
 
-from ranktrace_analyzer.derived.tokens.row_samples import with_samples
+from ranktrace_analyzer.derived.samples.stored import all_samples
+from ranktrace_analyzer.derived.tokens.row_samples import sample_finder
 from ranktrace_analyzer.derived.tokens.scanned import Scan
 from ranktrace_analyzer.findings.evidence import Table
 from ranktrace_analyzer.findings.roles import ASSISTANT, TOOL, USER, roles_from
+from ranktrace_analyzer.parallel.pieces import Pieces
 from ranktrace_analyzer.reading.run import Run, derived
 
 
 @derived
 def has_sources(run: Run) -> bool:
-    return any(chunk["roles"].null_count < len(chunk) for _, chunk in run.chunks("samples", "roles"))
+    return all_samples(run).total(pl.col("roles").is_not_null()) > 0
 
 
 @derived
-def with_source(run: Run, scan: Scan) -> pl.DataFrame:
-    """The rows whose fetched sample held a conversation, with its role names as `source`."""
+def with_source(run: Run, scan: Scan) -> Pieces:
+    """The rows whose fetched sample held a conversation, with its role names as `source`, and their `epoch`."""
     if not has_sources(run):
-        return scan.rows.clear().with_columns(source=pl.lit(""))
-    rows = with_samples(run, scan.loader, scan.rows.rename({"roles": "rendered"}), "roles")
-    return rows.rename({"roles": "source"}).rename({"rendered": "roles"}).drop("epoch").drop_nulls("source")
+        return scan.kept.head(0).changed(lambda rows: rows.with_columns(epoch=0, source=pl.lit("")))
+    finder = sample_finder(run, scan.loader)
+
+    def add_source(rows: pl.DataFrame) -> pl.DataFrame:
+        found = finder.add_to(rows.rename({"roles": "rendered"}), "roles")
+        return found.rename({"roles": "source"}).rename({"rendered": "roles"}).drop_nulls("source")
+
+    return scan.kept.changed(add_source)
+
+
+def _passing(kinds: pl.DataFrame, test: Callable[..., object]) -> pl.DataFrame:
+    """Few combinations occur, and each is tested once."""
+    kinds = kinds.unique()
+    return kinds.filter(pl.Series([bool(test(*kind)) for kind in kinds.iter_rows()], dtype=pl.Boolean))
 
 
 def matching(rows: pl.DataFrame, test: Callable[..., object], *columns: str) -> pl.DataFrame:
-    """The rows that pass a test of some columns. Few combinations occur, and each is tested once."""
-    kinds = rows.select(columns).unique()
-    passing = kinds.filter(pl.Series([bool(test(*kind)) for kind in kinds.iter_rows()], dtype=pl.Boolean))
+    """The rows that pass a test of some columns."""
+    passing = _passing(rows.select(columns), test)
     return rows.join(passing, list(columns), "semi", maintain_order="left") if len(passing) else rows.clear()
+
+
+def matching_sources(rows: Pieces, kept: pl.Expr, test: Callable[[str, int], object]) -> pl.DataFrame:
+    """Epoch by epoch, the `kept` rows of `with_source` that pass a test of their `source` and `roles`."""
+    columns = ["source", "roles"]
+    passing = _passing(rows.collect(lambda frame: frame.filter(kept).select(columns).unique()), test)
+    if not len(passing):
+        return rows.head(0).read()
+    return rows.matching(passing, columns).filter(kept).sort("epoch", maintain_order=True)
 
 
 def first_repeat(names: str) -> int | None:

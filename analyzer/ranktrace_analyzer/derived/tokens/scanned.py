@@ -1,5 +1,7 @@
 """What the scan knows of one loader, and what follows from all its rows together."""
 
+from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -13,6 +15,9 @@ from ranktrace_analyzer.derived.tokens.conventions import Labelling
 from ranktrace_analyzer.derived.tokens.counts import Counts
 from ranktrace_analyzer.derived.tokens.signs import Sign, shows
 from ranktrace_analyzer.derived.tokens.vocabulary import Vocabulary
+from ranktrace_analyzer.parallel.pieces import Piece, Pieces
+from ranktrace_analyzer.parallel.scratch import Block
+from ranktrace_analyzer.parallel.workers import Workers
 
 KEY = ("rank", "pass_id", "batch", "row", "slot", "side")
 
@@ -23,72 +28,83 @@ WHOLLY_TRAINED_PADDING = 0.9  # of the padding has labels, if they were merely p
 
 @dataclass
 class Summary:
-    """Of one block of rows, and so of some ranks and steps. A scan is its loader's summaries, merged."""
+    """Of some ranks and steps of one loader. A scan is its loader's summaries, merged in order."""
 
-    counts: Counts
-    rows: pl.DataFrame
-    conversations: dict[int, bytes]
-    vocabulary: Vocabulary
-
-
-@dataclass(eq=False)
-class Scan:
-    loader: Loader
-    labelling: Labelling
-    consumer: Consumer
-    vocabulary: Vocabulary = field(default_factory=Vocabulary)
+    vocabulary: Vocabulary  # the last that found turns, or else the first
     counts: Counts = field(default_factory=Counts)
     conversations: dict[int, bytes] = field(default_factory=dict)  # the roles that each value of `roles` stands for
-    sliced: bool = False  # context-parallel peers each get a part of a row
-    parts: list[pl.DataFrame] = field(default_factory=list)
+    blocks: list[Block] = field(default_factory=list)  # of `Scan.kept`
 
-    def merge(self, summary: Summary) -> None:
-        if summary.counts.turns or not self.parts:
-            self.vocabulary = summary.vocabulary
-        self.counts.merge(summary.counts)
-        self.conversations |= summary.conversations
-        self.parts.append(summary.rows)
+    def merge(self, later: Summary) -> None:
+        if later.counts.turns:
+            self.vocabulary = later.vocabulary
+        self.counts.merge(later.counts)
+        self.conversations |= later.conversations
+        self.blocks += later.blocks
 
-    @cached_property
+
+class Scan:
+    """`kept` has the `KEY` of each row, its `length`, `targets`, `digest`, `roles`, `reach`, and its signs.
+
+    `reach` is the length of its longest segment that stops short of the end of a reply.
+    """
+
+    def __init__(
+        self, loader: Loader, labelling: Labelling, consumer: Consumer, summary: Summary, workers: Workers
+    ) -> None:
+        self.loader, self.labelling, self.consumer = loader, labelling, consumer
+        self.vocabulary, self.counts, self.conversations = summary.vocabulary, summary.counts, summary.conversations
+        self.kept = Pieces.of(workers, map(Piece.whole, summary.blocks))
+        self.sliced = False  # context-parallel peers each get a part of a row
+
+    @property
     def rows(self) -> pl.DataFrame:
-        """The `KEY` of each row, its `length`, `targets`, `digest`, `roles`, `reach`, and its signs.
+        """All of `kept`, held whole."""
+        return self.kept.read()
 
-        `reach` is the length of its longest segment that stops short of the end of a reply.
-        """
-        return pl.concat(self.parts, rechunk=False)
+    @property
+    def parts(self) -> Iterator[pl.DataFrame]:
+        return self.kept.frames()
 
     def has(self, *signs: Sign) -> bool:
         return any(self.counts.signs[sign] for sign in signs)
 
     def showing(self, *signs: Sign) -> pl.DataFrame:
         """The rows that show any of these signs, without the widest columns unless their slots are unknown."""
-        rows = self.rows.drop("roles") if self.counts.unplaced_rows else self.rows.drop("roles", "digest")
-        return rows.filter(shows(*signs)) if self.has(*signs) else rows.clear()
+        left_out = ("roles",) if self.counts.unplaced_rows else ("roles", "digest")
+        columns = [name for name in self.kept.columns if name not in left_out]
+        return (
+            self.kept.filter(shows(*signs), columns=columns) if self.has(*signs) else self.kept.head(0).read(*columns)
+        )
 
     @cached_property
-    def _lengths(self) -> pl.Series:
-        """Of the rows that a length limit would cut."""
-        lengths = self.rows.select("length", "side")
-        return (lengths.filter(side=DECODER) if self.labelling.convention == "seq2seq" else lengths)["length"]
+    def _lengths(self) -> Counter[int]:
+        """How many rows have each, of those that a length limit would cut."""
+        may_be_cut = pl.col("side") == DECODER if self.labelling.convention == "seq2seq" else pl.lit(True)
+        counts = self.kept.collect(lambda rows: rows.filter(may_be_cut)["length"].value_counts(), "length", "side")
+        found: Counter[int] = Counter()
+        for length, count in counts.iter_rows():
+            found[length] += count
+        return found
 
     @cached_property
     def longest(self) -> int:
-        return int(self._lengths.max() or 0)  # type: ignore[arg-type]
+        return max(self._lengths, default=0)
 
-    @cached_property
+    @property
     def longest_rows(self) -> int:
-        return int((self._lengths == self.longest).sum())
+        return self._lengths[self.longest]
 
     @property
     def has_one_length(self) -> bool:
-        return self.longest_rows == len(self._lengths)
+        return len(self._lengths) <= 1
 
     @cached_property
     def piles_up(self) -> bool:
         """Whether lengths vary, and yet the greatest is the commonest: the mark of a length limit."""
         if self.longest_rows < 2 or self.has_one_length:
             return False
-        return self.longest_rows >= self._lengths.unique_counts().to_numpy().max()
+        return self.longest_rows >= max(self._lengths.values())
 
     @property
     def at_limit(self) -> pl.Expr:
@@ -124,7 +140,7 @@ class Scan:
         counts = self.counts
         if self.sliced:
             return True
-        if self.labelling.convention == "seq2seq" or self.longest_rows < max(2, FULL_CHUNKS * len(self._lengths)):
+        if self.labelling.convention == "seq2seq" or self.longest_rows < max(2, FULL_CHUNKS * self._lengths.total()):
             return False
         if counts.turns:
             return counts.signs[shapes.STARTS_INSIDE_TURN] > CUT_STARTS * counts.rows

@@ -3,7 +3,8 @@
 A rule declares its signs and its `@detector` in its own file. The scan runs every detector on every block.
 """
 
-from collections.abc import Callable, Iterator
+import sys
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
@@ -18,14 +19,27 @@ SIGNS_A_WORD = 32
 
 
 class Sign:
-    """It is a bit in one of the columns `signs0`, `signs1` and so on, of which there are as many as needed."""
+    """It is a bit in one of the columns `signs0`, `signs1` and so on, of which there are as many as needed.
 
-    count = 0
+    Another process may load the rules in another order, and number the bits otherwise. So a sign is known by the module
+    that made it, and by its place among that module's.
+    """
 
     def __init__(self) -> None:
-        word, place = divmod(Sign.count, SIGNS_A_WORD)
+        word, place = divmod(len(SIGNS), SIGNS_A_WORD)
         self.column, self.bit = f"signs{word}", 1 << place
-        Sign.count += 1
+        module = sys._getframemodulename(1)
+        self._name: tuple[str | None, int] = module, sum(other._name[0] == module for other in SIGNS)
+        SIGNS.append(self)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Sign) and self._name == other._name
+
+    def __hash__(self) -> int:
+        return hash(self._name)
+
+
+SIGNS: list[Sign] = []
 
 
 class Marks(NamedTuple):
@@ -86,13 +100,9 @@ def detector(find: Detector) -> Detector:
     return find
 
 
-def find_signs(block: Block) -> Found:
+def find_signs(block: Block, detectors: Sequence[Detector] = DETECTORS) -> Found:
     """A sign may come more than once."""
-    return (marks for find in DETECTORS for marks in find(block) if len(marks.starts))
-
-
-def sign_columns() -> list[str]:
-    return [f"signs{word}" for word in range((Sign.count - 1) // SIGNS_A_WORD + 1)]
+    return (marks for find in detectors for marks in find(block) if len(marks.starts))
 
 
 def shows(*signs: Sign) -> pl.Expr:

@@ -21,7 +21,7 @@ def token_summary(run: Run, loader: Loader) -> TokenSummary | None:
     room = max(counts.tokens + counts.padding, counts.rows * scan.longest, 1)
     cut = None
     if scan.shows_cuts and not scan.chunked:
-        cut = scan.rows.select(scan.truncated.sum()).item()
+        cut = scan.kept.total(scan.truncated)
     return TokenSummary(
         convention=scan.labelling.convention,
         rows=counts.rows,

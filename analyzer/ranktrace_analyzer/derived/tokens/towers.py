@@ -22,6 +22,6 @@ def place_of_pair(scan: Scan) -> list[str]:
 
 def pairs_in(scan: Scan) -> pl.DataFrame:
     """The rows of the first side, with the `digest_right` and `targets_right` of the second."""
-    first, second = (scan.rows.filter(side=side) for side in (CHOSEN, REJECTED))
+    first, second = (scan.kept.filter(side=side) for side in (CHOSEN, REJECTED))
     place = place_of_pair(scan)
     return first.join(second.select(*place, "digest", "targets"), place, maintain_order="left")

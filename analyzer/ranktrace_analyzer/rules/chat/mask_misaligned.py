@@ -121,7 +121,7 @@ def _fills_in(scan: Scan) -> bool:
     # Targets that were drawn at random cannot be found in the batch at all.
     scored = {(each.rank, each.pass_id, each.batch): each.scored for each in consumer.scorings}
     watched = pl.DataFrame(list(scored), dict.fromkeys(KEY[:3], pl.Int32), orient="row")
-    selected = int(scan.rows.join(watched, KEY[:3], "semi")["targets"].sum())
+    selected = int(scan.kept.matching(watched, KEY[:3])["targets"].sum())
     return not scored or sum(scored.values()) < FILLED_IN * selected
 
 

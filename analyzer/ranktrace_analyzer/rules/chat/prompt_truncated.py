@@ -36,7 +36,7 @@ def _cut_questions(block: Block) -> Found:
 
 def _findings(run: Run, scan: Scan) -> Iterator[Finding]:
     limit = f"the limit of {count_of(scan.cut_length, 'token')}"
-    if faulty := FaultyRows(run, scan, scan.rows.filter(scan.lost_reply_header)):
+    if faulty := FaultyRows(run, scan, scan.kept.filter(scan.lost_reply_header)):
         yield faulty.finding(
             f"in {faulty.subject()}, {limit} cuts off the end of the prompt, with the reply's header",
             faulty.excerpt("the reply begins here, inside the question", shapes.HEADLESS_REPLY),
@@ -44,7 +44,7 @@ def _findings(run: Run, scan: Scan) -> Iterator[Finding]:
             notes=["the model learns to answer before it is asked to"],
             help=_ADVICE,
         )
-    if faulty := FaultyRows(run, scan, scan.rows.filter(shows(QUESTION_CUT), pl.col("length") == scan.longest)):
+    if faulty := FaultyRows(run, scan, scan.kept.filter(shows(QUESTION_CUT), pl.col("length") == scan.longest)):
         yield faulty.finding(
             f"in {faulty.subject()}, {limit} cuts off the start of the only question, and keeps its reply",
             faulty.excerpt("the row begins here, inside the question", QUESTION_CUT),

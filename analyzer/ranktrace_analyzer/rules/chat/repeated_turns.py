@@ -7,7 +7,7 @@ import polars as pl
 
 from ranktrace.format.events import Raised
 from ranktrace_analyzer.derived.loaders.epochs import Loader, epoch_of_pass
-from ranktrace_analyzer.derived.samples.deliveries import deliveries, place_of
+from ranktrace_analyzer.derived.samples.deliveries import delivered, place_of
 from ranktrace_analyzer.derived.samples.indices import fetched_indices
 from ranktrace_analyzer.derived.tokens.conversations import first_repeat, has_sources, matching, roles_table
 from ranktrace_analyzer.findings.evidence import Table
@@ -108,13 +108,17 @@ def in_failing_frames(run: Run) -> Iterator[Finding]:
         yield Finding(message, ranks=list(held), count=1, evidence=[table], help=ADVICE)
 
 
+def _repeating(rows: pl.DataFrame) -> pl.DataFrame:
+    return matching(rows.drop_nulls("roles"), first_repeat, "roles")
+
+
 def in_samples(run: Run, loader: Loader) -> Iterator[Outcome]:
     """The conversations that a loader's dataset returned."""
     read, parts = 0, []
     for epoch in loader.epochs if has_sources(run) else ():
-        rows = deliveries(run, epoch, "batch", "sample", "roles").drop_nulls("roles")
-        read += len(rows)
-        if len(bad := matching(rows, first_repeat, "roles")):
+        rows = delivered(run, epoch)
+        read += rows.total(pl.col("roles").is_not_null())
+        if len(bad := rows.collect(_repeating, "rank", "batch", "sample", "roles")):
             parts.append((epoch, bad))
     if parts:
         bad = pl.concat(rows for _, rows in parts)

@@ -109,7 +109,7 @@ def _in_tokens(run: Run, scan: Scan) -> Iterator[Outcome]:
     elif scan.has(shapes.UNKNOWN_ROLE):
         yield skipped(scan, "has roles that the template does not know")
     else:
-        read = scan.rows.select(((pl.col("roles") != 0) | shows(shapes.PACKED)).sum()).item()
+        read = scan.kept.total((pl.col("roles") != 0) | shows(shapes.PACKED))
         turns = count_of(scan.counts.turns, "turn")
         yield verified(scan, f"no user or assistant turn repeats among {turns} of {how_many(run, scan)}", read)
 

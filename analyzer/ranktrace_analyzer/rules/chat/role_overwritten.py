@@ -6,20 +6,22 @@ from typing import NamedTuple
 import polars as pl
 
 from ranktrace_analyzer.derived.tokens import shapes
-from ranktrace_analyzer.derived.tokens.conversations import matching, roles_table, with_source
-from ranktrace_analyzer.derived.tokens.revisits import pair_up, visits
+from ranktrace_analyzer.derived.tokens.conversations import matching, matching_sources, roles_table, with_source
+from ranktrace_analyzer.derived.tokens.revisits import in_order, pair_up, visits
 from ranktrace_analyzer.derived.tokens.scanned import Scan
 from ranktrace_analyzer.derived.tokens.signs import shows
 from ranktrace_analyzer.findings.evidence import Table
 from ranktrace_analyzer.findings.outcomes import Finding, Outcome
 from ranktrace_analyzer.findings.roles import ROLE_NAMES, SYSTEM, TOOL, UNKNOWN, USER, role_named, roles_from
 from ranktrace_analyzer.findings.wording import count_of, join_words
+from ranktrace_analyzer.parallel.pieces import Pieces
 from ranktrace_analyzer.reading.run import Run
 from ranktrace_analyzer.rules.rule import rule
 from ranktrace_analyzer.rules.tokens.faulty_rows import FaultyRows
 from ranktrace_analyzer.rules.tokens.judging import judge_scans, skipped, verified, without_turns
 
 _ADVICE = "copy a record before editing its turns, and do not share one conversation object between samples"
+_HAS_ROLES = (pl.col("roles") != 0) & ~shows(shapes.STARTS_INSIDE_TURN)
 _ANY = 0  # a turn whose role cannot be compared
 _CALLS = ("tool_call", "function_call")  # templates render these as replies, or inside them
 
@@ -94,17 +96,28 @@ class _Visits:
         """Where equal roles mostly come with other tokens, one index names different records."""
         return 2 * self.same_tokens >= self.same_roles
 
-    def add(self, pairs: pl.DataFrame, conversations: dict[int, bytes]) -> None:
-        is_alike = pl.col("roles") == pl.col("roles_before")
-        self.pairs += len(pairs)
-        self.same_roles += pairs.select(is_alike.sum()).item()
-        self.same_tokens += pairs.select((pl.col("digest") == pl.col("digest_before")).sum()).item()
+    def merge(self, other: _Visits) -> None:
+        self.pairs += other.pairs
+        self.same_roles += other.same_roles
+        self.same_tokens += other.same_tokens
+        self.changed += other.changed
 
-        def differ(before: int, after: int) -> bool:
-            return find_change(conversations[before], conversations[after]) is not None
 
-        if len(changed := matching(pairs.filter(~is_alike), differ, "roles_before", "roles")):
-            self.changed.append(changed)
+def _compared(pairs: pl.DataFrame, conversations: dict[int, bytes]) -> _Visits:
+    def differ(before: int, after: int) -> bool:
+        return find_change(conversations[before], conversations[after]) is not None
+
+    is_alike = pl.col("roles") == pl.col("roles_before")
+    same_roles, same_tokens = pairs.select(is_alike.sum(), (pl.col("digest") == pl.col("digest_before")).sum()).row(0)
+    changed = matching(pairs.filter(~is_alike), differ, "roles_before", "roles")
+    return _Visits(len(pairs), same_roles, same_tokens, [changed] if len(changed) else [])
+
+
+def _compare_visits(rows: pl.DataFrame, conversations: dict[int, bytes]) -> tuple[_Visits, _Visits]:
+    """By one rank, and by several."""
+    rows = rows.filter(_HAS_ROLES)
+    across = pair_up(rows, "side").filter(pl.col("rank") != pl.col("rank_before"))
+    return _compared(pair_up(rows, "rank", "side"), conversations), _compared(across, conversations)
 
 
 def _visit_finding(faulty: FaultyRows, conversations: dict[int, bytes], on_one_rank: bool) -> Finding:
@@ -122,14 +135,16 @@ def _visit_finding(faulty: FaultyRows, conversations: dict[int, bytes], on_one_r
     return faulty.finding(message, table, notes=[note], help=_ADVICE)
 
 
-def _between_visits(run: Run, scan: Scan, rows: pl.DataFrame, conversations: dict[int, bytes]) -> Outcome | None:
+def _between_visits(run: Run, scan: Scan, rows: Pieces, conversations: dict[int, bytes]) -> Outcome | None:
+    if (revisited := visits(run, scan.loader, rows)) is None:
+        return None
     on_one_rank, across_ranks = _Visits(), _Visits()
-    for piece in visits(run, scan, rows, (pl.col("roles") != 0) & ~shows(shapes.STARTS_INSIDE_TURN)):
-        on_one_rank.add(pair_up(piece, "rank", "side"), conversations)
-        across_ranks.add(pair_up(piece, "side").filter(pl.col("rank") != pl.col("rank_before")), conversations)
+    for within, across in revisited.map(lambda own: _compare_visits(own, conversations)):
+        on_one_rank.merge(within)
+        across_ranks.merge(across)
     for own in (on_one_rank, across_ranks):  # a change inside one rank also shows between ranks
         if own.changed and own.is_trusted:
-            return _visit_finding(FaultyRows(run, scan, pl.concat(own.changed)), conversations, own is on_one_rank)
+            return _visit_finding(FaultyRows(run, scan, in_order(own.changed)), conversations, own is on_one_rank)
     if on_one_rank.changed or across_ranks.changed:
         return skipped(scan, "gives other roles and other tokens under one index, which may be another record")
     if not on_one_rank.pairs and not across_ranks.pairs:
@@ -139,12 +154,10 @@ def _between_visits(run: Run, scan: Scan, rows: pl.DataFrame, conversations: dic
     return verified(scan, f"no role differs from the sample's last visit in {compared}", max(counts.values()))
 
 
-def _in_templates(run: Run, scan: Scan, sources: pl.DataFrame) -> Outcome:
-    faulty = FaultyRows(run, scan, matching(sources, functools.partial(_in_rendering, scan), "source", "roles"))
-    if not faulty:
-        return verified(
-            scan, f"{count_of(len(sources), 'fetched conversation')} kept their roles as tokens", len(sources)
-        )
+def _in_templates(run: Run, scan: Scan, count: int) -> Outcome:
+    changed = matching_sources(with_source(run, scan), _HAS_ROLES, functools.partial(_in_rendering, scan))
+    if not (faulty := FaultyRows(run, scan, changed)):
+        return verified(scan, f"{count_of(count, 'fetched conversation')} kept their roles as tokens", count)
     kinds = faulty.rows.select("source", "roles").unique().iter_rows()
     changes = {(own.before[own.at], own.after[own.at]) for kind in kinds if (own := _in_rendering(scan, *kind))}
     # A job may make every tool's result, or every system prompt, a user's turn on purpose.
@@ -162,22 +175,22 @@ def _in_templates(run: Run, scan: Scan, sources: pl.DataFrame) -> Outcome:
 
 
 def _judge(run: Run, scan: Scan) -> Iterator[Outcome]:
-    sources, rows, conversations = with_source(run, scan), scan.rows, scan.conversations
+    sources, rows, conversations = with_source(run, scan), scan.kept, scan.conversations
     if not scan.counts.turns and not len(sources):
         yield without_turns(scan)
         return
-    if scan.counts.turns:
-        sources = sources.filter(pl.col("roles") != 0, ~shows(shapes.STARTS_INSIDE_TURN))
-    else:  # only the fetched conversations show roles
-        numbers = {names: number for number, names in enumerate(sources["source"].unique(), 1)}
+    rendered = sources.total(_HAS_ROLES) if scan.counts.turns else 0
+    if not scan.counts.turns:  # only the fetched conversations show roles
+        kinds = sources.collect(pl.DataFrame.unique, "source")["source"].unique()
+        numbers = {names: number for number, names in enumerate(kinds, 1)}
         conversations = {number: bytes(roles_from(names)) for names, number in numbers.items()}
-        rows = sources.with_columns(roles=pl.col("source").replace_strict(numbers, return_dtype=pl.Int64))
-        sources = sources.clear()
+        numbered = pl.col("source").replace_strict(numbers, return_dtype=pl.Int64)
+        rows = sources.changed(lambda own: own.with_columns(roles=numbered))
     between = _between_visits(run, scan, rows, conversations)
     if between is not None:
         yield between
-    if len(sources) and not isinstance(between, Finding):
-        yield _in_templates(run, scan, sources)
+    if rendered and not isinstance(between, Finding):
+        yield _in_templates(run, scan, rendered)
     elif between is None:
         remedy = "keep `messages` in each sample"
         if len(scan.loader.epochs) == 1:

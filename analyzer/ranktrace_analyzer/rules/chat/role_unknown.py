@@ -3,7 +3,7 @@ from collections.abc import Iterator
 import polars as pl
 
 from ranktrace_analyzer.derived.tokens import shapes
-from ranktrace_analyzer.derived.tokens.conversations import matching, with_source
+from ranktrace_analyzer.derived.tokens.conversations import matching_sources, with_source
 from ranktrace_analyzer.derived.tokens.rows import Rows
 from ranktrace_analyzer.derived.tokens.scanned import Scan
 from ranktrace_analyzer.derived.tokens.signs import shows
@@ -57,9 +57,9 @@ def _judge(run: Run, scan: Scan) -> Iterator[Outcome]:
             help=_ADVICE,
             kind="written",
         )
-    whole = with_source(run, scan).filter(~scan.at_limit, ~shows(shapes.PACKED), pl.col("roles") != 0)
-    lacking = matching(
-        whole, lambda source, roles: _dropped_names(source, scan.conversations[roles]), "source", "roles"
+    is_whole = ~scan.at_limit & ~shows(shapes.PACKED) & (pl.col("roles") != 0)
+    lacking = matching_sources(
+        with_source(run, scan), is_whole, lambda source, roles: _dropped_names(source, scan.conversations[roles])
     )
     if dropped := FaultyRows(run, scan, lacking):
         source, roles = dropped.witness.select("source", "roles").row(0)
@@ -77,10 +77,8 @@ def _judge(run: Run, scan: Scan) -> Iterator[Outcome]:
     if scan.vocabulary.frame or any(marker.role == UNKNOWN for marker in scan.vocabulary.markers):
         statement = f"all {count_of(scan.counts.turns, 'turn')} have roles that the template knows"
         yield verified(scan, statement, scan.counts.rows - scan.counts.unread_rows)
-    elif len(whole):
-        yield verified(
-            scan, f"no turn of {count_of(len(whole), 'fetched conversation')} was lost for its role", len(whole)
-        )
+    elif whole := with_source(run, scan).total(is_whole):
+        yield verified(scan, f"no turn of {count_of(whole, 'fetched conversation')} was lost for its role", whole)
     else:
         yield skipped(scan, "has markers under which an unknown role leaves no trace", "keep `messages` in each sample")
 

@@ -3,8 +3,8 @@ from collections.abc import Callable, Iterator
 import polars as pl
 
 from ranktrace.format.events import Contrast
-from ranktrace_analyzer.derived.loaders.epochs import Loader, events_of, training_loaders
-from ranktrace_analyzer.derived.loaders.steps import of_loader
+from ranktrace_analyzer.derived.loaders.epochs import Loader, events_of, pass_keys, training_loaders
+from ranktrace_analyzer.derived.loaders.steps import PASS
 from ranktrace_analyzer.derived.tokens.row_samples import with_samples
 from ranktrace_analyzer.derived.tokens.scan import scan_of
 from ranktrace_analyzer.derived.tokens.towers import pairs_in, towers_of
@@ -18,7 +18,7 @@ from ranktrace_analyzer.findings.outcomes import (
     Verified,
 )
 from ranktrace_analyzer.findings.wording import count_of, name_ranks, some_of
-from ranktrace_analyzer.reading.run import Run
+from ranktrace_analyzer.reading.run import Run, derived
 from ranktrace_analyzer.rules.losses.naming import place_of_batch, samples_at
 from ranktrace_analyzer.rules.rule import rule, tells_of_values
 
@@ -52,16 +52,17 @@ def _finding(
     )
 
 
+@derived
+def _gathering_passes(run: Run) -> set[tuple[int, int]]:
+    is_matrix = pl.col("shape").str.count_matches(",") == 1
+    is_gathered = pl.col("op").str.starts_with("all_gather") & is_matrix & pl.col("dtype").str.contains("float")
+    columns = ("op", "shape", "dtype", "pass_id")
+    return set(run.collect(lambda rows: rows.filter(is_gathered).select(PASS).unique(), "collectives", *columns).rows())
+
+
 def _gathers_embeddings(run: Run, loader: Loader) -> bool:
     """Whether a matrix of floats is gathered while it trains."""
-    entered = of_loader(run.table("collectives", "op", "shape", "dtype", "pass_id"), loader)
-    is_matrix = pl.col("shape").str.count_matches(",") == 1
-    return (
-        len(
-            entered.filter(pl.col("op").str.starts_with("all_gather"), is_matrix, pl.col("dtype").str.contains("float"))
-        )
-        > 0
-    )
+    return not _gathering_passes(run).isdisjoint(pass_keys(loader))
 
 
 _FOREIGN: tuple[str, str, Severity] = (

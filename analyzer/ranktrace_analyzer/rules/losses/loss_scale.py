@@ -1,17 +1,21 @@
 import math
 import statistics
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
+
+import polars as pl
 
 from ranktrace.format.events import Gradients, Model, Scoring
 from ranktrace_analyzer.derived.loaders.epochs import Loader, training_loaders
 from ranktrace_analyzer.derived.loaders.steps import updates
-from ranktrace_analyzer.derived.losses.batches import losses_of, without_losses
+from ranktrace_analyzer.derived.losses.batches import without_losses
+from ranktrace_analyzer.derived.losses.totals import loss_totals
 from ranktrace_analyzer.derived.tokens.consumers import consumer_of
 from ranktrace_analyzer.findings.outcomes import Finding, Inapplicable, Outcome, Skipped, Verified
 from ranktrace_analyzer.findings.wording import count_of
-from ranktrace_analyzer.reading.run import Run
+from ranktrace_analyzer.reading.run import Run, derived
+from ranktrace_analyzer.reading.tables import Tables
 from ranktrace_analyzer.rules.rule import rule
 
 ROUNDING = 0.02  # of a weight in bfloat16
@@ -43,20 +47,33 @@ def _is_near(value: float, wanted: float) -> bool:
     return math.isclose(value, wanted, rel_tol=ROUNDING)
 
 
+def _backwards_by_step(run: Tables) -> pl.DataFrame:
+    return updates(run, "backward").group_by("rank", "step").len()
+
+
+def _backward_counts(run: Run, steps: list[int]) -> dict[tuple[int, int], int]:
+    counts = run.summarise(lambda share: _backwards_by_step(share).filter(pl.col("step").is_in(steps)), "updates")
+    return {(rank, step): count for rank, step, count in pl.concat(counts).iter_rows()}
+
+
+@derived
+def _accumulates(run: Run) -> bool:
+    """Whether some step has several backward passes."""
+    return any(run.summarise(lambda share: (_backwards_by_step(share)["len"] > 1).any(), "updates"))
+
+
 def _whole_steps(run: Run, loader: Loader) -> dict[tuple[int, int], list[Scoring]]:
     """By rank and step, where each backward pass had one term with a known weight, and nothing rescaled the sum."""
     found: dict[tuple[int, int], list[Scoring]] = defaultdict(list)
     for each in consumer_of(run, loader).scorings:
         found[each.rank, each.step].append(each)
     untouched = {(each.rank, each.step) for each in run.all(Gradients) if each.untouched}
-    passes = updates(run, "backward")
-    passes = passes.filter(passes["step"].is_in([step for _, step in found]))
-    counts = Counter(passes.select("rank", "step").iter_rows())
+    counts = _backward_counts(run, list({step for _, step in found})) if found else {}
     whole = {}
     for key, own in found.items():
         # A `GradScaler` skips a step, and its gradients are thrown away.
         begins = max((at for at, each in enumerate(own) if each.is_first), default=None)
-        is_each_once = len(own) == counts[key] == len({(each.pass_id, each.batch) for each in own})
+        is_each_once = len(own) == counts.get(key) == len({(each.pass_id, each.batch) for each in own})
         if key in untouched and begins is not None and is_each_once and all(each.weight is not None for each in own):
             whole[key] = own[begins:]
     return whole
@@ -107,17 +124,17 @@ def _is_summed(steps: list[_Step]) -> bool:
 
 def _judge(run: Run, loader: Loader) -> Iterator[Outcome]:
     name, steps = loader.name, _steps(run, loader)
-    if not len(losses_of(run, loader)):
+    if not loss_totals(run, loader).losses:
         yield without_losses(run, loader)
         return
     if not steps:
-        if loader.first.synced or updates(run, "backward").select("rank", "step").is_duplicated().any():
+        if loader.first.synced or _accumulates(run):
             yield Skipped(f"the weight of the {name} loader's loss was not seen, or its gradients are rescaled", name)
         else:
             yield Inapplicable(f"the {name} loader's steps have one backward pass, and no DDP averages them", name)
         return
     where, ranks = f"{loader.site}, {name} loader, step {steps[0].number}", list(steps[0].ranks)
-    numbers, total = {step.number for step in steps}, losses_of(run, loader)["step"].n_unique()
+    numbers, total = {step.number for step in steps}, loss_totals(run, loader).steps
     watched = f"the {count_of(len(numbers), 'step')} whose weights were watched"
     if not _is_summed(steps) and (fault := _fault(steps)):
         notes = [f"this is so in {watched}; Adam hides it, but clipping, SGD and the logged loss do not"]

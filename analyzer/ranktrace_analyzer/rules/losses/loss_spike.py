@@ -4,9 +4,10 @@ from typing import Any
 import polars as pl
 
 from ranktrace_analyzer.derived.loaders.epochs import Loader, training_loaders
-from ranktrace_analyzer.derived.losses.batches import losses_of, without_losses
+from ranktrace_analyzer.derived.losses.batches import map_numbers, without_losses
 from ranktrace_analyzer.derived.losses.samples import sample_losses, samples_in
 from ranktrace_analyzer.derived.losses.spikes import NEAREST, with_neighbours
+from ranktrace_analyzer.derived.losses.totals import loss_totals
 from ranktrace_analyzer.findings.outcomes import Finding, Inapplicable, Outcome, Verified
 from ranktrace_analyzer.findings.wording import count_of, name_numbers
 from ranktrace_analyzer.reading.run import Run
@@ -56,10 +57,11 @@ def _upset_by(spike: dict[str, Any], spikes: pl.DataFrame) -> int | None:
     return next(iter(spikes.filter(is_just_before, is_far_larger)["step"]), None)
 
 
-def _finding(run: Run, loader: Loader, losses: pl.DataFrame) -> Finding:
-    spikes = losses.filter("is_spike").sort(pl.col("level") - pl.col("usual"), descending=True, maintain_order=True)
+def _finding(run: Run, loader: Loader, spikes: pl.DataFrame) -> Finding:
+    spikes = spikes.sort(pl.col("level") - pl.col("usual"), descending=True, maintain_order=True)
     worst = spikes.unique("step", keep="first", maintain_order=True)
-    steps = losses.filter(pl.col("step").is_in(worst["step"].head(_EXPLAINED_STEPS).implode()))
+    is_explained = pl.col("step").is_in(worst["step"].head(_EXPLAINED_STEPS).implode())
+    steps = pl.concat(map_numbers(run, loader, lambda numbers: with_neighbours(numbers).filter(is_explained)))
     samples = sample_losses(run, loader, steps)
     lines, named = [], []
     for spike in worst.head(_EXPLAINED_STEPS).iter_rows(named=True):
@@ -112,16 +114,14 @@ def loss_spike(run: Run) -> Iterator[Outcome]:
     The first 8 batches; a loss that is always noisy; a loss that rises and stays up, as at a change of source.
     """
     for loader in training_loaders(run):
-        if not len(losses_of(run, loader)):
+        totals = loss_totals(run, loader)
+        if not totals.losses:
             yield without_losses(run, loader)
-            continue
-        losses = with_neighbours(run, loader)
-        judged = losses["is_spike"].count()
-        if losses["is_spike"].any():
-            yield _finding(run, loader, losses)
+        elif len(totals.spikes):
+            yield _finding(run, loader, totals.spikes)
             yield Inapplicable("a spike is a note, and neither a fault nor a pass", loader.name)
-        elif judged:
+        elif judged := totals.judged:
             statement = f"the loss does not jump in {count_of(judged, 'batch')}, after the first {NEAREST}"
-            yield Verified(statement, loader.name, judged, len(losses_of(run, loader)))
+            yield Verified(statement, loader.name, judged, totals.losses)
         else:
             yield Inapplicable(f"the {loader.name} loader has too few finite losses to show a jump", loader.name)

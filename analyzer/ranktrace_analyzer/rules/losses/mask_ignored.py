@@ -1,7 +1,8 @@
 from collections.abc import Iterator
 
 from ranktrace_analyzer.derived.loaders.epochs import Loader, training_loaders
-from ranktrace_analyzer.derived.losses.batches import losses_of, without_losses
+from ranktrace_analyzer.derived.losses.batches import without_losses
+from ranktrace_analyzer.derived.losses.totals import loss_totals
 from ranktrace_analyzer.derived.tokens.consumers import consumer_of
 from ranktrace_analyzer.derived.tokens.conventions import UNKNOWN_LABELLING, labellings
 from ranktrace_analyzer.derived.tokens.selectors import Selector, disobeyed, selectors
@@ -36,7 +37,7 @@ def _judge(run: Run, loader: Loader) -> Outcome:
         return Inapplicable(f"the {name} loader delivers no labels or loss mask for tokens", name)
     if ignored := next((each for each in disobeyed(run, loader) if not each.is_guessed), None):
         return _finding(run, loader, ignored)
-    if not len(losses_of(run, loader)):
+    if not loss_totals(run, loader).losses:
         return without_losses(run, loader)
     if labellings(run).get(loader, UNKNOWN_LABELLING).convention == "unknown":
         return Skipped(f"the {name} loader has labels that do not line up with its tokens", name)

@@ -3,15 +3,15 @@ from collections.abc import Iterator
 import polars as pl
 
 from ranktrace_analyzer.derived.loaders.epochs import Loader, training_loaders
-from ranktrace_analyzer.derived.losses.batches import IS_LOSS, backward_passes, losses_of, numbers_of, without_losses
+from ranktrace_analyzer.derived.losses.batches import IS_LOSS, backward_passes, map_numbers, without_losses
 from ranktrace_analyzer.derived.losses.samples import sample_losses, samples_in, with_lists
+from ranktrace_analyzer.derived.losses.totals import loss_totals
 from ranktrace_analyzer.findings.outcomes import Finding, Outcome, Severity, Verified
 from ranktrace_analyzer.findings.wording import agree, count_of, name_ranks
 from ranktrace_analyzer.reading.run import Run
 from ranktrace_analyzer.rules.losses.naming import doubts_about, name_deliveries, place_of_batch, samples_at
 from ranktrace_analyzer.rules.rule import rule
 
-_IS_BAD = ~pl.col("value").is_finite()
 _CAUSES: tuple[str, ...] = ("contrastive-targets",)
 _NO_TARGETS = ("masked-labels", "empty-pack", "answer-truncated", "mask-misaligned")
 _LOOK_AT_MODEL = "if the samples are sound, look at the learning rate, the precision, and any log, root or division"
@@ -56,22 +56,19 @@ def _culprits(run: Run, loader: Loader, first: pl.DataFrame) -> tuple[pl.DataFra
 
 
 def _finding(run: Run, loader: Loader, faults: pl.DataFrame) -> Finding:
-    losses, first = losses_of(run, loader), _first_faults(faults)
+    first = _first_faults(faults)
     witness = first.row(0, named=True)
     culprits, says, advice = _culprits(run, loader, first)
-    later = losses.filter(pl.col("step") > witness["step"])
-    bad_later = later.filter(_IS_BAD)
-    recovers = len(later) > 0 and not later.filter(pl.col("step") == pl.col("step").max()).select(_IS_BAD.any()).item()
+    is_later = IS_LOSS & (pl.col("step") > witness["step"])
+    later = sum(map_numbers(run, loader, lambda numbers: numbers.select(is_later.sum()).item()))
+    bad_later, totals = faults.filter(is_later), loss_totals(run, loader)
+    recovers = later > 0 and pl.concat(totals.ranges)["last"].max() not in bad_later["step"]
     severity: Severity = "warning" if recovers else "error"
-    if (
-        witness["kind"] == "scaled-loss"
-        and not len(culprits)
-        and 2 * faults["step"].n_unique() < losses["step"].n_unique()
-    ):
+    if witness["kind"] == "scaled-loss" and not len(culprits) and 2 * faults["step"].n_unique() < totals.steps:
         severity = "note"
     notes = doubts_about(run, culprits)
     if len(bad_later):
-        count = f"{len(bad_later):,} of {count_of(len(later), 'later loss')}"
+        count = f"{len(bad_later):,} of {count_of(later, 'later loss')}"
         notes.append(f"{count} {agree(len(bad_later), 'is', 'are')} not finite, on {name_ranks(bad_later['rank'])}")
     elif recovers:
         notes.append("later losses are finite, so the weights survived it")
@@ -119,11 +116,11 @@ def non_finite(run: Run) -> Iterator[Outcome]:
     """
     faulty = []
     for loader in training_loaders(run):
-        faults = numbers_of(run, loader).filter(_IS_BAD, pl.col("kind") != "scaled-norm")
+        faults = loss_totals(run, loader).not_finite
         if len(faults):
             faulty.append((loader, faults))
-        elif count := len(losses_of(run, loader)):
-            total = max(count, backward_passes(run, loader))
+        elif count := loss_totals(run, loader).losses:
+            total = max(count, backward_passes(loader))
             yield Verified(f"the loss is finite in {count_of(count, 'backward pass')}", loader.name, count, total)
         else:
             yield without_losses(run, loader)

@@ -8,7 +8,7 @@ from ranktrace_analyzer.derived.loaders.epochs import Epoch, Loader, epochs, use
 from ranktrace_analyzer.derived.loaders.layout import layout_of, one_rank_a_replica
 from ranktrace_analyzer.derived.loaders.samplers import sampling_of
 from ranktrace_analyzer.derived.samples.agreement import agreement_of
-from ranktrace_analyzer.derived.samples.deliveries import deliveries, has_indices, place_of
+from ranktrace_analyzer.derived.samples.deliveries import delivered, deliveries, has_indices, place_of
 from ranktrace_analyzer.derived.samples.tally import Tally, tally_of
 from ranktrace_analyzer.findings.outcomes import Finding, Inapplicable, Outcome, Severity, Skipped, Verified
 from ranktrace_analyzer.findings.wording import count_of, name_numbers, name_ranks
@@ -85,7 +85,7 @@ def _is_shuffled_tail(run: Run, faulty: list[tuple[Epoch, Tally]]) -> bool:
     epoch, tally = faulty[0]
     if len(faulty) > 1:
         return any(not np.array_equal(tally.missing_samples, other.missing_samples) for _, other in faulty[1:])
-    positions = deliveries(run, epoch, "position").filter(rank=epoch.first.rank)["position"]
+    positions = delivered(run, epoch, [epoch.first.rank]).read("position")["position"]
     return not positions.is_sorted() and not positions.is_sorted(descending=True)
 
 
@@ -160,8 +160,7 @@ def _unread(run: Run, loader: Loader) -> Iterator[Outcome]:
 
 
 def _removed_by_collator(run: Run, loader: Loader) -> Iterator[Finding]:
-    frames = ((epoch, deliveries(run, epoch, "batch", "row", "sample")) for epoch in loader.epochs)
-    removed = [(epoch, own) for epoch, frame in frames if len(own := frame.filter(row=REMOVED))]
+    removed = [(epoch, own) for epoch in loader.epochs if len(own := delivered(run, epoch).filter(row=REMOVED))]
     if removed:
         (epoch, first), every = removed[0], pl.concat(frame for _, frame in removed)
         count = every["sample"].n_unique() if every["sample"].min() != -1 else len(first)

@@ -5,24 +5,27 @@ from typing import NamedTuple
 
 import polars as pl
 
+from ranktrace_analyzer.derived.loaders.by_pass import Spans, looked_up, store_by_pass
 from ranktrace_analyzer.derived.loaders.epochs import Epoch
 from ranktrace_analyzer.derived.loaders.layout import one_rank_a_replica
 from ranktrace_analyzer.derived.loaders.samplers import claimed_ranks, sampling_of
-from ranktrace_analyzer.derived.samples.deliveries import deliveries
-from ranktrace_analyzer.derived.samples.identity import by_value, keyed
+from ranktrace_analyzer.derived.samples.deliveries import delivered, deliveries, delivery_spans
+from ranktrace_analyzer.derived.samples.identity import by_value
 from ranktrace_analyzer.derived.samples.spread import (
     Spread,
     find_in_first_round,
     find_spread,
     hides_sharing,
+    is_plainly_unshared,
     may_only_start_over,
 )
 from ranktrace_analyzer.derived.tokens.strips import strips_of
 from ranktrace_analyzer.findings.evidence import Table
 from ranktrace_analyzer.findings.outcomes import Finding, Inapplicable, Outcome, Skipped
 from ranktrace_analyzer.findings.wording import count_of, name_ranks
+from ranktrace_analyzer.parallel.pieces import Pieces
 from ranktrace_analyzer.reading.attempts import CLAIMED_WORLD
-from ranktrace_analyzer.reading.run import Run
+from ranktrace_analyzer.reading.run import Run, derived
 from ranktrace_analyzer.rules.samples.tables import SHOWN_RANKS, SHOWN_SAMPLES, sample_names
 
 FEWEST_ALIKE = 8  # a smoke test may train on a few copies of one sample
@@ -86,7 +89,17 @@ def across_rounds(run: Run, epoch: Epoch) -> Skipped | None:
     return Skipped(reason, name)
 
 
+def _may_be_one_content(rows: Pieces) -> bool:
+    """Each delivery of another content makes at most two changes from one content to the next."""
+    content = pl.col("content")
+    return (
+        rows.total(content != 0) > 0 and rows.total(content != content.shift()) <= 2 * (1 - NEARLY_ALL) * len(rows) + 1
+    )
+
+
 def one_content(run: Run, epoch: Epoch) -> Finding | None:
+    if not _may_be_one_content(delivered(run, epoch)):
+        return None
     frame = deliveries(run, epoch, "batch", "slot", "sample", "content", "tag")
     content, copies = _commonest(frame["content"])
     # With no loader, one input at every step is full-batch training.
@@ -96,7 +109,11 @@ def one_content(run: Run, epoch: Epoch) -> Finding | None:
     indexed = alike["sample"].min() != -1
     count = alike["sample"].n_unique() if indexed else copies
     # What tells the samples apart may lie in their text or scalars. Then only the tokens made of them can decide.
-    rows = run.read("sequences", "pass_id", "digest").filter(rank=epoch.first.rank, pass_id=epoch.first.id)["digest"]
+    rows = (
+        run.with_rank(epoch.first.rank, "sequences")
+        .read("sequences", "pass_id", "digest")
+        .filter(rank=epoch.first.rank, pass_id=epoch.first.id)["digest"]
+    )
     if len(rows) and alike["tag"].n_unique() > 1 and _commonest(rows)[1] < NEARLY_ALL * len(rows):
         return None
     if count < FEWEST_ALIKE or (not len(rows) and 2 * alike["tag"].n_unique() > count):
@@ -115,21 +132,29 @@ def one_content(run: Run, epoch: Epoch) -> Finding | None:
     )
 
 
-def _readers(run: Run, epoch: Epoch) -> pl.DataFrame:
+@derived
+def _worker_spans(run: Run) -> Spans:
+    return store_by_pass(run, "batches", "pass_id", "batch", "worker")
+
+
+def _readers(run: Run, epoch: Epoch, ranks: list[int]) -> Pieces:
     """Each delivery with its reader: a rank, or in a stream one of a rank's workers."""
-    info = epoch.first.info
-    frame = keyed(run, epoch, by_value(run, epoch), "batch", "sample").rename({"key": "content"})
-    frame = frame.filter(pl.col("rank").is_in(one_rank_a_replica(run, epoch)))
-    if info.source == "dispatch" or any(layer.pads_stream for layer in info.chain):
-        frame = frame.filter(pl.col("batch") < pl.col("batch").max().over("rank"))  # the last step is padded
-    worker = pl.lit(0)
+    info, identity, rows = epoch.first.info, by_value(run, epoch), delivered(run, epoch, ranks)
+    is_judged = identity.key != 0
+    if info.source == "dispatch" or any(layer.pads_stream for layer in info.chain):  # the last step is padded
+        last = {rank: spans[-1].last_batch for (rank, _), spans in delivery_spans(run, epoch).items() if spans}
+        is_judged &= pl.col("batch") < pl.col("rank").replace_strict(last, return_dtype=pl.Int32)
+    workers = {}
     if info.stream and info.workers > 1:
-        own = pl.DataFrame({"rank": epoch.ranks, "pass_id": [each.id for each in epoch.passes.values()]})
-        workers = run.table("batches", "pass_id", "batch", "worker").join(own.cast(pl.Int32), ["rank", "pass_id"])
-        frame = frame.join(workers, ["rank", "batch"], "left", maintain_order="left")
-        worker = pl.col("worker").fill_null(0).clip(0)
-    reader = pl.col("rank") * _WORKER_SLOTS + worker
-    return frame.filter(pl.col("content") != 0).select("rank", "sample", "content", reader=reader)
+        workers = {key: _worker_spans(run).get(key, []) for key in delivery_spans(run, epoch)}
+
+    def with_reader(frame: pl.DataFrame) -> pl.DataFrame:
+        frame = frame.filter(is_judged)
+        worker = looked_up(workers, frame, ["batch"], pl.DataFrame(schema={"worker": pl.Int32}))["worker"]
+        reader = pl.col("rank") * _WORKER_SLOTS + worker.fill_null(0).clip(0)
+        return frame.select("rank", "sample", content=identity.key, reader=reader)
+
+    return rows.changed(with_reader, "rank", "pass_id", "batch", "sample", *identity.columns)
 
 
 def _content_cause(run: Run, epoch: Epoch, spread: Spread, by_rank: bool, by_worker: bool) -> Cause:
@@ -175,16 +200,18 @@ def _why_undecided(epoch: Epoch, frame: pl.DataFrame, readers: int) -> Skipped |
 
 
 def repeats_by_content(run: Run, epoch: Epoch) -> Outcome | None:
-    frame = _readers(run, epoch)
-    if epoch.phase != "train":  # every rank may evaluate everything, but not twice
-        frame = frame.filter(rank=epoch.first.rank)
-    name, readers = epoch.loader.name, frame["reader"].n_unique()
+    # Every rank may evaluate everything, but not twice.
+    read = _readers(run, epoch, one_rank_a_replica(run, epoch) if epoch.phase == "train" else [epoch.first.rank])
+    name, readers = epoch.loader.name, read.collect(pl.DataFrame.unique, "reader")["reader"].n_unique()
+    if readers < 2 or is_plainly_unshared(read, "content", readers):
+        return None
+    frame = read.read()
     spread = find_spread(frame, "content", readers, _seeds_differ(epoch, epoch.ranks))
     is_partial = spread is None
-    if spread is None and readers > 1 and frame["content"].n_unique() <= len(frame) / 2:
+    if spread is None and frame["content"].n_unique() <= len(frame) / 2:
         spread = find_in_first_round(frame, "content", readers)
     if spread is None:
-        return _why_undecided(epoch, frame, readers) if readers > 1 else None
+        return _why_undecided(epoch, frame, readers)
     if sampling_of(run, epoch).repeats:
         return Inapplicable(f"the {name} loader's sampler is set to repeat samples", name)
     may_loop = epoch.first.info.stream and not spread.mirrored and not _seeds_differ(epoch, epoch.ranks)

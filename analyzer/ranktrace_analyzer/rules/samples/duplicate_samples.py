@@ -6,12 +6,14 @@ from ranktrace_analyzer.derived.loaders.epochs import Epoch, Loader, used_loader
 from ranktrace_analyzer.derived.loaders.layout import layout_of, one_rank_a_replica
 from ranktrace_analyzer.derived.loaders.samplers import Sampling, sampling_of
 from ranktrace_analyzer.derived.samples.agreement import agreement_of
-from ranktrace_analyzer.derived.samples.deliveries import deliveries
+from ranktrace_analyzer.derived.samples.deliveries import delivered
 from ranktrace_analyzer.derived.samples.identity import BY_CONTENT, by_value, doubt_about, has_own_datasets
-from ranktrace_analyzer.derived.samples.spread import mirrored_readers
+from ranktrace_analyzer.derived.samples.repeats import is_among, repeats_of
+from ranktrace_analyzer.derived.samples.spread import mirrored_readers, starts_of_readers
 from ranktrace_analyzer.derived.samples.tally import Tally, tally_of
 from ranktrace_analyzer.findings.outcomes import NEEDS_VALUES, Finding, Inapplicable, Outcome, Skipped, Verified
 from ranktrace_analyzer.findings.wording import count_of
+from ranktrace_analyzer.parallel.pieces import Pieces
 from ranktrace_analyzer.reading.run import Run
 from ranktrace_analyzer.rules.rule import rule
 from ranktrace_analyzer.rules.samples.duplicate_causes import (
@@ -23,12 +25,14 @@ from ranktrace_analyzer.rules.samples.duplicate_causes import (
 from ranktrace_analyzer.rules.samples.tables import also_in, first_samples_by_rank, held_in_other_orders, unmatchable
 
 
-def _first_round_is_shared_out(frame: pl.DataFrame, length: int, replicas: int, padding: int) -> bool:
+def _first_round_is_shared_out(run: Run, epoch: Epoch, ranks: list[int], tally: Tally) -> bool:
     """An endless sampler goes round its dataset many times in one pass, and deals it anew each time."""
-    if len(frame) <= length + padding:
+    length = epoch.length or 0
+    if tally.delivered <= length + sampling_of(run, epoch).padding_budget:
         return False
-    first = frame.group_by("rank").head(length // replicas)["sample"]
-    return len(first) > replicas and first.n_unique() == len(first)
+    heads = (delivered(run, epoch, [rank]).head(length // len(ranks)) for rank in ranks)
+    first = Pieces.of(run.workers, (piece for head in heads for piece in head.pieces))
+    return len(first) > len(ranks) and repeats_of(first, pl.col("sample")).distinct == len(first)
 
 
 def _is_by_design(sampling: Sampling, tally: Tally, is_mirrored: bool) -> bool:
@@ -46,11 +50,12 @@ def _repeats_by_index(run: Run, epoch: Epoch, tally: Tally) -> Outcome | None:
         if tally.across and len(tally.repeated) == tally.delivered - tally.across - tally.within:
             return Skipped(f"every {name} sample went to several ranks, and padding could explain so few", name)
         return None
-    frame = deliveries(run, epoch, "sample").filter(pl.col("rank").is_in(ranks))
-    if sampling.custom and _first_round_is_shared_out(frame, epoch.length or 0, len(ranks), sampling.padding_budget):
+    if sampling.custom and _first_round_is_shared_out(run, epoch, ranks, tally):
         statement = "ranks do not repeat each other's indices in the first round of an endless sampler"
-        return Verified(statement, name, (epoch.length or 0) // len(ranks) * len(ranks), len(frame), "sampled")
-    mirrored = mirrored_readers(frame.rename({"rank": "reader"}), "sample")
+        return Verified(statement, name, (epoch.length or 0) // len(ranks) * len(ranks), tally.delivered, "sampled")
+    rows = delivered(run, epoch, ranks)
+    starts = rows.collect(lambda frame: starts_of_readers(frame.rename({"rank": "reader"})), "rank", "sample")
+    mirrored = mirrored_readers(starts, "sample")
     cause = index_cause(run, epoch, ranks, mirrored)
     if not cause.is_setting and _is_by_design(sampling, tally, bool(mirrored)):
         return Inapplicable(f"the {name} loader's sampler repeats samples by design", name)
@@ -60,7 +65,9 @@ def _repeats_by_index(run: Run, epoch: Epoch, tally: Tally) -> Outcome | None:
         return unmatchable(run, epoch.loader, doubt_about(run, epoch, BY_CONTENT) or "random")
     if sampling.custom and not mirrored and not cause.is_setting and (skipped := across_rounds(run, epoch)):
         return skipped
-    holders = frame.filter(pl.col("sample").is_in(pl.Series(tally.repeated).implode()))["rank"].unique().sort()
+    is_repeated = is_among(pl.col("sample"), tally.repeated)
+    holding = rows.collect(lambda frame: frame.filter(is_repeated).select("rank").unique(), "rank", "sample")
+    holders = holding["rank"].unique().sort()
     notes = [
         f"{tally.across:,} of {tally.delivered:,} deliveries are repeats; padding explains {sampling.padding_budget}"
     ]
@@ -131,15 +138,15 @@ def _without_repeats(run: Run, loader: Loader, clean: list[Epoch]) -> Outcome:
     checked, total = (
         sum(each.samples for epoch in own for each in epoch.passes.values()) for own in (clean, loader.epochs)
     )
-    delivered = count_of(checked, "delivery", "deliveries")
+    count = count_of(checked, "delivery", "deliveries")
     if not readers:
-        statement = f"{delivered} are not all one content"
+        statement = f"{count} are not all one content"
     elif _by_value(run, clean[0]):
-        statement = f"{readers} share no more of {delivered} than a dataset's own duplicates would explain"
+        statement = f"{readers} share no more of {count} than a dataset's own duplicates would explain"
     else:
         padded = max(tally.across for epoch in clean if (tally := tally_of(run, epoch)))
         beyond = f", beyond {count_of(padded, 'padded repeat')} a pass" if padded else ""
-        statement = f"ranks do not repeat each other's indices in {delivered}{beyond}"
+        statement = f"ranks do not repeat each other's indices in {count}{beyond}"
     return Verified(statement, loader.name, checked, total)
 
 

@@ -10,7 +10,7 @@ from ranktrace_analyzer.derived.loaders.epochs import Epoch, Loader, epoch_of_pa
 from ranktrace_analyzer.derived.loaders.passes import Pass
 from ranktrace_analyzer.derived.loaders.samplers import sampling_of
 from ranktrace_analyzer.derived.ranks.failures import Failure, fatal_failures, frame_name
-from ranktrace_analyzer.derived.samples.deliveries import deliveries, place_of
+from ranktrace_analyzer.derived.samples.deliveries import delivered, place_of
 from ranktrace_analyzer.derived.tokens.scan import scan_of, scans
 from ranktrace_analyzer.derived.tokens.scanned import Scan
 from ranktrace_analyzer.derived.tokens.signs import Block, Found, Sign, at_rows, at_tokens, detector, shows
@@ -130,10 +130,7 @@ def _empty_parts(run: Run, empty: pl.DataFrame, noun: str, lacks: str, help: str
     for loader in used_loaders(run):
         if faulty := {epoch: pl.concat(by_epoch[epoch]) for epoch in loader.epochs if epoch in by_epoch}:
             keys = [name for name in ("rank", "batch", "slot") if name in empty.columns]
-            held = [
-                deliveries(run, epoch, "batch", "slot", "sample").join(own, keys, "semi")
-                for epoch, own in faulty.items()
-            ]
+            held = [delivered(run, epoch).matching(own, keys) for epoch, own in faulty.items()]
             epoch, first = next(iter(faulty.items()))
             every = pl.concat(faulty.values())
             yield Finding(
@@ -148,9 +145,8 @@ def _empty_parts(run: Run, empty: pl.DataFrame, noun: str, lacks: str, help: str
             )
 
 
-def _batches_without_input(run: Run) -> pl.DataFrame:
+def _batches_without_input(batches: pl.DataFrame) -> pl.DataFrame:
     """Those with no row, or whose first array has no element. The others, such as boxes, may well have none."""
-    batches = run.table("batches", "pass_id", "batch", "rows", "shapes")
     first_array = pl.col("shapes").str.extract(r"(\[\d[\d,]*\])")
     suspects = batches.filter((pl.col("rows") == 0) | pl.col("shapes").str.contains(r"[\[,]0[\],]"))
     return suspects.filter((pl.col("rows") == 0) | first_array.str.contains(r"[\[,]0[\],]")).select(_BATCH)
@@ -161,10 +157,10 @@ def _without_tokens(scan: Scan) -> tuple[pl.DataFrame, pl.DataFrame]:
     is_empty = (pl.col("length") == 0) | shows(ONLY_FILLER)
     # A decoder's labels that are all ignored are a case of masked-labels.
     is_input = pl.col("side") != DECODER
-    rows = scan.rows.filter(is_empty, is_input)
+    rows = scan.kept.filter(is_empty, is_input)
     if not len(rows):
         return rows.select(_BATCH), rows.select(*_BATCH, "slot")
-    filled = scan.rows.lazy().filter(~is_empty, is_input).select(_BATCH).join(rows.lazy(), _BATCH, "semi").collect()
+    filled = scan.kept.matching(rows, _BATCH).filter(~is_empty, is_input)
     batches = rows.select(_BATCH).unique(maintain_order=True).join(filled, _BATCH, "anti", maintain_order="left")
     rows = rows.filter(pl.col("slot") >= 0).join(batches, _BATCH, "anti", maintain_order="left")
     return batches, rows.select(*_BATCH, "slot")
@@ -216,7 +212,7 @@ def empty_pack(run: Run) -> Iterator[Outcome]:
 
     Ranks that never open the loader, such as pipeline stages; dispatched batches; filler rows; a pack's padded tail.
     """
-    hollow = _batches_without_input(run)
+    hollow = run.collect(_batches_without_input, "batches", "pass_id", "batch", "rows", "shapes")
     findings = [*_planned_nothing(run), *_empty_loaders(run), *_empty_segments(run)]
     findings += _empty_parts(run, hollow, "batch", "nothing", "filter the dataset before the loader, not after it")
     for scan in scans(run):

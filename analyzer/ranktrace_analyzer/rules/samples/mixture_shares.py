@@ -6,9 +6,10 @@ import polars as pl
 from ranktrace_analyzer.derived.loaders.epochs import Epoch, Loader, training_loaders
 from ranktrace_analyzer.derived.loaders.layout import one_rank_a_replica
 from ranktrace_analyzer.derived.loaders.structures import structures_of
-from ranktrace_analyzer.derived.samples.deliveries import ROOT_INDEX, deliveries
+from ranktrace_analyzer.derived.samples.deliveries import ROOT_INDEX, delivered
 from ranktrace_analyzer.derived.samples.identity import has_own_datasets
-from ranktrace_analyzer.derived.samples.sources import Sources, draws_of, sources_of
+from ranktrace_analyzer.derived.samples.repeats import distinct_and_repeated
+from ranktrace_analyzer.derived.samples.sources import Sources, draws_by_source, sources_of
 from ranktrace_analyzer.derived.samples.spread import DEVIATIONS, FEWEST_CONTENTS, SUSPICIOUS_SHARE
 from ranktrace_analyzer.findings.evidence import Table
 from ranktrace_analyzer.findings.outcomes import NEEDS_VALUES, Finding, Inapplicable, Outcome, Skipped, Verified
@@ -54,13 +55,12 @@ def _off_its_weight(epoch: Epoch, sources: Sources, stated: np.ndarray, counts: 
 
 
 def _count_distinct(frame: pl.DataFrame, key: pl.Expr) -> int:
-    """A sort takes far less memory than a hash table."""
-    return 1 + np.count_nonzero(np.diff(np.sort(frame.select(key).to_series().to_numpy())))
+    return len(distinct_and_repeated(frame.select(key).to_series().to_numpy())[0])
 
 
 def _copies(run: Run, epoch: Epoch) -> Finding | None:
     """A dataset that holds one sample at several positions repeats it, whatever the sampler does."""
-    frame = deliveries(run, epoch, "position", "part", "sample", "content", "tag").head(_COMPARED_DELIVERIES)
+    frame = delivered(run, epoch).head(_COMPARED_DELIVERIES).read("position", "part", "sample", "content", "tag")
     if not len(frame) or frame["sample"].to_numpy().min() < 0 or has_own_datasets(run, epoch):
         return None
     # A blend tags each row of tokens with its corpus.
@@ -79,7 +79,7 @@ def _copies(run: Run, epoch: Epoch) -> Finding | None:
         dataset=epoch.loader.name,
         count=positions - distinct,
         where=epoch.where,
-        evidence=[_shares(sources, sources.totals(draws_of(run, epoch)))] if sources else [],
+        evidence=[_shares(sources, draws_by_source(run, epoch, sources))] if sources else [],
         help="if that is not meant, see whether a source is listed twice, or is repeated until the others run out",
     )
 
@@ -92,7 +92,7 @@ def _judge(run: Run, loader: Loader) -> Iterator[Outcome]:
     name, judged, unweighted = loader.name, 0, 0
     for epoch in loader.epochs:
         if (sources := sources_of(run, epoch)) is not None and sources.stated is not None:
-            counts = sources.totals(draws_of(run, epoch))
+            counts = draws_by_source(run, epoch, sources)
             if finding := _off_its_weight(epoch, sources, sources.stated, counts):
                 yield finding
                 return
@@ -103,8 +103,8 @@ def _judge(run: Run, loader: Loader) -> Iterator[Outcome]:
         yield finding
     if judged:
         total = judged + unweighted
-        delivered = f"{judged:,} of {total:,} deliveries" if unweighted else count_of(judged, "delivery", "deliveries")
-        statement = f"each source's share of {delivered} is its stated weight, within chance or a tenth"
+        checked = f"{judged:,} of {total:,} deliveries" if unweighted else count_of(judged, "delivery", "deliveries")
+        statement = f"each source's share of {checked} is its stated weight, within chance or a tenth"
         yield Verified(statement, name, judged, total, "sampled" if unweighted else "observed")
     else:
         yield Inapplicable(f"no weights were seen for sources of the {name} loader", name)

@@ -3,8 +3,8 @@ from collections.abc import Iterator
 import polars as pl
 
 from ranktrace_analyzer.derived.loaders.epochs import Epoch, Loader, used_loaders
-from ranktrace_analyzer.derived.loaders.layout import Layout, broadcast_inputs, layout_of
-from ranktrace_analyzer.derived.samples.deliveries import deliveries, has_indices, place_of
+from ranktrace_analyzer.derived.loaders.layout import Layout, broadcast_counts, layout_of
+from ranktrace_analyzer.derived.samples.deliveries import delivered, has_indices, place_of
 from ranktrace_analyzer.derived.samples.identity import BY_CONTENT, doubt_about
 from ranktrace_analyzer.findings.outcomes import Finding, Inapplicable, Outcome, Skipped, Verified
 from ranktrace_analyzer.findings.wording import count_of, name_ranks
@@ -18,8 +18,27 @@ def _batches_are_replaced(run: Run, epoch: Epoch, layout: Layout, rank: int) -> 
     """Whether a rank receives a broadcast for most batches. Sequence-parallel peers may gather theirs instead."""
     own = epoch.passes[rank]
     pattern = "broadcast|gather" if layout.slices_sequences else "broadcast"
-    entered = run.table("collectives", "pass_id", "batch", "op").filter(rank=rank, pass_id=own.id)
+    entered = run.with_rank(rank, "collectives").table("collectives", "pass_id", "batch", "op")
+    entered = entered.filter(rank=rank, pass_id=own.id)
     return 2 * entered.filter(pl.col("op").str.contains(pattern))["batch"].n_unique() > own.batches
+
+
+def _digests(frame: pl.DataFrame, columns: list[str]) -> pl.DataFrame:
+    """Those of the parts of a batch add up to that of the whole."""
+    return frame.group_by("rank", "batch").agg(pl.struct("slot", name).hash().sum().alias(name) for name in columns)
+
+
+def _differing(digests: pl.DataFrame, columns: list[str], replica_of: dict[int, int]) -> tuple[int, pl.DataFrame]:
+    """How many batches several peers got, and those on which they differ."""
+    batches = (
+        digests.group_by("rank", "batch")
+        .sum()
+        .with_columns(replica=pl.col("rank").replace_strict(replica_of, return_dtype=pl.Int64))
+        .group_by("replica", "batch")
+        .agg(pl.col(columns).n_unique(), peers=pl.col("rank").sort())
+        .filter(pl.col("peers").list.len() > 1)
+    )
+    return len(batches), batches.filter(pl.any_horizontal(pl.col(columns) > 1))
 
 
 def _compare(run: Run, epoch: Epoch, layout: Layout) -> tuple[Finding | None, int]:
@@ -30,18 +49,14 @@ def _compare(run: Run, epoch: Epoch, layout: Layout) -> tuple[Finding | None, in
         columns.append("content")
     if not columns:
         return None, 0
-    batches = (
-        deliveries(run, epoch, "batch", "slot", *columns)
-        .group_by("rank", "batch")
-        .agg(pl.struct("slot", name).hash().sum().alias(name) for name in columns)
-        .with_columns(replica=pl.col("rank").replace_strict(layout.replica_of))
-        .group_by("replica", "batch")
-        .agg(pl.col(columns).n_unique(), peers=pl.col("rank").sort())
-        .filter(pl.col("peers").list.len() > 1)
-        .sort("batch", "replica")
+    replica_of = layout.replica_of
+    by_batch = delivered(run, epoch).partitioned(
+        pl.col("batch"), "rank", "batch", "slot", *columns, change=lambda frame: _digests(frame, columns)
     )
+    counts, parts = zip(*by_batch.map(lambda frame: _differing(frame, columns, replica_of)))
+    compared, differing = sum(counts), pl.concat(parts).sort("batch", "replica")
     for column in columns:
-        if len(wrong := batches.filter(pl.col(column) > 1)):
+        if len(wrong := differing.filter(pl.col(column) > 1)):
             peers, batch = wrong["peers"][0].to_list(), wrong["batch"][0]
             if _batches_are_replaced(run, epoch, layout, peers[-1]):
                 return None, 0
@@ -50,7 +65,7 @@ def _compare(run: Run, epoch: Epoch, layout: Layout) -> tuple[Finding | None, in
             help = "seed augmentation by the data-parallel rank, and not the global rank"
             share = "were assumed to share" if layout.assumed else "must share"
             return Finding(
-                f"model-parallel peers got {what} in {len(wrong):,} of {count_of(len(batches), 'batch')}",
+                f"model-parallel peers got {what} in {len(wrong):,} of {count_of(compared, 'batch')}",
                 severity="warning" if layout.assumed or same_indices else "error",
                 ranks=wrong["peers"].explode().unique().to_list(),
                 dataset=epoch.loader.name,
@@ -59,8 +74,8 @@ def _compare(run: Run, epoch: Epoch, layout: Layout) -> tuple[Finding | None, in
                 evidence=[first_samples_by_rank(run, epoch, peers, batch)],
                 notes=[f"{name_ranks(peers)} {share} one batch, according to {layout.source}"],
                 help=help if same_indices else "give the sampler the data-parallel rank and size, and not the world's",
-            ), len(batches)
-    return None, len(batches)
+            ), compared
+    return None, compared
 
 
 def _judge(run: Run, loader: Loader) -> Outcome:
@@ -80,7 +95,7 @@ def _judge(run: Run, loader: Loader) -> Outcome:
         return Verified(
             f"model-parallel peers got the same samples in {count_of(compared, 'batch')}", name, compared, total
         )
-    if total or len(broadcast_inputs(run)):
+    if total or len(broadcast_counts(run)):
         return Skipped(
             f"the peers' {name} batches are broadcast, sliced or unreadable, so they were not compared", name
         )

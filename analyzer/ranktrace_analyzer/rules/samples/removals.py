@@ -6,11 +6,13 @@ import polars as pl
 
 from ranktrace.format.events import Preflight, Raised, Unstepped
 from ranktrace_analyzer.derived.loaders.epochs import Loader, loaders, pass_keys
-from ranktrace_analyzer.derived.loaders.steps import updates
+from ranktrace_analyzer.derived.loaders.passes import passes
+from ranktrace_analyzer.derived.loaders.steps import optimizer_steps
 from ranktrace_analyzer.derived.ranks.failures import fatal_failures, has_failed
-from ranktrace_analyzer.derived.samples.deliveries import deliveries, place_of
+from ranktrace_analyzer.derived.samples.deliveries import delivered, deliveries, place_of
 from ranktrace_analyzer.derived.samples.filters import filters, lineage
 from ranktrace_analyzer.derived.samples.indices import fetched_indices
+from ranktrace_analyzer.derived.samples.stored import all_samples
 from ranktrace_analyzer.findings.outcomes import Finding, Outcome, Skipped
 from ranktrace_analyzer.findings.wording import count_of, name_numbers
 from ranktrace_analyzer.reading.run import Run, derived
@@ -47,12 +49,14 @@ def filtered_rows(run: Run) -> Iterator[Finding]:
 
 @derived
 def _looks_up_others(run: Run) -> bool:
-    return any(pl.Series(chunk["other"]).max() for _, chunk in run.chunks("samples", "other"))
+    return all_samples(run).total(pl.col("other") > 0) > 0
 
 
 def replaced_samples(run: Run, loader: Loader) -> Iterator[Finding]:
     """The dataset looked up another row for an index, and gave what it gives for that row."""
     for epoch in loader.epochs if run.has_values and _looks_up_others(run) else ():
+        if not delivered(run, epoch).total(pl.col("other") > 0):
+            continue
         frame = deliveries(run, epoch, "batch", "sample", "content", "other").filter(pl.col("content") != 0)
         frame = frame.with_columns(other=pl.col("other").fill_null(0).cast(pl.Int64) - 1)
         genuine = frame.filter(other=-1).select("content", other="sample")
@@ -72,9 +76,13 @@ def replaced_samples(run: Run, loader: Loader) -> Iterator[Finding]:
             return
 
 
+def _has_stepped(run: Run) -> bool:
+    return any(each.steps for each in passes(run).values()) or optimizer_steps(run) > 0
+
+
 def unapplied_batches(run: Run, loader: Loader) -> Iterator[Outcome]:
     looks = run.all(Unstepped)
-    if len(updates(run, "step")) or not all(look.unchanged for look in looks) or loader.phase != "train":
+    if loader.phase != "train" or _has_stepped(run) or not all(look.unchanged for look in looks):
         return
     # Until a run has ended well, its first step may be yet to come.
     if run.doubts or has_failed(run) or run.all(Preflight):

@@ -3,7 +3,7 @@
 import polars as pl
 
 from ranktrace_analyzer.derived.loaders.epochs import Epoch, Loader
-from ranktrace_analyzer.derived.samples.deliveries import deliveries
+from ranktrace_analyzer.derived.samples.deliveries import delivered
 from ranktrace_analyzer.derived.samples.identity import Doubt
 from ranktrace_analyzer.findings.evidence import Table
 from ranktrace_analyzer.findings.outcomes import Skipped
@@ -25,8 +25,12 @@ def first_samples(run: Run, rows: dict[str, tuple[Epoch, int]], from_batch: int 
     """For each label, the first samples that a rank got in an epoch."""
     letters: dict[int, str] = {}
     cells = {}
+
+    def first_few(frame: pl.DataFrame) -> pl.DataFrame:
+        return frame.filter(pl.col("batch") >= from_batch).head(SHOWN_SAMPLES)
+
     for label, (epoch, rank) in rows.items():
-        own = deliveries(run, epoch, "batch", "sample", "content").filter(pl.col("batch") >= from_batch, rank=rank)
+        own = delivered(run, epoch, [rank]).collect(first_few, "batch", "sample", "content")
         cells[label] = sample_names(own.head(SHOWN_SAMPLES), letters)
     return Table(cells, caption="(a letter stands for one content)" if letters else "")
 

@@ -8,7 +8,7 @@ from ranktrace.format.events import LoaderMade, PassBegan
 from ranktrace_analyzer.derived.loaders.epochs import Epoch, Loader, epochs, used_loaders
 from ranktrace_analyzer.derived.loaders.samplers import sampling_of
 from ranktrace_analyzer.derived.ranks.failures import has_failed
-from ranktrace_analyzer.derived.samples.deliveries import deliveries
+from ranktrace_analyzer.derived.samples.deliveries import delivered, deliveries
 from ranktrace_analyzer.derived.samples.identity import (
     BY_INDEX,
     Identity,
@@ -17,6 +17,7 @@ from ranktrace_analyzer.derived.samples.identity import (
     doubt_about,
     keyed,
 )
+from ranktrace_analyzer.derived.samples.repeats import repeats_of
 from ranktrace_analyzer.findings.evidence import Table
 from ranktrace_analyzer.findings.outcomes import NEEDS_VALUES, Finding, Inapplicable, Outcome, Skipped, Verified
 from ranktrace_analyzer.findings.wording import count_of
@@ -66,9 +67,15 @@ def _compared(training: list[Epoch]) -> list[Epoch]:
 @derived
 def _duplicate_share(run: Run, epoch: Epoch, key: str) -> float:
     """The chance that a new sample of this data equals one in the epoch, judged by its own duplicates."""
-    frame = deliveries(run, epoch, "sample", key)
-    frame = frame.unique("sample") if frame["sample"].min() != -1 else frame.filter(rank=epoch.first.rank)
-    return int(frame[key].is_duplicated().sum()) / max(len(frame), 1)
+    rows = delivered(run, epoch)
+    if rows.least(pl.col("sample")) == -1:
+        rows = delivered(run, epoch, [epoch.first.rank])
+    else:
+        rows = rows.partitioned(pl.col("sample"), "sample", key).changed(
+            lambda frame: frame.unique("sample", keep="first")
+        )
+    distinct, again = repeats_of(rows, pl.col(key))
+    return (len(rows) - distinct + len(again)) / max(len(rows), 1)
 
 
 def _tags_keep_apart(run: Run, evaluation: Epoch, training: list[Epoch]) -> bool:
@@ -76,7 +83,7 @@ def _tags_keep_apart(run: Run, evaluation: Epoch, training: list[Epoch]) -> bool
     evaluated = deliveries(run, evaluation, "tag")["tag"]
     if not evaluated.min() or 2 * evaluated.n_unique() <= len(evaluated) or _duplicate_share(run, training[0], "tag"):
         return False
-    return not any(deliveries(run, each, "tag")["tag"].is_in(evaluated.implode()).any() for each in training)
+    return not any(delivered(run, each).total(pl.col("tag").is_in(evaluated.implode())) for each in training)
 
 
 def _doubt(run: Run, evaluation: Epoch, training: list[Epoch], identity: Identity) -> Skipped | None:
@@ -97,10 +104,10 @@ def _overlap(run: Run, evaluation: Epoch, every: list[Epoch]) -> _Overlap | None
         return None
     evaluated = keyed(run, evaluation, identity, "sample").filter(pl.col("key") != 0)
     evaluated = evaluated.unique("key", keep="first", maintain_order=True)
-    wanted, hits, trained = evaluated["key"].implode(), [], 0
+    is_evaluated, hits, trained = identity.key.is_in(evaluated["key"].implode()), [], 0
     for epoch in training:
-        own = keyed(run, epoch, identity, "sample")
-        hits.append(own.filter(pl.col("key").is_in(wanted)))
+        own = delivered(run, epoch)
+        hits.append(own.filter(is_evaluated).select("rank", "sample", key=identity.key))
         trained += len(own)
     found = pl.concat(hits)
     leaked = evaluated.join(found.unique("key", keep="first"), "key", suffix="_trained", maintain_order="left")

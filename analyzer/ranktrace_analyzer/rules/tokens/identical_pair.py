@@ -56,7 +56,7 @@ def _judge(run: Run, scan: Scan) -> Iterator[Outcome]:
             else "drop these pairs, or mend how they are made",
         )
     bare = pairs.filter(~is_equal, (pl.col("targets") == 0) | (pl.col("targets_right") == 0)).select(place)
-    if faulty := FaultyRows(run, scan, scan.rows.filter(targets=0).join(bare, place, "semi", maintain_order="left")):
+    if faulty := FaultyRows(run, scan, scan.kept.filter(targets=0).join(bare, place, "semi", maintain_order="left")):
         side = "chosen" if faulty.witness["side"][0] == CHOSEN else "rejected"
         yield faulty.finding(
             f"in {faulty.subject()}, one side of the pair has no target",

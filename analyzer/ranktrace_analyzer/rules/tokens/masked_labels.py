@@ -68,7 +68,7 @@ def _without_target(scan: Scan) -> pl.DataFrame:
     rows = scan.showing(*signs).filter(~pl.col("side").is_in([CHOSEN, REJECTED]))
     if len(rows) and scan.counts.unplaced_rows:
         # A filler row is a masked copy of another row of its batch.
-        trained = scan.rows.filter(pl.col("targets") > 0, slot=-1)
+        trained = scan.kept.matching(rows, _PLACE).filter(pl.col("targets") > 0, slot=-1)
         copies = rows.filter(targets=0).join(trained, [*_PLACE, "slot", "digest"], "semi")
         rows = rows.join(copies, KEY, "anti", maintain_order="left")
     return rows
@@ -140,11 +140,15 @@ def _begins_batch() -> pl.Expr:
 
 
 def _empty_batches(scan: Scan) -> pl.DataFrame:
-    """The rows of batches that have labels and no target. A batch's rows are neighbours."""
-    rows = scan.rows.select(*KEY, "length", "targets").filter(pl.col("targets") >= 0)
-    batch = np.cumsum(rows.select(_begins_batch()).to_series().to_numpy())
-    trained = np.bincount(batch, rows["targets"].to_numpy())
-    return rows.filter(pl.Series(trained[batch] == 0), pl.col("length") > 0)
+    """The rows of batches that have labels and no target."""
+    # A batch may lie in two groups of rows, and have its targets in the other.
+    suspects = scan.kept.collect(_batches_without_target, *_PLACE, "targets")
+    rows = scan.kept.matching(suspects, _PLACE).filter(pl.col("targets") >= 0).select(*KEY, "length", "targets")
+    return rows.filter(pl.col("targets").max().over(_PLACE) == 0, pl.col("length") > 0)
+
+
+def _batches_without_target(rows: pl.DataFrame) -> pl.DataFrame:
+    return rows.group_by(_PLACE).agg(pl.col("targets").max()).filter(targets=0)
 
 
 def _verified(run: Run, scan: Scan) -> Verified:
@@ -152,7 +156,7 @@ def _verified(run: Run, scan: Scan) -> Verified:
     share = f"{percent(counts.targets, counts.labelled_tokens)} of positions"
     if not scan.labelling.generative:
         return verified(scan, f"every batch has targets ({share})", counts.labelled_rows)
-    least, bare = scan.rows.select(targets.filter(targets > 0).min(), bare=(targets == 0).sum()).row(0)
+    least, bare = scan.kept.least(targets.filter(targets > 0)), scan.kept.total(targets == 0)
     subject, others = all_of(*total_of(run, scan), "has", "have"), ""
     if bare:
         subject = f"{counts.labelled_rows - bare:,} of {count_of(counts.labelled_rows, 'row')} have"
@@ -166,7 +170,7 @@ def _verified(run: Run, scan: Scan) -> Verified:
 def _judge(run: Run, scan: Scan) -> Iterator[Outcome]:
     labelling, counts = scan.labelling, scan.counts
     if labelling.convention == "no labels" or (
-        labelling.convention == "unknown" and scan.rows["side"].max() == DECODER
+        labelling.convention == "unknown" and scan.kept.total(pl.col("side") == DECODER)
     ):
         yield without_labels(scan)
     elif scan.sliced:

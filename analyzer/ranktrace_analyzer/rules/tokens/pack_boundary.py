@@ -69,7 +69,7 @@ def _cause(scan: Scan, crossed: list[Attention]) -> tuple[str, str]:
 def _crossing(run: Run, scan: Scan, watched: list[Attention]) -> Finding | None:
     crossed = [each for each in watched if each.crossed]
     places = [(each.rank, each.pass_id, each.batch, row) for each in crossed for row in each.rows]
-    rows = scan.rows.join(pl.DataFrame(places, dict.fromkeys(KEY[:4], pl.Int32), orient="row"), KEY[:4], "semi")
+    rows = scan.kept.matching(pl.DataFrame(places, dict.fromkeys(KEY[:4], pl.Int32), orient="row"), KEY[:4])
     if not len(rows):
         return None
     says, advice = _cause(scan, crossed)

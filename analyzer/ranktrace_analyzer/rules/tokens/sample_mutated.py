@@ -1,14 +1,14 @@
 import dataclasses
 import math
 from collections.abc import Iterator
+from typing import NamedTuple
 
-import numpy as np
 import polars as pl
 
 from ranktrace.format.events import Edited, Growth
 from ranktrace_analyzer.derived.loaders.epochs import Loader, epoch_of_pass, events_of, used_loaders
-from ranktrace_analyzer.derived.samples.deliveries import deliveries, place_of
-from ranktrace_analyzer.derived.tokens.revisits import revisits
+from ranktrace_analyzer.derived.samples.deliveries import delivered, place_of
+from ranktrace_analyzer.derived.tokens.revisits import in_order, pair_up, visits
 from ranktrace_analyzer.derived.tokens.scanned import KEY, Scan
 from ranktrace_analyzer.findings.outcomes import Finding, Outcome
 from ranktrace_analyzer.findings.wording import count_of
@@ -19,6 +19,7 @@ from ranktrace_analyzer.rules.tokens.judging import inapplicable, judge_loader, 
 
 UNLIKELY_BITS = 12  # chance would make so many samples grow, and so few shrink, once in 2**12 runs
 FEWEST_EVEN = 3  # samples that grow by one amount, where no other changes
+_GROWTH = pl.col("length") - pl.col("length_before")
 _COPY = "in __getitem__ and the collator, copy before editing: use `ids + [eos]`, not `append` or `+=`"
 
 
@@ -31,7 +32,7 @@ def _is_one_sided(grown: int, shrunk: int) -> bool:
 
 def _grown_without_indices(run: Run, scan: Scan, growth: Growth) -> Finding:
     places = pl.DataFrame(growth.rows, dict.fromkeys(("batch", "row"), pl.Int32), orient="row")
-    rows = scan.rows.filter(rank=growth.rank, pass_id=growth.pass_id).join(places, ["batch", "row"], "semi")
+    rows = scan.kept.filter(rank=growth.rank, pass_id=growth.pass_id).join(places, ["batch", "row"], "semi")
     faulty = FaultyRows(run, scan, rows)
     finding = faulty.finding(
         f"{count_of(growth.count, 'sample')} grow by {count_of(growth.tokens, 'token')} from one visit to the next",
@@ -45,7 +46,7 @@ def _grown_without_indices(run: Run, scan: Scan, growth: Growth) -> Finding:
 def _edited_in_place(run: Run, loader: Loader, edits: list[Edited]) -> Finding:
     first = edits[0]
     epoch = epoch_of_pass(run)[first.rank, first.pass_id]
-    own = deliveries(run, epoch, "batch", "slot", "sample").filter(rank=first.rank, batch=first.batch)
+    own = delivered(run, epoch, [first.rank]).filter(batch=first.batch)
     if first.slot is None:
         message = "the batch is the dataset's own tensor, and what is done to it in place piles up from visit to visit"
         advice = "clone the batch before the step edits it, or edit it out of place"
@@ -64,36 +65,65 @@ def _edited_in_place(run: Run, loader: Loader, edits: list[Edited]) -> Finding:
     )
 
 
+class _Changes(NamedTuple):
+    """Of the lengths from one visit to the next."""
+
+    compared: int
+    shrunk: int
+    altered: int  # the length stayed, below any limit, and the tokens did not
+    growths: pl.DataFrame  # by `epoch_before`: how many `grew`, by the `least` and the `most`, and from what lengths
+
+
+def _pairs(rows: pl.DataFrame) -> pl.DataFrame:
+    """An edit in place stays inside one process, so only visits by one rank are compared."""
+    return pair_up(rows, "rank", "side")
+
+
+def _changes(rows: pl.DataFrame, longest: int) -> _Changes:
+    pairs, grew = _pairs(rows), _GROWTH > 0
+    is_altered = (_GROWTH == 0) & (pl.col("digest") != pl.col("digest_before")) & (pl.col("length") < longest)
+    growths = pairs.group_by("epoch_before").agg(
+        grew=grew.cast(pl.Int64).sum(),
+        least=_GROWTH.filter(grew).min(),
+        most=_GROWTH.filter(grew).max(),
+        shortest_that_grew=pl.col("length_before").filter(grew).min(),
+        longest=pl.col("length_before").max(),
+    )
+    shrunk, altered = pairs.select(shrunk=(_GROWTH < 0).sum(), altered=is_altered.sum()).row(0)
+    return _Changes(len(pairs), shrunk, altered, growths)
+
+
+def _grown(rows: pl.DataFrame) -> pl.DataFrame:
+    return _pairs(rows).filter(_GROWTH > 0).select(*KEY, "identity", "length", "length_before")
+
+
 def _judge(run: Run, scan: Scan) -> Iterator[Outcome]:
     if growths := events_of(run, scan.loader, Growth):
         yield _grown_without_indices(run, scan, growths[0])
         return
-    # An edit in place stays inside one process, so only visits by one rank are compared.
-    growth = pl.col("length") - pl.col("length_before")
-    changed = pl.col("digest") != pl.col("digest_before")
-    compared, shrunk, altered, parts = 0, 0, 0, []
-    for pairs in revisits(run, scan, "rank", "side"):
-        compared += len(pairs)
-        shrunk += pairs.select((growth < 0).sum()).item()
-        altered += pairs.select(((growth == 0) & changed & (pl.col("length") < scan.longest)).sum()).item()
-        # A length limit that rises during training lengthens just the samples that were at it.
-        was_longest = pl.col("length_before") == pl.col("length_before").max().over("epoch_before")
-        parts.append(pairs.select(*KEY, "length", "length_before", was_longest=was_longest).filter(growth > 0))
-    if not compared:
+    rows, longest = visits(run, scan.loader, scan.kept), scan.longest
+    parts = [] if rows is None else rows.map(lambda own: _changes(own, longest))
+    compared = sum(part.compared for part in parts)
+    if rows is None or not compared:
         if len(scan.loader.epochs) == 1:
             yield inapplicable(scan, "was read once, and gave no rank a sample twice")
         else:
             yield skipped(scan, "was not seen to give a rank the same indexed sample twice")
         return
-    grown = pl.concat(parts)
-    steps = grown.select(growth).to_series().to_numpy()
-    is_even = len(steps) >= FEWEST_EVEN and np.ptp(steps) == 0
-    if len(steps) and grown["was_longest"].all() and (steps > 2).any():
+    shrunk, altered = sum(part.shrunk for part in parts), sum(part.altered for part in parts)
+    by_epoch = pl.concat(part.growths for part in parts)
+    grew, least, most = by_epoch.select(pl.sum("grew"), pl.min("least"), pl.max("most")).row(0)
+    is_even = grew >= FEWEST_EVEN and least == most
+    # A length limit that rises during training lengthens just the samples that were at it.
+    were_longest = by_epoch.select(
+        (pl.col("shortest_that_grew") == pl.max("longest").over("epoch_before")).all()
+    ).item()
+    if grew and were_longest and most > 2:
         yield skipped(scan, "lengthens only its longest samples, as a rising length limit does")
-    elif (is_even and not shrunk and not altered) or _is_one_sided(len(steps), shrunk):
-        faulty = FaultyRows(run, scan, grown)
+    elif (is_even and not shrunk and not altered) or _is_one_sided(grew, shrunk):
+        faulty = FaultyRows(run, scan, in_order(rows.map(_grown)))
         now, before = faulty.witness.select("length", "length_before").row(0)
-        by = f" by {count_of(int(steps[0]), 'token')}" if is_even else ""
+        by = f" by {count_of(most, 'token')}" if is_even else ""
         yield faulty.finding(
             f"{faulty.subject('grows', 'grow')}{by} from one visit to the next",
             faulty.excerpt(f"{now:,} tokens, where its last visit had {before:,}"),
@@ -104,14 +134,10 @@ def _judge(run: Run, scan: Scan) -> Iterator[Outcome]:
             help=_COPY,
             follows=("role-overwritten",),
         )
-    elif len(steps) and not shrunk:
-        yield skipped(scan, f"has {count_of(len(steps), 'visit')} on which a sample grew, too few to tell from chance")
+    elif grew and not shrunk:
+        yield skipped(scan, f"has {count_of(grew, 'visit')} on which a sample grew, too few to tell from chance")
     else:
-        how = (
-            f"{len(steps):,} are longer than the last and {shrunk:,} shorter"
-            if len(steps)
-            else "none is longer than the last"
-        )
+        how = f"{grew:,} are longer than the last and {shrunk:,} shorter" if grew else "none is longer than the last"
         yield verified(scan, f"of {count_of(compared, 'repeated visit')} to a sample, {how}", compared)
 
 

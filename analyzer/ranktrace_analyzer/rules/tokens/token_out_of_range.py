@@ -7,7 +7,7 @@ from ranktrace_analyzer.derived.loaders.epochs import Loader, used_loaders
 from ranktrace_analyzer.derived.loaders.passes import passes
 from ranktrace_analyzer.derived.loaders.structures import structures_of
 from ranktrace_analyzer.derived.ranks.failures import fatal_failures, has_failed
-from ranktrace_analyzer.derived.samples.deliveries import deliveries, place_of
+from ranktrace_analyzer.derived.samples.deliveries import delivered, place_of
 from ranktrace_analyzer.derived.tokens.consumers import consumer_of, ranges_matter
 from ranktrace_analyzer.derived.tokens.rows import Rows
 from ranktrace_analyzer.derived.tokens.scan import scan_of
@@ -132,14 +132,14 @@ def _classes(run: Run, loader: Loader) -> Iterator[Outcome]:
     outputs, label = max(loss.classes for loss in losses), pl.col("label")
     is_wrong = ~label.is_between(0, outputs - 1) & ~label.is_in([loss.ignore for loss in losses])
     found = [
-        (epoch, deliveries(run, epoch, "pass_id", "batch", "sample", "label").filter(is_wrong))
+        (epoch, delivered(run, epoch).filter(is_wrong, columns=("rank", "pass_id", "batch", "sample", "label")))
         for epoch in loader.epochs
     ]
     if not (wrong := [(epoch, rows) for epoch, rows in found if len(rows)]):
-        labels = [deliveries(run, epoch, "label")["label"] for epoch in loader.epochs]
+        labels = [delivered(run, epoch) for epoch in loader.epochs]
         total = sum(map(len, labels))
         # A bundle keeps a label only if it is out of range.
-        known = total if run.is_redacted else sum(own.count() for own in labels)
+        known = total if run.is_redacted else sum(own.total(label.is_not_null()) for own in labels)
         yield Verified(f"every class label is below {outputs:,}", loader.name, known, total)
         return
     rows = pl.concat(rows for _, rows in wrong)

@@ -1,7 +1,6 @@
 """A table that may be too long to hold. One that is short is worked on in one go, by the caller."""
 
 import itertools
-import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -10,7 +9,7 @@ import polars as pl
 
 from ranktrace.format.digest import mix
 from ranktrace_analyzer.parallel import sizes
-from ranktrace_analyzer.parallel.scratch import Block, remove_files
+from ranktrace_analyzer.parallel.scratch import Block
 from ranktrace_analyzer.parallel.workers import Workers
 
 Change = Callable[[pl.DataFrame], pl.DataFrame]
@@ -64,13 +63,12 @@ def in_groups(pieces: Iterable[Piece]) -> list[list[Piece]]:
 class Pieces:
     """It has a piece, if only an empty one. Methods read the `columns` that they are given, or else all."""
 
-    def __init__(self, workers: Workers, groups: list[list[Piece]], sources: Sequence[Pieces] = ()) -> None:
+    def __init__(self, workers: Workers, groups: list[list[Piece]]) -> None:
         self.workers, self.groups = workers, groups
-        self._sources = sources  # whose files it reads, which last as long as they do
 
     @staticmethod
-    def of(workers: Workers, pieces: Iterable[Piece], sources: Sequence[Pieces] = ()) -> Pieces:
-        return Pieces(workers, in_groups(pieces), sources)
+    def of(workers: Workers, pieces: Iterable[Piece]) -> Pieces:
+        return Pieces(workers, in_groups(pieces))
 
     @staticmethod
     def holding(workers: Workers, frame: pl.DataFrame) -> Pieces:
@@ -88,7 +86,7 @@ class Pieces:
         return sum(piece.rows for group in self.groups for piece in group)
 
     def __add__(self, other: Pieces) -> Pieces:
-        return Pieces.of(self.workers, self.pieces + other.pieces, [self, other])
+        return Pieces.of(self.workers, self.pieces + other.pieces)
 
     def read(self, *columns: str) -> pl.DataFrame:
         """All rows at once."""
@@ -103,7 +101,7 @@ class Pieces:
             chosen.append(piece._replace(rows=min(piece.rows, rows)))
             if (rows := rows - piece.rows) <= 0:
                 break
-        return Pieces.of(self.workers, chosen, [self])
+        return Pieces.of(self.workers, chosen)
 
     def map[Result](self, function: Callable[[pl.DataFrame], Result], *columns: str) -> list[Result]:
         """A result for each group of rows, in order."""
@@ -149,7 +147,9 @@ class Pieces:
             return Pieces.holding(self.workers, change(self.read(*columns)))
         scratch = self.workers.scratch
         blocks = self.map(lambda frame: scratch.write(change(frame)), *columns)
-        return Pieces.of(self.workers, map(Piece.whole, blocks))._owning(blocks)
+        for block in blocks:
+            block.own_file()
+        return Pieces.of(self.workers, map(Piece.whole, blocks))
 
     def partitioned(self, key: pl.Expr, *columns: str, change: Change = lambda frame: frame) -> Pieces:
         """The `change`d rows, so grouped that those with one integer `key` are in one group, and keep their order."""
@@ -169,18 +169,14 @@ class Pieces:
         blocks, counts = zip(*self.map(deal, *columns))
         groups: list[list[Piece]] = [[] for _ in range(count)]
         for block, own in zip(blocks, counts):
+            block.own_file()
             for group, end, rows in zip(groups, np.cumsum(own).tolist(), own.tolist()):
                 if rows:
                     group.append(Piece(block, end - rows, rows))
-        done, divided = [], []
+        done = []
         for group in filter(None, groups):
             if sum(piece.rows for piece in group) <= 2 * sizes.PIECE_ROWS or depth == _MOST_DIVISIONS:
                 done.append(group)
             else:
-                divided.append(Pieces.of(self.workers, group)._divided(key, (), lambda frame: frame, depth + 1))
-                done += divided[-1].groups
-        return Pieces(self.workers, done or [[Piece.whole(blocks[0])]], divided)._owning(blocks)
-
-    def _owning(self, blocks: Sequence[Block]) -> Pieces:
-        weakref.finalize(self, remove_files, blocks)
-        return self
+                done += Pieces.of(self.workers, group)._divided(key, (), lambda frame: frame, depth + 1).groups
+        return Pieces(self.workers, done or [[Piece.whole(blocks[0])]])

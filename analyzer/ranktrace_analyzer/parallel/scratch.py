@@ -1,12 +1,13 @@
 """Blocks of rows, kept in memory while there is room and then in a temporary folder."""
 
+import contextlib
 import os
 import shutil
 import tempfile
 import threading
 import uuid
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +29,9 @@ class Block:
 
     def read(self, columns: Sequence[str], start: int, rows: int) -> pl.DataFrame:
         return pl.DataFrame([self._columns[name].slice(start, rows) for name in columns])
+
+    def own_file(self) -> None:
+        """Has its file, if it has one, removed with this object. Copies of it on workers only borrow the file."""
 
 
 def _is_constant(column: pl.Series) -> bool:
@@ -68,11 +72,9 @@ class _Compact(Block):
             found |= {name: pl.Series(name, table[name]).cast(self.schema[name]) for name in varying}
         return pl.DataFrame([found[name] for name in columns])
 
-
-def remove_files(blocks: Iterable[Block]) -> None:
-    for block in blocks:
-        if isinstance(block, _Compact) and block.path is not None:
-            Path(block.path).unlink(missing_ok=True)
+    def own_file(self) -> None:
+        if self.path is not None:
+            weakref.finalize(self, _remove_file, self.path, os.getpid())
 
 
 class Scratch:
@@ -128,6 +130,12 @@ class Scratch:
         return RanktraceError(
             f"cannot write temporary files in {self._parent}: {cause}; name another folder in {FOLDER_VARIABLE}"
         )
+
+
+def _remove_file(path: str, owner: int) -> None:
+    if os.getpid() == owner:
+        with contextlib.suppress(OSError):  # it goes with its folder at the latest
+            os.remove(path)
 
 
 def _remove_folder(folder: str, owner: int) -> None:

@@ -19,6 +19,12 @@ def test_images_keep_their_digests_once_the_model_trains(lab):
     assert len(set(contents)) == 31 and contents[30] == contents[3]
 
 
+def test_digests_are_of_what_the_job_got_and_not_of_what_a_worker_made(lab):
+    lab.fork("pictures:reads_a_buffer_that_a_worker_has_filled_again").finish()
+    first, second, third = lab.batches(column="content")
+    assert first == second == third and len(set(first)) == 8
+
+
 def test_images_that_cannot_be_stacked_raise_the_collators_own_error(lab):
     assert not lab.fork("pictures:of_two_sizes").finish().warnings
     assert [each.how for each in lab.trace().run.all(Raised)] == ["fetch"]

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from ranktrace.capture.large_fields import is_large
+from ranktrace.capture.large_fields import digested_earlier, is_large
 from ranktrace.encode.records import Fetched, positions_of
 from ranktrace.tensors.containers import flatten
 from ranktrace.tensors.field_names import INTEGERS
@@ -38,8 +38,8 @@ class Captured:
         self.size, self.on_device = fetched.size if fetched else 0, False
         self.rows = 1  # at least as many as it has samples
         for path, value in values.items():
-            snapshot = fetched.digested.get(path) if fetched else None
-            if snapshot is None or snapshot.shape != getattr(value, "shape", None):
+            snapshot = digested_earlier(fetched, path, value) if fetched and fetched.digested else None
+            if snapshot is None:
                 if not needs_rows and fetched and fetched.is_read and is_large(value) and value.ndim > 2:
                     snapshot = Snapshot(tuple(value.shape), dtype_name(value.dtype))
                 else:

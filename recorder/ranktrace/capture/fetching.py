@@ -105,8 +105,8 @@ class WatchedCollator:
     def __call__(self, samples: Any) -> Any:
         fetched = state.thread.fetched
         sought = guard.attempt(self._read_samples, samples, fetched) if fetched else None
-        is_stacked = self._may_be_large and self._stacks and fetched and fetched.count
-        digesting = guard.attempt(SideBySide.begin, samples) if is_stacked else None
+        may_be_large = self._may_be_large and fetched and fetched.is_stacked
+        digesting = guard.attempt(SideBySide.begin, samples) if may_be_large else None
         try:
             batch = self._collate(samples)
         finally:
@@ -139,7 +139,7 @@ class WatchedCollator:
         if not self._batched or type(samples) is not list:
             return None
         samples = self._tied_to_indices(samples, fetched)
-        fetched.count = len(samples)
+        fetched.count, fetched.is_stacked = len(samples), self._stacks and bool(samples)
         if self._may_converse:
             roles = [roles_in(sample) for sample in samples]
             self._may_converse = any(roles)

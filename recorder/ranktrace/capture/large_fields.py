@@ -14,7 +14,7 @@ import torch
 from ranktrace.encode.records import Fetched
 from ranktrace.format.digest import LANES
 from ranktrace.tensors.containers import flatten
-from ranktrace.tensors.snapshot import Digested, dtype_name, is_plain, take
+from ranktrace.tensors.snapshot import Digested, Snapshot, dtype_name, is_plain, take
 
 LARGE_BYTES = 4 * 2**20  # of one field of a batch
 SHARED_ROW_BYTES = 2**16  # shorter rows are digested more quickly many at a time, from the batch
@@ -37,6 +37,15 @@ def digest_large_fields(batch: Any, fetched: Fetched) -> None:
     for path, value in flatten(batch, fetched.count if fetched.is_read else None)[1].items():
         if path not in fetched.digested and is_large(value):
             fetched.digested[path] = take(value, 0)
+
+
+def digested_earlier(fetched: Fetched, path: str, value: Any) -> Snapshot | None:
+    """The digests that the fetch made of a field, if it is still as it was then."""
+    known = fetched.digested.get(path)
+    if known is None or known.shape != getattr(value, "shape", None):
+        return None
+    # A worker may hand over a buffer of its own, and fill it again before the job has read it.
+    return known if fetched.is_stacked or take(value[:1], 0).digests()[0] == known.digests()[0] else None
 
 
 class SideBySide:

@@ -28,6 +28,7 @@ class Fetched:
 
     worker: int = -1
     count: int | None = None
+    is_stacked: bool = False  # by torch's collator, into tensors that nothing else holds
     is_read: bool = False  # a collator of the job's own may hide the samples, so they were read before it
     copies: list[dict[str, Any]] | None = None  # of them, until the writer makes `contents` and `tags`
     size: int = 0  # of those

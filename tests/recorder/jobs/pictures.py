@@ -1,5 +1,7 @@
 """Loaders of large images, and of long rows with a mask of floats."""
 
+import multiprocessing
+
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -48,6 +50,24 @@ def trained_through_a_collator():
     for batch in DataLoader(Frames("float32"), 8, collate_fn=own_collator):
         model(batch["image"]).mean().backward()
         optimizer.step()
+
+
+class Refilled(torch.utils.data.IterableDataset):
+    def __init__(self):
+        self.finished = multiprocessing.get_context("fork").Event()
+
+    def __iter__(self):
+        buffer = torch.zeros(8, 3, 224, 224).share_memory_()
+        for number in range(3):
+            yield buffer.copy_(torch.arange(8.0)[:, None, None, None] + 8 * number)
+        self.finished.set()
+
+
+def reads_a_buffer_that_a_worker_has_filled_again():
+    stream = Refilled()
+    batches = iter(DataLoader(stream, None, num_workers=1, prefetch_factor=4, multiprocessing_context="fork"))
+    stream.finished.wait()
+    assert [batch[0, 0, 0, 0].item() for batch in batches] == [16] * 3
 
 
 def of_two_sizes():

@@ -5,6 +5,10 @@ class RanktraceError(Exception):
     """A trace cannot be read, or a request cannot be met. The message names the cause."""
 
 
+class NoStepsError(RanktraceError):
+    """A run has none of the steps that were asked for."""
+
+
 class NoRecordingError(RanktraceError):
     """A folder holds nothing to read. A job may be about to write to it."""
 

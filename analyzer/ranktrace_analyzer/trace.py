@@ -11,12 +11,21 @@ import polars as pl
 from ranktrace.format.events import PassBegan, ProcessInfo
 from ranktrace.format.tables import FORMAT_VERSION, TABLES
 from ranktrace.settings import FIELD_ROLES
-from ranktrace_analyzer.checking.carried import MANIFEST, carried_outcomes, carried_report, without_quotations
+from ranktrace_analyzer.checking.carried import (
+    MANIFEST,
+    carried_outcomes,
+    carried_report,
+    stated_window,
+    without_quotations,
+)
 from ranktrace_analyzer.checking.checker import Report, check_runs
-from ranktrace_analyzer.errors import EmptyTraceError, NoRecordingError, RanktraceError
+from ranktrace_analyzer.checking.windows import name_window, not_carried
+from ranktrace_analyzer.errors import EmptyTraceError, NoRecordingError, NoStepsError, RanktraceError
 from ranktrace_analyzer.interpreting.numbering import renumbered
 from ranktrace_analyzer.interpreting.options import Options, idle_options, interpreted
 from ranktrace_analyzer.interpreting.tokenizer_files import read_tokenizer
+from ranktrace_analyzer.interpreting.windows import runs_within, steps_before
+from ranktrace_analyzer.parallel.cluster import workers_for
 from ranktrace_analyzer.reading import limits
 from ranktrace_analyzer.reading.attempts import Attempt, find_recordings
 from ranktrace_analyzer.reading.migrations import check_format
@@ -24,6 +33,8 @@ from ranktrace_analyzer.reading.processes import Process, StoredProcess, parse_j
 from ranktrace_analyzer.reading.resting import with_end
 from ranktrace_analyzer.reading.run import Run
 from ranktrace_analyzer.reading.sources import Source
+from ranktrace_analyzer.reading.window import can_see, last_step, marked
+from ranktrace_analyzer.reading.window_steps import OPEN, name_steps, parse_steps
 from ranktrace_analyzer.rules import built_in_rules, find_rule
 from ranktrace_analyzer.rules.rule import Rule
 
@@ -33,11 +44,20 @@ def _read_json(source: Source, name: str) -> dict[str, Any]:
         return parse_json(file.read(limits.LARGEST_JSON + 1), name)
 
 
+def _extent(runs: list[Run], offsets: list[int]) -> str:
+    firsts, lasts = [], []
+    for run, offset in zip(runs, offsets):
+        firsts += [each.step + offset for each in run.all(PassBegan)]
+        lasts += [last + offset for last in map(last_step, run.processes.values()) if last is not None]
+    return f": it goes from step {min(firsts)} to step {max(lasts)}" if firsts and lasts else ""
+
+
 class Trace:
     """The attempts of one recording. `run` picks among the recordings in a folder, from 1; the default is the latest.
 
     `layout` states the parallel layout, as in `{"dp": 4, "tp": 2}`. `after` is the trace that this run resumed.
-    `fields`, `roles` and `tokenizer` are `--field`, `--role` and `--tokenizer`.
+    `fields`, `roles` and `tokenizer` are `--field`, `--role` and `--tokenizer`. `steps` reads only some steps: a
+    `range`, or `--steps` as in `"100:200"`, which holds both ends. `scheduler` is the address of a Dask scheduler.
     """
 
     def __init__(
@@ -50,11 +70,15 @@ class Trace:
         fields: Mapping[str, str] | None = None,
         roles: Mapping[str, str] | None = None,
         tokenizer: str | os.PathLike[str] | None = None,
+        steps: range | str | None = None,
+        scheduler: str | None = None,
     ) -> None:
+        self.steps = None if steps is None else parse_steps(steps)
         if unknown := set(fields or ()) - set(FIELD_ROLES):
             raise RanktraceError(f"{min(unknown)} is no role of a field; the roles are {', '.join(FIELD_ROLES)}")
         self.path = Path(path)
         self.source = source = Source(self.path)
+        self._workers = workers_for(self.path, scheduler)
         names = [PurePosixPath(name) for name in source.sizes]
         notes = [_read_json(source, str(name)) for name in names if name.match("launch-*.json")]
         self._statuses = {
@@ -80,12 +104,21 @@ class Trace:
         started = min(attempt.started for attempt in recordings[self.number - 1])
         self.has_later_command = run is None and any(self._is_later(note, recordings, started) for note in notes)
         self._options = Options(dict(fields or {}), dict(roles or {}), self._tokenizer(tokenizer, recordings, names))
-        earlier = Trace(after).attempts if after else self._runs(sum(recordings[: self.number - 1], []), [])
-        self.attempts: list[Run] = self._runs(recordings[self.number - 1], earlier, after is not None)
+        own, previous = recordings[self.number - 1], sum(recordings[: self.number - 1], [])
+        named = Trace(after).attempts if after else None
+        self._manifest = manifest
+        self.attempts: list[Run]
+        if self.steps is None:
+            self.attempts = self._runs(own, named or self._runs(previous, []), named is not None)
+            self.steps = stated_window(manifest)
+        else:
+            self.attempts = self._runs_within(self.steps, own, previous, named)
         self._recorded = self.run
         for attempt in self.attempts:
             attempt.is_excerpt = self.carried is not None
             attempt.carried = carried_outcomes(manifest, attempt.info.run)
+            if steps is not None and attempt.window is not None:
+                attempt.carried = not_carried(attempt.carried)
 
     @property
     def run(self) -> Run:
@@ -145,8 +178,8 @@ class Trace:
             raise RanktraceError(f"{min(both)} is both required and ignored")
         chosen = [rule for name, rule in known.items() if name in (selected or known.keys()) - ignored | required]
         if self.carried is not None:
-            return carried_report(self.carried, [rule.name for rule in chosen], required)
-        report = check_runs(self.attempts, chosen, required, on_rule)
+            return self._named(carried_report(self.carried, [rule.name for rule in chosen], required))
+        report = self._named(check_runs(self.attempts, chosen, required, on_rule))
         report.remarks += idle_options(self._recorded, self.run, self._options)
         if self.has_later_command:
             report.doubts.append("a later command in this folder has recorded nothing; this is the run before it")
@@ -154,6 +187,11 @@ class Trace:
             report.remarks.append("What this bundle carries was judged when it was made, and not with this layout.")
         if self.recordings > 1 and not self.is_bundle:
             report.remarks.append(f"This is run {self.number} of {self.recordings} in the folder; --run picks another.")
+        return report
+
+    def _named(self, report: Report) -> Report:
+        if self.steps is not None:
+            name_window(report, self.steps, self.attempts)
         return report
 
     def _tokenizer(
@@ -197,11 +235,40 @@ class Trace:
             raise EmptyTraceError(f"{self.path} is empty: the command has not used a DataLoader or a torch model")
         raise NoRecordingError(f"{self.path} holds no ranktrace recording; make one with `ranktrace record`")
 
+    def _as_recorded(self, attempts: list[Attempt], is_named: bool = False) -> list[Run]:
+        runs = []
+        for index, attempt in enumerate(attempts):
+            run = Run(attempt, self._statuses, self._layout, self._workers)
+            if (window := stated_window(self._manifest, run.info.run)) is not None:
+                run = marked(run, window)
+            run.is_last = not any(attempt.launches & later.launches for later in attempts[index + 1 :])
+            run.named_earlier = is_named and index == 0
+            runs.append(run)
+        return runs
+
     def _runs(self, attempts: list[Attempt], earlier: list[Run], is_named: bool = False) -> list[Run]:
         runs: list[Run] = []
-        for index, attempt in enumerate(attempts):
-            run = interpreted(Run(attempt, self._statuses, self._layout), self._options)
-            run.is_last = not any(attempt.launches & later.launches for later in attempts[index + 1 :])
-            run.earlier, run.named_earlier = [*earlier, *runs], is_named and index == 0
+        for recorded in self._as_recorded(attempts, is_named):
+            run = interpreted(recorded, self._options)
+            run.is_last, run.named_earlier = recorded.is_last, recorded.named_earlier
+            run.earlier = [*earlier, *runs] if can_see(run, runs) else []
             runs.append(renumbered(run))
+        return runs
+
+    def _window_of(self, run: Run, earlier_steps: int) -> range:
+        """The steps to read of one attempt."""
+        return self.steps or range(OPEN)
+
+    def _runs_within(
+        self, steps: range, attempts: list[Attempt], previous: list[Attempt], named: list[Run] | None
+    ) -> list[Run]:
+        if self.carried is not None or stated_window(self._manifest) is not None:
+            raise RanktraceError(f"{self.path} already holds only a part of its run, so --steps cannot cut it")
+        recorded = self._as_recorded(attempts, named is not None)
+        offsets = steps_before([*(named or self._as_recorded(previous)), *recorded])[-len(recorded) :]
+        windows = list(map(self._window_of, recorded, offsets))
+        runs = runs_within(recorded, offsets, windows, self._options, lambda: named or self._runs(previous, []))
+        if all(run.window == range(0) for run in runs):
+            hint = "; --run picks another of the folder's runs" if self.recordings > 1 else ""
+            raise NoStepsError(f"the run has nothing in {name_steps(steps)}{_extent(recorded, offsets)}{hint}")
         return runs

@@ -46,6 +46,10 @@ def _runs_to_keep(trace: Trace) -> list[Run]:
     return [*saving[-1:], *trace.attempts]
 
 
+def _ends(steps: range) -> dict[str, int]:
+    return {"start": steps.start, "stop": steps.stop}
+
+
 def _cuts(judged: list[Run], written: list[Run], report: Report) -> Iterator[tuple[Cut, int]]:
     """Ever smaller selections, each with how many samples of a finding it keeps."""
     twins = dict(zip(judged, written))
@@ -66,7 +70,10 @@ class _Writing:
             self._kept_text = samples_in_findings(trace.attempts, findings, MOST_SAMPLES, None)
         self._redaction = Redaction(_runs_to_keep(trace), self._kept_text if self._kept_text.has_any else None, losses)
         self._has_losses = losses and (trace.losses_were_chosen or any(run.has_losses for run in trace.attempts))
-        self._manifest = {"format": FORMAT_VERSION, "text": text, "losses": self._has_losses}
+        self._manifest: dict[str, Any] = {"format": FORMAT_VERSION, "text": text, "losses": self._has_losses}
+        if trace.steps is not None:
+            windows = {run.info.run: _ends(run.window) for run in self._redaction.bundled if run.window is not None}
+            self._manifest |= {"steps": _ends(trace.steps), "windows": windows}
 
     def write(self, file: IO[bytes]) -> Bundle:
         batches = [run.table("batches", "samples")["samples"] for run in self._trace.attempts]
@@ -102,9 +109,10 @@ class _Writing:
         cuts = list(_cuts(judged, written[last], report))
         for run in judged:
             run.forget()
+        whose = "run's" if self._trace.steps is None else "window's"
         for cut, most in cuts:
             kept = f"only the batches that hold the first {most} samples of each finding"
-            left_out = f"of the run's {whole}, it keeps {kept if cut.batches.has_any else 'none'}"
+            left_out = f"of the {whose} {whole}, it keeps {kept if cut.batches.has_any else 'none'}"
             with contextlib.suppress(TooLargeError):
                 write_runs(file, written, self._limit, cut, self._on_step)
                 return self._finish(file, {"cut": {"left_out": left_out, "report": report_as_json(report)}})

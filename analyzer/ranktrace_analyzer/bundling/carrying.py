@@ -10,6 +10,7 @@ from ranktrace_analyzer.reading.attempts import Attempt
 from ranktrace_analyzer.reading.processes import Process, StoredProcess
 from ranktrace_analyzer.reading.run import Run
 from ranktrace_analyzer.reading.sources import Source
+from ranktrace_analyzer.reading.window import marked
 from ranktrace_analyzer.rendering.as_json import outcomes_as_json
 from ranktrace_analyzer.rules import built_in_rules
 from ranktrace_analyzer.rules.rule import Rule
@@ -21,7 +22,8 @@ def _as_written(path: Path, runs: list[Run]) -> list[Run]:
     for index, run in enumerate(runs, 1):
         ranks: dict[int, Process] = {rank: StoredProcess(source, f"attempt-{index}/rank-{rank}") for rank in run.ranks}
         own = Run(Attempt(run.world, ranks, run.helpers), run.statuses, None)
-        own.earlier, own.is_last = list(written), run.is_last
+        own = marked(own, run.window)
+        own.earlier, own.is_last = list(written) if run.earlier else [], run.is_last
         written.append(own)
     return written
 

@@ -79,6 +79,15 @@ def carried_outcomes(manifest: dict[str, Any], run_id: str) -> dict[str, list[Ou
         return {rule: _outcomes(fields) for rule, fields in manifest.get("carried", {}).get(run_id, {}).items()}
 
 
+def stated_window(manifest: dict[str, Any], run_id: str | None = None) -> range | None:
+    """Of a bundle of some steps: those that were asked for, or what they hold of one of its runs."""
+    try:
+        ends = manifest.get("steps") if run_id is None else manifest.get("windows", {}).get(run_id)
+        return None if ends is None else range(ends["start"], ends["stop"])
+    except KeyError, TypeError, AttributeError:
+        raise RanktraceError(f"{MANIFEST} is damaged: its window of steps cannot be read") from None
+
+
 def without_quotations(cut: dict[str, Any], largest_index: int) -> dict[str, Any]:
     """The findings in a bundle of format 1 may quote names and record numbers. Their rules and ranks do not."""
     with _reading():

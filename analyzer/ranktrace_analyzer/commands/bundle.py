@@ -10,10 +10,13 @@ from ranktrace_analyzer.commands.options import (
     losses_option,
     reading_options,
     refuse_to_overwrite,
+    scheduler_option,
+    steps_option,
     trace_argument,
 )
 from ranktrace_analyzer.commands.progress import progress
 from ranktrace_analyzer.findings.wording import count_of, printable
+from ranktrace_analyzer.reading.window_steps import name_steps
 
 if TYPE_CHECKING:
     from ranktrace_analyzer.bundling.bundle import Bundle, Text
@@ -26,7 +29,7 @@ _STRUCTURE = (
 _NEVER = "exception messages, source code, the chat template, paths, arguments, the environment, or host and user names"
 
 
-def _disclosure(bundle: Bundle) -> dict[str, str]:
+def _disclosure(bundle: Bundle, steps: range | None) -> dict[str, str]:
     whose = {"findings": f"the {count_of(bundle.text_samples, 'sample')} in findings", "all": "EVERY sample"}
     lines = {"It discloses": _STRUCTURE}
     if bundle.text == "none" or (bundle.text == "findings" and not bundle.text_samples):
@@ -38,8 +41,11 @@ def _disclosure(bundle: Bundle) -> dict[str, str]:
         lines["With --losses, it discloses"] = "the loss of each batch and sample, its weights, and gradient norms"
     else:
         lines["It does not hold"] = f"losses; {lines['It does not hold']}"
+    if steps is not None:
+        lines["It is a window"] = f"it holds only {name_steps(steps)}, and says so to whoever opens it"
     if bundle.left_out:
-        lines["It was cut to size"] = f"it carries the full run's findings, but {printable(bundle.left_out)}"
+        judged = "full run's" if steps is None else "window's"
+        lines["It was cut to size"] = f"it carries the {judged} findings, but {printable(bundle.left_out)}"
     return lines
 
 
@@ -57,6 +63,8 @@ def _disclosure(bundle: Bundle) -> dict[str, str]:
     "--max-size", type=click.FloatRange(0), default=25, show_default=True, metavar="MB", help="0 for no limit."
 )
 @losses_option
+@steps_option
+@scheduler_option
 @reading_options
 @force_option
 def bundle(
@@ -78,6 +86,6 @@ def bundle(
         written = write_bundle(opened, output, text, int(max_size * 1e6) or None, step, losses)
     size = f"{written.size / 1e6:,.1f} MB" if written.size >= 1e6 else f"{written.size / 1e3:,.0f} kB"
     click.echo(f"Wrote {printable(str(output))} ({size}).")
-    for title, entry in _disclosure(written).items():
+    for title, entry in _disclosure(written, opened.steps).items():
         click.echo(textwrap.fill(f"{title}: {entry}.", 116, subsequent_indent="    "))
     click.echo(f"See what a maintainer will see: ranktrace check {printable(shlex.quote(str(output)))}")

@@ -9,7 +9,9 @@ from ranktrace_analyzer.commands.options import (
     after_option,
     ignore_option,
     reading_options,
+    scheduler_option,
     split_names,
+    steps_option,
     text_option,
     trace_argument,
 )
@@ -28,6 +30,8 @@ STYLES = ("text", "json", "markdown")
 @click.option("-v", "--verbose", is_flag=True, help="Give what each rule verified, or why it did not run.")
 @after_option
 @text_option
+@steps_option
+@scheduler_option
 @reading_options
 def check(
     trace: Path,

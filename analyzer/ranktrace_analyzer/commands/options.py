@@ -66,6 +66,14 @@ trace_argument = click.argument("trace", type=click.Path(path_type=Path))
 after_option = click.option(
     "--after", type=click.Path(path_type=Path), metavar="EARLIER", help="The trace that this run resumed."
 )
+steps_option = click.option(
+    "--steps", metavar="FIRST:LAST", help="Read only these optimizer steps, both included. Either may be left out."
+)
+scheduler_option = click.option(
+    "--scheduler",
+    metavar="ADDRESS",
+    help="Do the reading on the workers of this Dask scheduler, which see the trace at the same path.",
+)
 text_option = click.option("--text", is_flag=True, help="Quote sample text and exception messages in what is shared.")
 losses_option = click.option("--losses", is_flag=True, help="Include the losses and gradient norms.")
 force_option = click.option("--force", is_flag=True, help="Overwrite the output file.")

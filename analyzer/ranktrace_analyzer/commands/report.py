@@ -10,6 +10,8 @@ from ranktrace_analyzer.commands.options import (
     losses_option,
     reading_options,
     refuse_to_overwrite,
+    scheduler_option,
+    steps_option,
     text_option,
     trace_argument,
 )
@@ -30,6 +32,8 @@ _WITH_TEXT = "It may QUOTE {}. Read it before you post it."
 @text_option
 @losses_option
 @after_option
+@steps_option
+@scheduler_option
 @reading_options
 @force_option
 def report(

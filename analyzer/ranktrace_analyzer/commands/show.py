@@ -3,7 +3,7 @@ from typing import Any
 
 import click
 
-from ranktrace_analyzer.commands.options import reading_options, trace_argument
+from ranktrace_analyzer.commands.options import reading_options, scheduler_option, steps_option, trace_argument
 from ranktrace_analyzer.commands.progress import progress
 from ranktrace_analyzer.errors import RanktraceError
 from ranktrace_analyzer.findings.wording import printable
@@ -16,6 +16,8 @@ from ranktrace_analyzer.findings.wording import printable
 @click.option("--worst", is_flag=True, help="The samples with the highest loss for their time.")
 @click.option("--rank", type=click.IntRange(0, 2**30), metavar="N", help="Only this rank. With --step, adds the text.")
 @click.option("--attempt", type=click.IntRange(1), metavar="N", help="Which attempt of a restarted run. Default: last.")
+@steps_option
+@scheduler_option
 @reading_options
 def show(
     trace: Path,
@@ -27,6 +29,7 @@ def show(
     **reading: Any,
 ) -> None:
     """Show a run at a glance, one sample, one step, or the samples with the highest losses."""
+    from ranktrace_analyzer.reading.window_steps import name_steps
     from ranktrace_analyzer.rendering.text_evidence import render_evidence
     from ranktrace_analyzer.showing.losses import worst_sections
     from ranktrace_analyzer.showing.overview import overview
@@ -42,6 +45,8 @@ def show(
         if attempt is not None and attempt > len(opened.attempts):
             raise RanktraceError(f"there is no attempt {attempt}: the run has {len(opened.attempts)}")
         run = opened.run if attempt is None else opened.attempts[attempt - 1]
+        if opened.steps is not None and run.window == range(0):
+            raise RanktraceError(f"attempt {opened.attempts.index(run) + 1} has nothing in {name_steps(opened.steps)}")
         if sample is None and step is None and not worst:
             blocks = [(heading, _aligned(facts)) for heading, facts in overview(run).items()]
         else:
@@ -50,6 +55,8 @@ def show(
             else:
                 sections = worst_sections(run) if step is None else step_sections(run, step, rank)
             blocks = [(heading, [line for each in own for line in render_evidence(each)]) for heading, own in sections]
+    if opened.steps is not None:
+        blocks.insert(0, (f"only {name_steps(opened.steps)}", []))
     if len(opened.attempts) > 1:
         blocks.insert(0, (f"attempt {opened.attempts.index(run) + 1} of {len(opened.attempts)}", []))
     texts = (

@@ -15,6 +15,7 @@ from ranktrace_analyzer.reading.attempts import Attempt
 from ranktrace_analyzer.reading.keys import keys_of
 from ranktrace_analyzer.reading.processes import Process, ProcessView, RowFilter
 from ranktrace_analyzer.reading.run import Run
+from ranktrace_analyzer.reading.window import can_see
 from ranktrace_analyzer.redaction import tables, tokens
 from ranktrace_analyzer.redaction.contents import with_content_numbers, with_dispatched_indices
 from ranktrace_analyzer.redaction.events import PublicEvents
@@ -184,7 +185,7 @@ class Redaction:
             run.forget_table("samples")
         for stage in (self.unquoted, self.with_text, self.bundled):
             for index, (view, run) in enumerate(zip(stage, runs)):
-                view.earlier, view.is_last = stage[:index], run.is_last
+                view.earlier, view.is_last = stage[:index] if can_see(run, runs[:index]) else [], run.is_last
                 view.named_earlier, view.is_excerpt = run.named_earlier, run.is_excerpt
 
 

@@ -48,4 +48,5 @@ def report_as_json(report: Checked) -> dict[str, Any]:
         "doubts": report.doubts,
         "remarks": report.remarks,
         "attempts": report.attempts,
+        "steps": report.steps or None,
     }

@@ -64,7 +64,8 @@ def summary_line(report: Checked) -> str:
     severities = [finding.severity for finding in report.findings]
     counts = [count_of(severities.count(severity), severity) for severity in _COLOURS if severity in severities]
     ran = sum(result.status != "skipped" for result in report.rules)
-    return f"{join_words(counts) or 'no findings'}; {ran} of {count_of(len(report.rules), 'rule')} ran"
+    window = f" in {report.steps}" if report.steps else ""
+    return f"{join_words(counts) or 'no findings'}{window}; {ran} of {count_of(len(report.rules), 'rule')} ran"
 
 
 def render_section(title: str, entries: list[str]) -> str:
@@ -126,7 +127,7 @@ def _in_brief(report: Checked, notes: list[Finding]) -> list[str]:
     remarks = _within([_wrap("", remark) for remark in report.remarks], _REMARK_LINES, "and {:,} more remarks")
     skips = [_wrap("  ", f"{_name_rules(rules)}: {why}", 6) for why, rules in skipped_by_reason(report).items()]
     if skips:
-        lines.append("Not checked:")
+        lines.append(f"Not checked in {report.steps}:" if report.steps else "Not checked:")
         lines += _within(skips, BRIEF_LINES - len(lines) - len(remarks), "  and {:,} more")
     lines += [line for doubt in report.doubts for line in _wrap("Incomplete: ", doubt, 6)]
     return lines + remarks

@@ -87,6 +87,8 @@ def funnel(run: Run, loader: Loader) -> list[tuple[str, str]]:
     if not (facts := [*facts, *_removals(run, loader, files)]):
         return []
     epoch = loader.epochs[0]
+    if run.window is not None and not epoch.finished:  # the other counts are of a whole epoch
+        return facts
     if (tally := tally_of(run, epoch)) and tally.length:
         facts.append(("kept", f"{count_of(tally.length, 'sample')} in this loader's dataset"))
         facts.append(("delivered", f"{tally.length - tally.missing:,} in {epoch.label}"))

@@ -18,6 +18,7 @@ from ranktrace_analyzer.derived.tokens.summary import token_summary
 from ranktrace_analyzer.findings.pictures import TokenSummary
 from ranktrace_analyzer.findings.wording import count_of, name_ranks, percent
 from ranktrace_analyzer.reading.run import Run
+from ranktrace_analyzer.reading.window_steps import stops_early
 from ranktrace_analyzer.showing.funnel import funnel
 from ranktrace_analyzer.showing.supply import source_facts, wait_facts
 
@@ -26,6 +27,8 @@ _SHOWN_EPOCHS, _SHOWN_LOADERS = 5, 20
 
 
 def _ending(run: Run) -> str:
+    if stops_early(run.window):
+        return "after these steps"
     if failures := fatal_failures(run):
         return f"{failures[0].origin.type} at {failures[0].line}"
     if status := exit_status(run):
@@ -56,7 +59,7 @@ def _epoch_facts(run: Run, loader: Loader) -> Facts:
             if repeats := tally.within + (tally.across if tally.relation == "shared" else 0):
                 parts.append(count_of(repeats, "repeat"))
         if not epoch.finished:
-            parts.append("not finished")
+            parts.append("not finished" if run.window is None else "not whole in these steps")
         yield epoch.label, ", ".join(parts)
     if len(loader.epochs) > _SHOWN_EPOCHS:
         yield "...", f"{len(loader.epochs) - _SHOWN_EPOCHS:,} more"
@@ -99,7 +102,7 @@ def _loader_facts(run: Run, loader: Loader) -> Facts:
 def overview(run: Run) -> dict[str, list[tuple[str, str]]]:
     """Labelled facts under headings."""
     sections = {"run": list(_run_facts(run))}
-    if restarts := list(restart_facts(run)):
+    if run.window is None and (restarts := list(restart_facts(run))):
         sections["across restarts"] = restarts
     for loader in loaders(run)[:_SHOWN_LOADERS]:
         heading = f"{loader.name} loader, made at {loader.site}, on {name_ranks(loader.epochs[0].ranks)}"

@@ -89,7 +89,8 @@ def sample_sections(run: Run, sample: str, rank: int | None) -> Iterator[Section
     if not shown:
         streams = any(loader.first.info.stream for loader in loaders(run))
         hint = ". A stream has no indices: use --step, or record with --id-field" if streams else ""
-        raise RanktraceError(f"sample {sample} was not delivered{'' if rank is None else f' to rank {rank}'}{hint}")
+        to_rank, within = "" if rank is None else f" to rank {rank}", "" if run.window is None else " in these steps"
+        raise RanktraceError(f"sample {sample} was not delivered{to_rank}{within}{hint}")
 
 
 def _token_counts(run: Run, rank: int, batches: pl.DataFrame) -> dict[tuple[int, int], tuple[int, int | None]]:
@@ -110,7 +111,8 @@ def step_sections(run: Run, step: int, rank: int | None) -> Iterator[Section]:
     every = pl.concat(training).select(*BATCH, "step").filter(pl.col("step") != NO_STEP)
     chosen = every.filter(pl.col("step") == step, *([] if rank is None else [pl.col("rank") == rank])).sort(pl.all())
     if not len(chosen):
-        known = f"steps run from {every['step'].min()!r} to {every['step'].max()!r}"
+        steps = "steps" if run.window is None else "the steps that were read"
+        known = f"{steps} run from {every['step'].min()!r} to {every['step'].max()!r}"
         raise RanktraceError(f"no batch was used in step {step}{'' if rank is None else f' on rank {rank}'}; {known}")
     lines, texts = [], []
     in_epoch: dict[Epoch, pl.DataFrame] = {}

@@ -169,3 +169,10 @@ def test_bundle_is_not_left_half_written(trace, tmp_path):
     result = ranktrace("bundle", trace.path, "-o", tmp_path / "bug.zip", "--max-size", "0.0001")
     assert (result.status, list(Path(tmp_path).iterdir())) == (2, [])
     assert "raise --max-size" in result.errors
+
+
+def test_a_bundle_of_a_window_holds_no_canary(trace, tokenizer, tmp_path):
+    window = Trace(trace.path, steps="2:")
+    assert window.run.window.start == 2
+    assert_bundle_agrees(window, window.check(), tmp_path / "bug.zip")
+    assert leaks(tmp_path / "bug.zip", tokenizer) == set()

@@ -8,6 +8,7 @@ import polars as pl
 from ranktrace.format.events import Group
 from ranktrace_analyzer.derived.ranks.failures import failures_of
 from ranktrace_analyzer.reading.run import Run, derived
+from ranktrace_analyzer.reading.window_steps import stops_early
 
 # These carry no samples, and libraries make some through paths that the recorder does not see. So they are paired
 # among themselves, and one that is missed does not put the gathers out of step.
@@ -69,15 +70,33 @@ def turn_counts(run: Run, carries_data: bool) -> list[dict[int, int]]:
 
 
 @derived
+def teams_cut_apart(run: Run, carries_data: bool) -> list[int]:
+    """Teams whose ranks a window cuts at different calls, as when they count their steps differently."""
+    if run.window is None:
+        return []
+    # A process numbers its collectives, so its first in the window tells how many came before.
+    firsts = dict(entries(run).group_by("rank").agg(pl.col("collective").min()).iter_rows())
+    return [
+        team
+        for team, own in enumerate(turn_counts(run, carries_data))
+        if (run.window.start and len({firsts.get(rank) for rank in own}) > 1)
+        or (stops_early(run.window) and len({*own.values()}) > 1)
+    ]
+
+
+@derived
 def unmatched_teams(run: Run, carries_data: bool) -> list[int]:
-    """Teams whose ranks all ended well after unequal counts. Some calls went unseen, so turns cannot be paired."""
+    """Teams whose ranks all ended well after unequal counts. Some calls went unseen, so turns cannot be paired.
+
+    Neither can those of the teams that a window cuts apart.
+    """
     troubled = {rank for rank in run.ranks if failures_of(run, rank)}
     troubled |= {rank for rank, process in run.processes.items() if process.cut or not process.ended}
     troubled |= set(entries(run).filter(pl.col("left").ne_missing("exit"))["rank"].unique())
     return [
         team
         for team, own in enumerate(turn_counts(run, carries_data))
-        if len({*own.values()}) > 1 and not troubled & {*own}
+        if (len({*own.values()}) > 1 and not troubled & {*own}) or team in teams_cut_apart(run, carries_data)
     ]
 
 

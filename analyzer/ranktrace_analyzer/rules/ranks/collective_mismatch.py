@@ -11,6 +11,7 @@ from ranktrace_analyzer.derived.ranks.collectives import (
     groups,
     paired,
     place_of_call,
+    teams_cut_apart,
     turn_counts,
     unmatched_teams,
 )
@@ -61,8 +62,8 @@ def collective_mismatch(run: Run) -> Iterator[Outcome]:
     if not len(entries(run)):
         yield Inapplicable("the job made no collective of its own")
         return
-    if run.gaps:
-        yield Skipped(f"collectives cannot be paired across ranks, because {run.gaps[0]}")
+    if run.unrecorded:
+        yield Skipped(f"collectives cannot be paired across ranks, because {run.unrecorded[0]}")
         return
     found: dict[str, Finding] = {}
     matched = total = 0
@@ -85,6 +86,8 @@ def collective_mismatch(run: Run) -> Iterator[Outcome]:
 
 def _judge(run: Run, team: int, carries_data: bool) -> Outcome | None:
     counts = turn_counts(run, carries_data)[team]
+    if team in teams_cut_apart(run, carries_data):
+        return Skipped(f"{name_ranks(counts)} are not at the same collective where these steps begin or end")
     if team in unmatched_teams(run, carries_data):
         return _unequal_counts(counts, carries_data)
     if len(own := disagreements(run, carries_data).filter(team=team)):

@@ -7,13 +7,15 @@ from ranktrace_analyzer.derived.ranks.endings import endings, last_samples, long
 from ranktrace_analyzer.derived.ranks.failures import Failure, exit_status, fatal_failures, frame_name
 from ranktrace_analyzer.derived.samples.indices import fetched_indices
 from ranktrace_analyzer.findings.evidence import Lines
-from ranktrace_analyzer.findings.outcomes import Finding, Outcome, Skipped, Verified
+from ranktrace_analyzer.findings.outcomes import Finding, Inapplicable, Outcome, Skipped, Verified
 from ranktrace_analyzer.findings.wording import count_of, name_numbers, name_ranks
 from ranktrace_analyzer.reading.run import Run
+from ranktrace_analyzer.reading.window_steps import stops_early
 from ranktrace_analyzer.rules.ranks.describing import describe_batch, describe_endings
 from ranktrace_analyzer.rules.rule import rule
 
 _SHOWN_FRAMES = 4
+_NOTHING_READ = "an attempt has none of these steps"
 
 
 def _traceback(failure: Failure) -> Lines:
@@ -40,6 +42,8 @@ def _fetching(run: Run, failure: Failure) -> tuple[str, list[int], str | None]:
         what = name_numbers("sample", samples) if samples else f"batch {fetch.place[1]}"
         return f" while fetching {what}{worker}", samples, epoch.loader.name if epoch else None
     ending = endings(run)[failure.rank]
+    if ending.epoch is None and run.window and run.window.start:
+        return "", [], None  # its batches lie before the window
     if ending.epoch is None:
         began = run.processes[failure.rank].all(PassBegan)
         return " before the first batch" if began else " before any loader was read", [], None
@@ -116,6 +120,9 @@ def crash(run: Run) -> Iterator[Outcome]:
 
     Exceptions that the job caught, and `sys.exit(0)`.
     """
+    if stops_early(run.window):
+        yield Skipped("the run's end lies outside these steps") if run.window else Inapplicable(_NOTHING_READ)
+        return
     failures, status = fatal_failures(run), exit_status(run)
     unended = [rank for rank, process in run.processes.items() if not process.ended]
     if failures and not failures[0].waited:

@@ -30,9 +30,9 @@ def describe_endings(run: Run) -> Lines:
     groups: dict[Ending, list[int]] = {}
     for rank, ending in endings(run).items():
         groups.setdefault(ending, []).append(rank)
-    lines = []
+    lines, read = [], "the trace" if run.window is None else "these steps"
     for ending, ranks in sorted(groups.items(), key=lambda entry: len(entry[1]))[:_SHOWN_GROUPS]:
         whose = f" on rank {ranks[0]}" if len(ranks) > 1 and ending.epoch else ""
-        place = f"after {describe_batch(run, ranks[0])}{whose}" if ending.epoch else "with no batch in the trace"
+        place = f"after {describe_batch(run, ranks[0])}{whose}" if ending.epoch else f"with no batch in {read}"
         lines.append(f"{name_ranks(ranks)}: {describe_doing(ending.doing)}, {place}")
     return Lines(lines)

@@ -62,9 +62,10 @@ def gather_corrupt(run: Run) -> Iterator[Outcome]:
     if not len(calls):
         yield Inapplicable("the job made no gather or broadcast")
         return
-    if run.gaps or unmatched_teams(run, True):
-        yield Skipped("some collectives were not recorded, so what was received cannot be paired with what was sent")
-    if run.gaps:
+    if run.unrecorded or unmatched_teams(run, True):
+        why = "recorded" if run.unrecorded or run.window is None else "read"
+        yield Skipped(f"some collectives were not {why}, so what was received cannot be paired with what was sent")
+    if run.unrecorded:
         return
     if len(disagreements(run, True)):
         yield Skipped("the output of collectives that ranks entered differently was not compared")

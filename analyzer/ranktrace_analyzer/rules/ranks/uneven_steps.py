@@ -140,7 +140,7 @@ def uneven_steps(run: Run) -> Iterator[Outcome]:
 
     Loops under `Join`; evaluation that communicates only at its end; loops that agree to stop, or feed dummy batches.
     """
-    if run.gaps and run.world > 1:
+    if run.unrecorded and run.world > 1:
         yield Skipped("the recording has gaps")
         return
     for loader in used_loaders(run):

@@ -10,6 +10,7 @@ from ranktrace_analyzer.derived.results.scope import Traced, by_cause, held, is_
 from ranktrace_analyzer.findings.outcomes import Finding, Outcome, Skipped, Verified
 from ranktrace_analyzer.findings.wording import agree, count_of, name_ranks
 from ranktrace_analyzer.reading.run import Run
+from ranktrace_analyzer.reading.window_steps import stops_early
 from ranktrace_analyzer.rules.results import describing
 from ranktrace_analyzer.rules.rule import judges_evaluation, rule, tells_of_values
 
@@ -118,6 +119,8 @@ def _shares(run: Run, shares: list[Traced]) -> Iterator[Outcome]:
                 else:
                     statement = f"{whose} together cover all {rows.distinct:,} evaluated samples"
                     yield Verified(statement, rows.epoch.loader.name, covered, rows.distinct)
+            elif stops_early(run.window):
+                yield Skipped(f"{name_ranks(others)} may have saved at {result.site} after these steps")
             elif any(rank in failed or not run.processes[rank].ended or run.processes[rank].cut for rank in others):
                 yield Skipped(f"{name_ranks(others)} may have been about to save at {result.site} when the trace ends")
             else:

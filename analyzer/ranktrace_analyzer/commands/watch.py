@@ -38,8 +38,9 @@ def watch(folder: Path, exit_on: str | None, only_new: bool, ignore: list[str], 
         click.echo(printable(news) if isinstance(news, str) else f"\n{render_finding(news, news.attempt)}\n")
         if not isinstance(news, str) and news.severity in _AT_LEAST[exit_on]:
             sys.exit(1)
-    report = Trace(folder, **reading).check(ignore=ignore)
-    for finding in watcher.new_findings(report.findings):
+    trace = Trace(folder, **reading)
+    report = trace.check(ignore=ignore)
+    for finding in watcher.teller.remaining(trace, report.findings):
         click.echo(f"\n{render_finding(finding, report.attempts)}\n")
     click.echo(render_summary(report))
     sys.exit(report.exit_code)

@@ -12,12 +12,11 @@ import numpy as np
 import torch
 
 from ranktrace.encode.records import Fetched
-from ranktrace.format.digest import LANES
+from ranktrace.format.digest import BLOCK_WORDS, LANES
 from ranktrace.tensors.containers import flatten
 from ranktrace.tensors.snapshot import Digested, Snapshot, dtype_name, is_plain, take
 
 LARGE_BYTES = 4 * 2**20  # of one field of a batch
-SHARED_ROW_BYTES = 2**16  # shorter rows are digested more quickly many at a time, from the batch
 
 
 def is_large(value: Any, rows: tuple[int, ...] = ()) -> bool:
@@ -54,8 +53,7 @@ class SideBySide:
     def __init__(self, columns: dict[str, list[Any]]) -> None:
         self._columns = columns
         self._digests = {path: np.zeros(len(rows), np.uint64) for path, rows in columns.items()}
-        # Both threads draw from this.
-        self._left = iter([(path, slot) for path, rows in columns.items() for slot in range(len(rows))])
+        self._left = iter([(path, block) for path, rows in columns.items() for block in _blocks(rows)])  # for both
         self._error: Exception | None = None
         self._finished = threading.Event()
         _thread.start_new_thread(self._assist, ())
@@ -64,9 +62,7 @@ class SideBySide:
     def begin(cls, samples: list[Any]) -> "SideBySide | None":
         """None if these samples have no large field."""
         first = flatten(samples[0])[1]
-        paths = [
-            path for path, own in first.items() if is_large(own, (len(samples),)) and own.nbytes >= SHARED_ROW_BYTES
-        ]
+        paths = [path for path, own in first.items() if is_large(own, (len(samples),))]
         if not paths:
             return None
         flat = [flatten(sample)[1] for sample in samples]
@@ -75,8 +71,10 @@ class SideBySide:
         return cls(alike) if alike else None
 
     def _work(self) -> None:
-        for path, slot in self._left:
-            self._digests[path][slot] = take(self._columns[path][slot][None], 0).digests()[0]
+        for path, block in self._left:
+            rows = self._columns[path][block]
+            stack = np.stack if type(rows[0]) is np.ndarray else torch.stack
+            self._digests[path][block] = take(stack(rows) if len(rows) > 1 else rows[0][None], 0).digests()
 
     def _assist(self) -> None:
         try:
@@ -99,6 +97,11 @@ class SideBySide:
             fetched.digested[path] = Digested(
                 (len(rows), *rows[0].shape), dtype_name(rows[0].dtype), self._digests[path]
             )
+
+
+def _blocks(rows: list[Any]) -> list[slice]:
+    step = max(1, BLOCK_WORDS // math.prod(rows[0].shape))
+    return [slice(start, start + step) for start in range(0, len(rows), step)]
 
 
 def _are_alike(rows: list[Any]) -> bool:

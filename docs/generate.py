@@ -28,18 +28,32 @@ tables, events and keys that it does not know. Format 1 differs in that `part` i
 ```
 run/
   launch-<id>.json          one for each `ranktrace record`: when it began, and its exit status
-  rank-0-<id>/events.arrow  one folder for each process, and in it one file for each table
-  rank-0-<id>/samples.arrow
+  launch-<id>.ended.json    holds that status instead, on a mount that cannot rename
+  rank-0-<id>/              one folder for each process
+    events.arrow            one file for each table
+    samples.arrow
+    samples-A-B.arrows      on a mount that cannot append: the schema, and bytes A to B of samples.arrow
+    journal-A-B.arrows      while the process runs, or if it was killed: its latest rows
   process-<id>/             a process that is no rank, such as a launcher
 ```
 
-Processes share no file and take no lock. Names mean nothing to the reader, which finds each `events.arrow` and takes
+Processes share no file and take no lock. The reader finds each `events.arrow`, whatever its folder is called, and takes
 the rank from its `process` event. A bundle is a zip with the same files and a `bundle.json`.
 
-Each file is an Arrow IPC file with zstd compression, appended to at least once a second. One that was closed opens in
-polars, DuckDB or pandas. One that was cut off has no footer, and reads as an Arrow stream from byte 8. Every flush ends
-with a `flush` event that gives the size of the other files, and the reader stops at the last flush that all files
-reach, so a cut anywhere leaves a consistent beginning.
+An `.arrow` file is an Arrow IPC file with zstd compression. One that was closed opens in polars, DuckDB or pandas. One
+that was not has no footer, and reads as an Arrow stream from byte 8. An `.arrows` file is an Arrow stream.
+[Disk](disk.md#reading-the-files-yourself) has examples.
+
+- A **piece** is record batches at the end of each table's file, and then a `piece` and a `flush` event. The reader
+  stops at the last `flush` whose sizes all files reach, so a cut anywhere leaves a consistent beginning.
+- The **journal** holds the flushes after the last piece, one record batch an entry. Its columns are `table` and `data`,
+  which holds that table's rows as an Arrow stream. An entry ends with a `flush` row, whose `data` is JSON with `time`
+  and `resting`. A file's first entry holds flushes A to B, without B, and each later entry holds one more. The reader
+  begins at the last piece's `flushes`, takes the file with that A and the greatest B, and goes on from where it ends.
+  Other journal files have been replaced.
+- **Checksums** are in the custom metadata `checksums`: `xxh3:` and two XXH3-64 digests in hex. A record batch's second
+  is of its body. Its first is of the schema's message and then its own prefix and metadata, without the tag and those
+  digits. The footer has one likewise, and the schema holds zeros. A file with none is read unchecked.
 
 A **sample** is a dataset and a root index in it, after any subsets and concatenations. Each delivery also has a digest
 of its content, because either alone misleads: ranks that order a file list differently have perfect indices over

@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from ranktrace.runtime import guard, state
-from ranktrace.settings import VARIABLE, Settings, __version__
+from ranktrace.settings import VARIABLE, Settings, __version__, parse_size, size_limits
 
 __all__ = ["__version__", "records", "results", "start"]
 
@@ -19,6 +19,7 @@ def start(
     fields: Mapping[str, str] | None = None,
     id_field: str | None = None,
     layout: Mapping[str, int] | None = None,
+    max_size: str | int | None = None,
 ) -> ExitStack:
     """Record this process and its children into `folder`, until exit, the end of a `with` block, or `.close()`.
 
@@ -26,6 +27,7 @@ def start(
     """
     from ranktrace import activation
 
+    most_bytes, token_cap = size_limits(None if max_size is None else parse_size(str(max_size)), None)
     settings = Settings(
         os.path.abspath(folder),
         run_id=run_id,
@@ -33,6 +35,8 @@ def start(
         fields=dict(fields or {}),
         id_field=id_field,
         layout=list((layout or {}).items()),
+        max_size=most_bytes,
+        token_cap=token_cap,
     )
     return activation.start(settings)
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import sys
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
@@ -9,7 +10,8 @@ from dataclasses import asdict, dataclass, field
 __version__ = "0.5.0"
 
 VARIABLE = "RANKTRACE"
-DEFAULT_TOKEN_CAP = 2 * 2**30
+DEFAULT_MAX_SIZE, LEAST_MAX_SIZE = 8 * 2**30, 2**20
+TOKEN_SHARE = 4  # tokens may take one part in so many of a rank's folder
 ENDLESS_BATCHES = 2000  # `preflight` reads so many of a loader that may have no end
 NEEDED_LIBRARIES = ("numpy", "pyarrow", "wrapt", "xxhash")
 FIELD_ROLES = ("tokens", "labels", "loss_mask", "mask", "positions", "segments", "cu_seqlens", "lengths", "ignore")
@@ -26,6 +28,25 @@ def python_version() -> str:
     return f"{sys.version_info.major}.{sys.version_info.minor}"
 
 
+def parse_size(text: str) -> int:
+    """Bytes. A bare number is in MiB."""
+    found = re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([MGT])(?:i?B)?)?", text.strip(), re.IGNORECASE)
+    if not found:
+        raise ValueError(f"{text!r} is no size: give a number of MiB, or one with a unit, as in 500M or 8G")
+    return int(float(found[1]) * 1024 ** (2 + "MGT".index((found[2] or "M").upper())))
+
+
+def size_limits(max_size: int | None, token_cap: int | None) -> tuple[int, int]:
+    """Both, in bytes. One that is not given follows from the other."""
+    if max_size is None:
+        max_size = max(DEFAULT_MAX_SIZE, TOKEN_SHARE * (token_cap or 0))
+    if max_size < LEAST_MAX_SIZE:
+        raise ValueError("the maximum size must be at least 1 MiB")
+    if token_cap is not None and token_cap > max_size // 2:
+        raise ValueError("the token cap may be at most half of the maximum size, so that ids have room")
+    return max_size, max_size // TOKEN_SHARE if token_cap is None else token_cap
+
+
 @dataclass(frozen=True)
 class Settings:
     folder: str
@@ -35,7 +56,8 @@ class Settings:
     fields: dict[str, str] = field(default_factory=dict)  # the name of the field that has each of FIELD_ROLES
     id_field: str | None = None
     layout: list[tuple[str, int]] = field(default_factory=list)
-    token_cap: int = DEFAULT_TOKEN_CAP
+    max_size: int = DEFAULT_MAX_SIZE
+    token_cap: int = DEFAULT_MAX_SIZE // TOKEN_SHARE
     preflight_steps: int = 0  # 0 under `record`
     preflight_batches: int | None = None  # the most to read of any loader
     python: str = field(default_factory=python_version)  # of the process that began the recording

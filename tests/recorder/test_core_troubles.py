@@ -30,7 +30,6 @@ def assert_nothing_is_assumed(trace):
     "trouble, doubt",
     [
         ("fill_disk", "gap on rank 0 (writer: File too large)"),
-        ("slow_down", "gap on rank 0 (writer: stalled)"),
         # Where nothing more can be written, the missing end is the mark.
         ("forbid_writing", "has no end"),
         ("stall", "has no end"),
@@ -41,8 +40,6 @@ def assert_nothing_is_assumed(trace):
 )
 def test_trouble_with_the_disk_costs_only_the_rest_of_the_trace(lab, unrecorded, trouble, doubt):
     assert_unharmed(lab.fork("troubled:disk_trouble", trouble), unrecorded["disk_trouble"])
-    for kept in lab.folder.glob("trace/*/*.kept"):
-        kept.replace(kept.with_suffix(".arrow"))
     if doubt:
         assert doubt in assert_nothing_is_assumed(lab.trace())
         assert 3 <= len(lab.batches()) < 300

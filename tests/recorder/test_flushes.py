@@ -4,6 +4,7 @@ import polars as pl
 import pytest
 
 from ranktrace.runtime import state
+from ranktrace.runtime.storing import store
 from tests.jobs.tokens import builders as b
 from tests.support.recorded import record
 
@@ -41,7 +42,8 @@ def flushes(trace):
 
 
 @pytest.mark.parametrize("collate", [mixed, numbered, packed])
-def test_rows_are_the_same_however_batches_were_grouped(collate, tmp_path):
+def test_rows_are_the_same_however_batches_were_grouped(collate, tmp_path, monkeypatch):
+    monkeypatch.setattr(store, "PIECE_BYTES", 1)  # so that each flush shows
     traces = [record(tmp_path / str(every), job(collate, every)) for every in (0, 1, 5)]
     assert len({flushes(trace) for trace in traces}) > 1
     for table, order in (("sequences", "row"), ("samples", "slot"), ("batches", "rank")):

@@ -1,9 +1,10 @@
-"""The values that each column may hold, so that no rule loops or allocates by a number that a file merely sampling."""
+"""The values that each column may hold, so that no rule loops or allocates by a number that a file merely claims."""
 
 import numpy as np
 import pyarrow as pa
 
-from ranktrace.format.tables import ANY, TABLES
+from ranktrace.format.arrow import STORED
+from ranktrace.format.tables import ANY
 
 
 def _numbers(column: pa.ChunkedArray) -> np.ndarray:
@@ -14,7 +15,7 @@ def _numbers(column: pa.ChunkedArray) -> np.ndarray:
 
 def impossible_column(chunk: pa.Table, table: str) -> str | None:
     for name, column in zip(chunk.column_names, chunk.columns):
-        bounds = TABLES[table].columns[name].bounds
+        bounds = STORED[table].columns[name].bounds
         if bounds is None or not len(column):
             continue
         if column.null_count:

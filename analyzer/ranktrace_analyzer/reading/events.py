@@ -2,11 +2,14 @@
 
 import dataclasses
 import functools
+import json
 from collections.abc import Callable
 from types import NoneType, UnionType
 from typing import Annotated, Any, Union, get_args, get_origin
 
-from ranktrace.format.events import Event, ProcessInfo, Raised
+from ranktrace.format.events import KINDS, Event, ProcessInfo, Raised
+from ranktrace_analyzer.errors import RanktraceError
+from ranktrace_analyzer.reading import limits
 from ranktrace_analyzer.reading.keys import keys_of
 
 Reader = Callable[[Any], Any]
@@ -16,6 +19,18 @@ _ANY_INTEGER = range(-(2**63), 2**64)
 
 class WrongKeyError(Exception):
     """An event lacks the key that is named, or its value cannot be right."""
+
+
+def parse_json(text: str | bytes | None, where: str) -> dict[str, Any]:
+    if text is not None and len(text) > limits.LARGEST_JSON:
+        raise RanktraceError(f"{where} is damaged: it holds more than {limits.LARGEST_JSON // limits.MIB} MiB of JSON")
+    try:
+        value = json.loads(text or "")
+    except ValueError, RecursionError:
+        value = None
+    if not isinstance(value, dict):
+        raise RanktraceError(f"{where} is damaged: it holds JSON that is broken or nested too deeply")
+    return value
 
 
 def _checked(value: Any, *kinds: type) -> Any:
@@ -84,6 +99,13 @@ def read_event[Kind: Event](declaration: type[Kind], keys: dict[str, Any]) -> Ki
     if isinstance(event, Raised) and event.how != "fetch" and not event.type:
         raise WrongKeyError("type")
     return event
+
+
+def parse_event[Kind: Event](kind: type[Kind], text: str, path: str) -> Kind:
+    try:
+        return read_event(kind, parse_json(text, path))
+    except WrongKeyError as key:
+        raise RanktraceError(f"{path} is damaged: a `{KINDS[kind]}` event has no possible `{key}`") from None
 
 
 def changed[Kind: Event](event: Kind, **keys: Any) -> Kind:

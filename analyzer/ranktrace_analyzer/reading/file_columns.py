@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import polars as pl
 import pyarrow as pa
 
-from ranktrace.format.tables import TABLES
+from ranktrace.format.arrow import STORED
 
 
 def _buffers(kind: pa.DataType) -> int:
@@ -28,7 +28,7 @@ class FileColumns:
     """Raises ValueError if the schema cannot be that of the table."""
 
     def __init__(self, schema: pa.Schema, table: str) -> None:
-        self._declared = TABLES[table].columns
+        self._declared = STORED[table].columns
         self._places = {name: place for place, name in enumerate(schema.names)}
         misfit = f"its columns are not those of a ranktrace `{table}` table"
         if len(self._places) < len(schema) or not all(map(_is_plain, schema.types)):

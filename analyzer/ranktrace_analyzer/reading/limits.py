@@ -7,7 +7,7 @@ MIB = 2**20
 MOST_FILES = 1_000_000
 DEEPEST_FOLDER = 8
 LARGEST_RECORD_BATCH = 512 * MIB
-LARGEST_JSON = 64 * MIB
+LARGEST_JSON = LARGEST_FOOTER = 64 * MIB
 
 # Compressed data may grow by these factors, plus an allowance for small files.
 ZIP_GROWTH, ZIP_ALLOWANCE = 50, 64 * MIB
@@ -21,11 +21,12 @@ class Budget:
     def __init__(self, stored_bytes: int) -> None:
         self._tables = TABLE_GROWTH * stored_bytes + TABLE_ALLOWANCE
         self._tokens = TOKEN_GROWTH * stored_bytes + TOKEN_ALLOWANCE
-        self._paid_to: dict[str, int] = {}
+        self._paid_to: dict[tuple[str, int], int] = {}
 
-    def spend(self, path: str, offset: int, table_bytes: int, token_bytes: int) -> None:
-        if offset > self._paid_to.get(path, 0):
-            self._paid_to[path] = offset
+    def spend(self, path: str, start: int, offset: int, table_bytes: int, token_bytes: int) -> None:
+        """For the record batch that ends at `offset`, in a reading that began at `start`."""
+        if offset > self._paid_to.get((path, start), 0):
+            self._paid_to[path, start] = offset
             self._tables -= table_bytes
             self._tokens -= token_bytes
         if table_bytes + token_bytes > LARGEST_RECORD_BATCH or min(self._tables, self._tokens) < 0:

@@ -13,6 +13,9 @@ class _Ended(ProcessView):
     def all[Kind: Event](self, kind: type[Kind]) -> list[Kind]:
         return [changed(kind(), time=self.last_time)] if kind is End else self.inner.all(kind)
 
+    def near(self, steps: range) -> Process:
+        return _Ended(self.inner.near(steps))
+
 
 def with_end(process: StoredProcess, status: int | None) -> Process:
     """It has ended if its command succeeded, and it wrote no row after it had come to rest."""

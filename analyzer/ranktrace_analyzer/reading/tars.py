@@ -54,7 +54,7 @@ def _copy_members(tar: tarfile.TarFile, archive: zipfile.ZipFile, is_wanted: Cal
         held.add(posixpath.basename(posixpath.dirname(name)))
         if member.issym() and posixpath.basename(name).startswith(_PROCESS_FOLDERS):
             links[name] = posixpath.basename(posixpath.normpath(member.linkname))
-        # A sparse file takes no room in the tar, whatever size it sampling.
+        # A sparse file takes no room in the tar, whatever size it claims.
         elif member.isfile() and not member.issparse() and is_wanted(name) and (stored := tar.extractfile(member)):
             with archive.open(name, "w", force_zip64=True) as copy:
                 shutil.copyfileobj(stored, copy, limits.MIB)

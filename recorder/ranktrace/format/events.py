@@ -5,6 +5,7 @@ bundle holds only what is declared here, as it is declared. A key with a default
 """
 
 import json
+import time
 from dataclasses import dataclass, field, fields, is_dataclass
 from typing import Annotated, Any, TypeVar
 
@@ -533,10 +534,12 @@ class Stall(Event):
 
 @dataclass
 class Gap(Event):
-    """The recorder missed something: a hook was absent or failed, or recording stopped."""
+    """The recorder missed something: a hook was absent or failed, or rows could not be written."""
 
     where: Public[str]
     cause: Public[str]
+    first_step: Public[int | None] = None  # whose rows were given up
+    last_step: Public[int | None] = None  # a second event with the same first step gives it, if recording went on
 
 
 @dataclass
@@ -544,6 +547,7 @@ class TokenCap(Event):
     """Token storage reached its cap."""
 
     bytes: Public[int]
+    step: Public[int | None] = None  # the first whose batches have no tokens
 
 
 @dataclass
@@ -559,6 +563,16 @@ class ReadingLimit(Event):
 
     pass_id: Public[int]
     batches: Public[Count]
+
+
+@dataclass
+class Piece(Event):
+    """What the rows that the next `flush` event vouches for are about. A bundle has no such event."""
+
+    flushes: Private[Count]  # that are in the tables by now; the journal goes on from there
+    steps: Private[tuple[int, int] | None]  # the least and the greatest
+    batches: Private[list[tuple[int, int, int]]]  # each pass, with its least and greatest batch
+    is_resting: Private[bool]  # no row has come since a `resting` event
 
 
 @dataclass
@@ -614,6 +628,7 @@ EVENTS: dict[str, type[Event]] = {
     "token-cap": TokenCap,
     "preflight": Preflight,
     "reading-limit": ReadingLimit,
+    "piece": Piece,
     "flush": Flush,
     "resting": Resting,
     "end": End,
@@ -626,3 +641,8 @@ def to_json(event: Event) -> str:
         return {key.name: getattr(value, key.name) for key in fields(value)} if is_dataclass(value) else int(value)
 
     return json.dumps(event, default=plain)
+
+
+def event_values(event: Event) -> tuple[float, str, str]:
+    """Its row in `events`, if it happens now."""
+    return time.time(), KINDS[type(event)], to_json(event)

@@ -15,13 +15,15 @@ from typing import NoReturn
 from ranktrace.launch import LaunchError
 from ranktrace.launch.libraries import require_libraries
 from ranktrace.launch.running import die_by_signal, launch
-from ranktrace.settings import DEFAULT_TOKEN_CAP, FIELD_ROLES, Settings, __version__
+from ranktrace.settings import DEFAULT_MAX_SIZE, FIELD_ROLES, Settings, __version__, parse_size, size_limits
 
 SUMMARY = "Run COMMAND, unedited, and record where its samples go. Exits with its status."
 LAYOUT_HELP = "The parallel layout, outermost dimension first."
 ROLE_HELP = "Text that begins a turn, where no chat template marks it."
 FIELD_HELP = "The batch field that has a role, as in labels=target or loss_mask=keep."
 TOKENIZER_HELP = "The tokenizer that made the ids: a tokenizer.json, or its folder."
+MAX_SIZE_HELP = f"The most that each rank's folder may hold, as in 500M. Default: {DEFAULT_MAX_SIZE // 2**30}G."
+TOKEN_CAP_HELP = "How much of that may be tokens. Default: a quarter."
 REFUSED = 2
 _LISTING_SECONDS = 1.0
 _NOTHING_RECORDED = (
@@ -51,10 +53,11 @@ def parse_field(text: str) -> tuple[str, str]:
     return role, name
 
 
-def _parse_mebibytes(text: str) -> int:
-    if not text.isdecimal():
-        raise argparse.ArgumentTypeError("give a whole number of MiB, 0 or more")
-    return int(text) * 2**20
+def _parse_size(text: str) -> int:
+    try:
+        return parse_size(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def recording_parser(name: str, summary: str, folder: str) -> argparse.ArgumentParser:
@@ -68,8 +71,8 @@ def recording_parser(name: str, summary: str, folder: str) -> argparse.ArgumentP
     add("--tokenizer", type=Path, metavar="PATH", help=TOKENIZER_HELP)
     add("--id-field", metavar="NAME", help="The field that holds each sample's own id.")
     add("--layout", default={}, type=parse_layout, metavar="dp=4,tp=2", help=LAYOUT_HELP)
-    cap_help = f"Token storage for each rank. Default: {DEFAULT_TOKEN_CAP // 2**20}."
-    add("--token-cap", default=DEFAULT_TOKEN_CAP, type=_parse_mebibytes, metavar="MIB", help=cap_help)
+    add("--max-size", type=_parse_size, metavar="SIZE", help=MAX_SIZE_HELP)
+    add("--token-cap", type=_parse_size, metavar="SIZE", help=TOKEN_CAP_HELP)
     add("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
     return parser
 
@@ -95,6 +98,10 @@ def parse(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> tuple[ar
     options.command = options.command[1:] if options.command[:1] == ["--"] else options.command
     if not options.command:
         parser.error("give the COMMAND to run")
+    try:
+        max_size, token_cap = size_limits(options.max_size, options.token_cap)
+    except ValueError as error:
+        parser.error(str(error))
     settings = Settings(
         os.path.abspath(options.output),
         run_id=options.run_id,
@@ -102,7 +109,8 @@ def parse(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> tuple[ar
         fields=dict(options.field),
         id_field=options.id_field,
         layout=list(options.layout.items()),
-        token_cap=options.token_cap,
+        max_size=max_size,
+        token_cap=token_cap,
     )
     return options, settings
 

@@ -14,7 +14,7 @@ from pathlib import Path
 from queue import SimpleQueue
 
 from ranktrace.launch import LaunchError
-from ranktrace.settings import Settings
+from ranktrace.settings import Settings, unique_name
 
 _FORWARDED = ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGALRM", "SIGXCPU")
 _SPREAD_SECONDS = 0.1  # a scheduler signals the processes of a job one at a time
@@ -25,9 +25,15 @@ def _write_launch(settings: Settings, started: float, status: int | None) -> Non
     note = {"launch": settings.launch, "started": started, "status": status}
     target = Path(settings.folder, f"launch-{settings.launch}.json")
     # Renamed into place, so that a check of the running job never reads half of it.
-    draft = target.with_suffix(".part")
+    draft = target.with_suffix(f".{unique_name()}.part")
     draft.write_text(json.dumps(note))
-    draft.replace(target)
+    try:
+        draft.replace(target)
+    except OSError:
+        # A mount that cannot rename shows a file only once it is whole, and may not let one be written again.
+        (target if status is None else target.with_suffix(".ended.json")).write_text(json.dumps(note))
+        with contextlib.suppress(OSError):
+            draft.unlink()
 
 
 class _Relay:
@@ -131,7 +137,8 @@ def launch(
         environment = os.environ | settings.environment(os.environ)
         job = subprocess.Popen(command, stdout=output, env=environment, close_fds=False)
     except OSError as error:
-        Path(settings.folder, f"launch-{settings.launch}.json").unlink()
+        with contextlib.suppress(OSError):
+            Path(settings.folder, f"launch-{settings.launch}.json").unlink()
         raise LaunchError(f"cannot run {command[0]}: {error.strerror}") from None
     status = wait(job)
     # In a thread, so that a stalled filesystem cannot keep the job's status from its caller.

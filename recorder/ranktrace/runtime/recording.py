@@ -17,6 +17,7 @@ from ranktrace.format.tables import CONTENTS_VERSION, FORMAT_VERSION
 from ranktrace.runtime import guard, launchers, stacks
 from ranktrace.runtime.side_table import SideTable
 from ranktrace.runtime.sites import is_library, is_recorder
+from ranktrace.runtime.storing.store import Store
 from ranktrace.runtime.writer import Job, Output, Writer, event_row
 from ranktrace.settings import Settings, __version__, unique_name
 
@@ -133,7 +134,7 @@ class Recording:
 
     @property
     def tokens_capped(self) -> bool:
-        return self._writer is not None and self._writer.stored_bytes("sequences") >= self.settings.token_cap
+        return self._writer is not None and self._writer.tokens_capped
 
     def number(self, kind: str) -> int:
         return next(self._numbers[kind])
@@ -203,7 +204,9 @@ class Recording:
             if self._writer is None:
                 rank = self._describe_process().rank
                 name = "process" if rank is None else f"rank-{rank}"
-                self._writer = Writer(os.path.join(self.settings.folder, f"{name}-{unique_name()}"), self._note_stall)
+                folder = os.path.join(self.settings.folder, f"{name}-{unique_name()}")
+                store = Store(folder, self.settings.max_size, self.settings.token_cap)
+                self._writer = Writer(store, self._note_stall, lambda: self.step)
                 self.identify()
                 while self._early:
                     self.event(self._early.popleft())

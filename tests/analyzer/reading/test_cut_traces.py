@@ -12,10 +12,11 @@ from tests.support.forking import record_forked
 from tests.support.truth import named_samples
 
 JOBS = Path(__file__).parents[2] / "jobs"
-# The ranks pause now and then, so that their files hold many flushes.
+# The ranks pause now and then, so that their files hold many pieces.
 PAUSING = """
 import runpy, sys, time, torch, ranktrace.runtime.writer
 ranktrace.runtime.writer.FLUSH_SECONDS = 0.01
+ranktrace.runtime.storing.store.PIECE_BYTES = 1
 torch.nn.modules.module.register_module_forward_pre_hook(lambda *_: time.sleep(0.01))
 sys.argv.pop(0)
 sys.path.insert(0, sys.argv[0].rpartition("/")[0])

@@ -58,7 +58,12 @@ def test_zip_bomb(tmp_path):
 
 
 def test_arrow_buffer_that_claims_a_terabyte(folder):
-    data = (folder / "samples.arrow").read_bytes()
+    # Written again with no checksums, which a forger would mend.
+    table, sink = pa.ipc.open_file((folder / "samples.arrow").read_bytes()).read_all(), io.BytesIO()
+    options = pa.ipc.IpcWriteOptions(compression="zstd")
+    with pa.ipc.new_file(sink, table.schema.remove_metadata(), options=options) as writer:
+        writer.write_table(table)
+    data = sink.getvalue()
     zstd_frame = data.index(b"\x28\xb5\x2f\xfd")
     write_bytes(folder, "samples", data[: zstd_frame - 8] + struct.pack("<q", 2**40) + data[zstd_frame:])
     assert_refused(check(folder), "decompresses to far more")

@@ -1,11 +1,11 @@
 """Jobs that meet trouble: from the disk, from a bug in the recorder, or from the way in which they end."""
 
-import atexit
 import errno
 import os
 import resource
 import shutil
 import signal
+import sys
 import time
 from pathlib import Path
 
@@ -33,6 +33,7 @@ def fill_disk(folder):
 def forbid_writing(folder):
     for file in folder.iterdir():
         file.chmod(0o444)
+    folder.chmod(0o555)
     if os.getuid() == 0:  # root may write anything
         os.seteuid(NOBODY)
 
@@ -47,29 +48,14 @@ def delete_folder(folder):
 
 
 def stall(folder):
-    """Opening a pipe that nobody reads blocks for good, as a dead network filesystem does."""
-    (folder / "samples.arrow").rename(folder / "samples.kept")
-    os.mkfifo(folder / "samples.arrow")
+    """Opening a file blocks for good, as on a dead network filesystem."""
+    sys.addaudithook(lambda event, own: event == "open" and f"{folder}/" in str(own[0]) and time.sleep(10**6))
     writer.CLOSE_SECONDS = writer.PATIENCE_SECONDS = 0.3
 
 
 def stall_with_full_queue(folder):
     stall(folder)
     writer.WAKE_BYTES = writer.QUEUE_BYTES = 20_000
-
-
-def slow_down(folder):
-    """The disk comes back, but only after the recorder has given up."""
-    append = writer.Writer._append
-
-    def slow_append(self, table, data):
-        wait_for(lambda: self.stopped)
-        append(self, table, data)
-
-    writer.Writer._append = slow_append
-    writer.WAKE_BYTES = writer.QUEUE_BYTES = 20_000
-    writer.PATIENCE_SECONDS = 0.1
-    atexit.register(setattr, writer, "PATIENCE_SECONDS", 60)
 
 
 def disk_trouble(trouble):

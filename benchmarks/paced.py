@@ -8,8 +8,9 @@ import time
 import torch
 from torch.utils.data import DataLoader
 
-import ranktrace
+from ranktrace import activation
 from ranktrace.runtime import state, writer
+from ranktrace.settings import Settings
 
 VOCABULARY, SAMPLES = 50_000, 1_000_000
 
@@ -38,14 +39,14 @@ class _Model(torch.nn.Module):
         return torch.nn.functional.cross_entropy(logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten() % 16)
 
 
-def train(folder, steps, rows, length, **options):
+def train(folder, steps, rows, length, token_cap=2**31):
     """Returns the writer's CPU seconds a flush."""
     torch.manual_seed(0)
     writer.FLUSH_SECONDS, real_time, step = 3600, time.time, 0
     time.time = lambda: real_time() + step
     model = _Model()
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
-    with ranktrace.start(folder, **options):
+    with activation.start(Settings(folder, token_cap=token_cap)):
         for step, batch in enumerate(itertools.islice(DataLoader(_Texts(length), rows, shuffle=True), steps)):
             model(**batch).backward()
             optimizer.step()

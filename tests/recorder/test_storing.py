@@ -9,13 +9,13 @@ import polars as pl
 import pytest
 
 from ranktrace.format.arrow import build_from_rows
-from ranktrace.format.events import Gap, Gradients, TokenCap
+from ranktrace.format.events import Gap, Gradients, Probe, TokenCap
 from ranktrace.runtime.storing import folder, store, tables
 from ranktrace.runtime.storing.store import Store
 from ranktrace_analyzer import RanktraceError
 from ranktrace_analyzer.reading.processes import StoredProcess
 from ranktrace_analyzer.reading.sources import Source
-from tests.recorder.storing import NAME, Disk, column, delivery, flush_of, identity, opened, steps_in, update
+from tests.recorder.storing import NAME, Disk, column, delivery, events, flush_of, identity, opened, steps_in, update
 
 MIB = 2**20
 on_both_mounts = pytest.mark.parametrize("appends", [True, False], ids=["appending", "write-once"])
@@ -118,6 +118,21 @@ def test_a_reader_keeps_its_rows_while_the_job_compacts_them(tmp_path, monkeypat
 
 
 @on_both_mounts
+def test_a_later_opening_reads_only_the_later_events(tmp_path, monkeypatch, appends):
+    Disk(monkeypatch, appends)
+    own, source = written(tmp_path, 12), None
+    for step in range(12, 24):
+        flush(own, flush_of(step))
+        source = Source(tmp_path, earlier=source)
+        assert steps_in(StoredProcess(source, NAME)) == step + 1
+    for step in range(24, 30):
+        flush(own, flush_of(step))
+    source = Source(tmp_path, earlier=source)
+    assert StoredProcess(source, NAME).last_step == 29
+    assert all(span.start or "journal" in span.path for span in source.piece_sizes)
+
+
+@on_both_mounts
 @pytest.mark.parametrize("seed", range(3))
 def test_a_copy_made_while_the_job_runs_has_all_that_was_there_when_it_began(tmp_path, monkeypatch, appends, seed):
     monkeypatch.setattr(folder, "GRACE_SECONDS", 3600)
@@ -211,6 +226,14 @@ def test_near_holds_the_rows_of_its_steps_and_few_others(tmp_path, seed):
             held = column(view, table, "batch")
             assert set(held) >= set(range(first, first + 5)) and held == sorted(held)
             assert len(set(held)) < 35 + 3 * (ahead + late)
+
+
+def test_near_holds_what_the_loss_was_given_at_the_start_of_the_pass(tmp_path):
+    own = new_store(tmp_path)
+    for step in range(100):
+        flush(own, [*flush_of(step), events(Probe("loss", 0, step, {}))])
+    batches = [event.batch for event in opened(tmp_path).near(range(70, 72)).all(Probe)]
+    assert set(batches) >= {*range(16), 70, 71} and 45 not in batches and batches == sorted(set(batches))
 
 
 def test_near_reads_no_other_piece(tmp_path):

@@ -15,7 +15,6 @@ from ranktrace_analyzer.reading.events import parse_json as parse_json
 from ranktrace_analyzer.reading.migrations import migrate
 from ranktrace_analyzer.reading.sources import Source
 from ranktrace_analyzer.reading.stored.contents import Extent, open_contents
-from ranktrace_analyzer.reading.stored.pieces import pieces_near
 
 RowFilter = Callable[[pa.Table], np.ndarray]
 
@@ -83,7 +82,7 @@ class StoredProcess(Process):
     def __init__(self, source: Source, folder: str, extent: Extent | None = None) -> None:
         self.source, self.folder = source, folder
         self._contents = contents = open_contents(source, folder, extent)
-        self._pieces = [range(contents.pieces)]  # those that it reads
+        self._pieces = contents.pieces  # those that it reads
         self._parsed: dict[type, list[Any]] = {}
         self.extent, self.cut, self.is_at_rest = contents.extent, contents.extent.cut, contents.is_at_rest
         self.table_sizes, self.last_time = contents.table_sizes, contents.last_time
@@ -113,7 +112,7 @@ class StoredProcess(Process):
 
     def near(self, steps: range) -> StoredProcess:
         view = copy.copy(self)
-        view._pieces, view._parsed = pieces_near(self._contents.index, steps, self._contents.pieces), {}
+        view._pieces, view._parsed = self._contents.near(steps), {}
         return view
 
     @property
@@ -122,9 +121,9 @@ class StoredProcess(Process):
         while True:  # from the end, twice as far each time
             latest = []
             for table in _STEPPED:
-                for chunk in self._contents.chunks(table, ["time", "step"], [range(max(0, pieces - count), pieces)]):
+                for chunk in self._contents.chunks(table, ["time", "step"], pieces[max(len(pieces) - count, 0) :]):
                     latest += pl.DataFrame(chunk).filter(pl.col("step") != NO_STEP).drop_nulls().tail(1).rows()
-            if latest or count >= pieces:
+            if latest or count >= len(pieces):
                 return max(latest)[1] if latest else None
             count = 2 * count + 1
 

@@ -11,7 +11,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
-from typing import IO
+from typing import IO, Any
 
 from ranktrace.format.names import SUFFIXES
 from ranktrace_analyzer.errors import RanktraceError
@@ -65,11 +65,13 @@ class VanishedError(RanktraceError):
 class Source:
     """`sizes` holds every file that may belong to a trace, by its relative POSIX path.
 
-    With `only`, no more than that process's folder need be listed.
+    With `only`, no more than that process's folder need be listed. After an `earlier` opening of the same trace,
+    only the events that have been written since are read.
     """
 
-    def __init__(self, path: Path, only: str | None = None) -> None:
+    def __init__(self, path: Path, only: str | None = None, earlier: Source | None = None) -> None:
         self.path = path
+        self.logs: dict[str, Any] = earlier.logs if earlier else {}  # by folder: what has been read of its events
         self.piece_sizes: dict[Hashable, list[int]] = {}  # how each span that was read to its end divides
         self._archive: zipfile.ZipFile | None = None
         self._members: dict[str, zipfile.ZipInfo] = {}

@@ -569,6 +569,7 @@ class ReadingLimit(Event):
 class Piece(Event):
     """What the rows that the next `flush` event vouches for are about. A bundle has no such event."""
 
+    start: Private[Count]  # where its events begin in their file
     flushes: Private[Count]  # that are in the tables by now; the journal goes on from there
     steps: Private[tuple[int, int] | None]  # the least and the greatest
     batches: Private[list[tuple[int, int, int]]]  # each pass, with its least and greatest batch

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-import polars as pl
+import numpy as np
 import pyarrow as pa
 
 from ranktrace.format.arrow import BARE
@@ -12,17 +12,16 @@ from ranktrace.format.events import Piece
 from ranktrace.format.ranges import batch_ranges, step_range
 from ranktrace.format.tables import FORMAT_VERSION
 from ranktrace_analyzer.errors import RanktraceError
-from ranktrace_analyzer.reading.arrow_stream import empty_table
 from ranktrace_analyzer.reading.events import parse_event, parse_json
 from ranktrace_analyzer.reading.migrations import check_format
 from ranktrace_analyzer.reading.sources import Source, VanishedError
+from ranktrace_analyzer.reading.stored.index import Index, as_runs
 from ranktrace_analyzer.reading.stored.journals import Journal, read_journal
+from ranktrace_analyzer.reading.stored.logs import COLUMNS, SAMPLED, EventLog, by_kind
 from ranktrace_analyzer.reading.stored.tables import TableFiles
 
-_EVENT_COLUMNS = BARE["events"].names
 _STEPLESS = ("views", "sources", "records")
-# These come all through a run, and each is about one step.
-_SAMPLED = ("scoring", "gradients", "attention", "contrast")
+_FIRST_BATCHES = 16  # of a pass, in which the recorder looks most closely at what the loss is given
 _MOST_TRIES = 8
 
 
@@ -33,81 +32,87 @@ class Extent(NamedTuple):
     journal: Journal | None
 
 
-def _frame(chunks: Iterator[pa.Table]) -> pl.DataFrame:
-    return pl.DataFrame(pa.concat_tables([empty_table("events"), *chunks])).drop_nulls()
-
-
 class Contents:
+    """Where methods take `pieces`, those are ascending numbers. The journal is always read."""
+
     def __init__(self, source: Source, folder: str, extent: Extent | None) -> None:
         self._source = source
         self._files = {table: TableFiles(source, folder, table) for table in BARE}
         self.events_path = path = self._files["events"].path
-        events_size = extent.events_size if extent else self._files["events"].size
-        events = _frame(self._files["events"].chunks(_EVENT_COLUMNS, 0, events_size, is_whole=False))
+        size = extent.events_size if extent else self._files["events"].size
+        self._log = log = source.logs.get(folder, EventLog()).continued(self._files["events"], size)
+        source.logs[folder] = log
         self.format = FORMAT_VERSION
-        for text in events.filter(kind="process")["data"].head(1):
+        for _, _, text in log.held.get("process", [])[:1]:
             self.format = check_format(parse_json(text, path).get("format"), path)
-        is_flush = pl.col("kind") == "flush"
-        events = events.with_columns(piece=is_flush.cum_sum() - is_flush)
-        self._flushes = events.filter(is_flush)["data"]
-        self.pieces = extent.pieces if extent else self._count_whole_pieces()
-        cut = extent.cut if extent else self.pieces < len(self._flushes)
+        self._flushes = log.held.get("flush", [])
+        count = extent.pieces if extent else self._count_whole_pieces()
+        self.pieces, self.table_sizes = np.arange(count), self._sizes(count)
+        described = self._read_events("piece", self.pieces[-1:])
+        last = parse_event(Piece, described[0][1], path) if described else None
+        self.extent = extent or Extent(size, count, count < len(self._flushes), _journal_after(last, source, folder))
+        journal = self.extent.journal
+        self.is_at_rest = not self.extent.cut and last is not None and (journal or last).is_resting
         # Who the process was is known even if none of its tables can be trusted.
-        events = events.filter(pl.col("piece") < self.pieces) if self.pieces else events.filter(kind="process")
-        self._descriptions = events.filter(kind="piece")["data"]
-        last = next((parse_event(Piece, text, path) for text in self._descriptions.tail(1)), None)
-        journal = extent.journal if extent else None
-        if last and not extent:
-            journal = read_journal(source, folder, last.flushes)
-        self.extent = Extent(events_size, self.pieces, cut, journal)
-        self.last_time = events["time"][-1] if len(events) else 0.0
-        self.table_sizes = self._sizes(self.pieces)
-        self.is_at_rest = not cut and last is not None and (journal or last).is_resting
-        if journal:
-            self.last_time = journal.time
-            for table, (compressed, _) in journal.streams.items():
-                if table != "events":
-                    self.table_sizes[table] = self.table_sizes.get(table, 0) + len(compressed)
-            later = _frame(journal.chunks(source, "events", _EVENT_COLUMNS))
-            events = pl.concat([events, later.with_columns(piece=pl.lit(self.pieces, events["piece"].dtype))])
-        self._events = events.filter(~pl.col("kind").is_in(["flush", "piece"]))
-        self.kinds: list[str] = self._events["kind"].unique(maintain_order=True).to_list()
+        kinds = [kind for kind, piece in log.firsts.items() if piece < count or (kind == "process" and not count)]
+        timed = self._flushes[:count] or log.held.get("process")
+        self.last_time = journal.time if journal else timed[-1][1] if timed else 0.0
+        self._latest = by_kind(journal.chunks(source, "events", COLUMNS)) if journal else {}
+        self.kinds = [kind for kind in dict.fromkeys([*kinds, *self._latest]) if kind not in ("flush", "piece")]
+        for table, (compressed, _) in journal.streams.items() if journal else ():
+            if table != "events":
+                self.table_sizes[table] = self.table_sizes.get(table, 0) + len(compressed)
 
-    def events(self, kind: str, pieces: list[range]) -> list[tuple[float, str]]:
+    def events(self, kind: str, pieces: np.ndarray) -> list[tuple[float, str]]:
         """Their times and their JSON. Only of sampled kinds are other pieces left out."""
         if kind not in self.kinds:
             return []
-        events = self._events.filter(kind=kind)
-        if kind in _SAMPLED and pieces != [range(self.pieces)]:
-            events = events.filter(pl.col("piece").is_in([self.pieces, *(at for run in pieces for at in run)]))
-        return events.select("time", "data").rows()
+        if kind == "loss" and len(pieces) < len(self.pieces):
+            pieces = self._index.with_beginnings(np.append(pieces, len(self.pieces)), _FIRST_BATCHES)[:-1]
+        if kind in SAMPLED:
+            stored = self._read_events(kind, pieces)
+        else:
+            count = len(self.pieces)
+            stored = [(time, text) for piece, time, text in self._log.held.get(kind, ()) if piece < count or not count]
+        return stored + [(time, text) for _, time, text in self._latest.get(kind, ())]
 
-    def chunks(self, table: str, columns: Sequence[str], pieces: list[range]) -> Iterator[pa.Table]:
-        """The rows of these pieces, and of the journal."""
+    def chunks(self, table: str, columns: Sequence[str], pieces: np.ndarray) -> Iterator[pa.Table]:
         if not self.table_sizes.get(table):
             return
-        for run in [range(self.pieces)] if table in _STEPLESS else pieces:
+        for run in as_runs(self.pieces if table in _STEPLESS else pieces):
             start, end = (self._sizes(count).get(table, 0) for count in (run.start, run.stop))
             yield from self._files[table].chunks(columns, start, end)
         if journal := self.extent.journal:
             yield from journal.chunks(self._source, table, columns)
 
+    def near(self, steps: range) -> np.ndarray:
+        """The pieces that may hold rows of these steps."""
+        return np.intersect1d(self._index.near(steps), self.pieces) if len(self._log.index.starts) else self.pieces
+
     @functools.cached_property
-    def index(self) -> list[Piece]:
-        """Of each piece, and then of the journal. Empty if the pieces are not described."""
-        if len(self._descriptions) != self.pieces:
-            return []
+    def _index(self) -> Index:
+        """The journal counts as one more piece."""
         batches = []
         for table in (table for table in self.table_sizes if table not in _STEPLESS):
             columns = [name for name in ("step", "pass_id", "batch") if name in BARE[table].names]
-            for chunk in self.chunks(table, columns, []):
+            for chunk in self.chunks(table, columns, self.pieces[:0]):
                 batches += [(table, batch) for batch in chunk.combine_chunks().to_batches()]
-        described = [parse_event(Piece, text, self.events_path) for text in self._descriptions]
-        return [*described, Piece(0, step_range(batches), batch_ranges(batches), False)]
+        journal = Piece(0, 0, step_range(batches), batch_ranges(batches), False)
+        return self._log.index.head(len(self.pieces)).followed_by([journal])
+
+    def _read_events(self, kind: str, pieces: np.ndarray) -> list[tuple[float, str]]:
+        log = self._log
+        found: list[tuple[int, float, str]] = []
+        for run in as_runs(pieces[pieces < log.held_from]):
+            start, end = log.index.starts[[run.start, run.stop]].tolist()
+            found += by_kind(self._files["events"].chunks(COLUMNS, start, end)).get(kind, ())
+        held = set(pieces[pieces >= log.held_from].tolist())
+        found += (event for event in log.held.get(kind, ()) if event[0] in held)
+        return [(time, text) for _, time, text in found]
 
     def _sizes(self, pieces: int) -> dict[str, int]:
         """Of each table, after so many pieces."""
-        sizes = parse_json(self._flushes[pieces - 1], self.events_path) if pieces else {}
+        sizes = parse_json(self._flushes[pieces - 1][2], self.events_path) if pieces else {}
         if not all(table.isidentifier() and type(size) is int for table, size in sizes.items()):
             raise RanktraceError(f"{self.events_path} is damaged: it lists a file that no trace has")
         # A later release may add tables.
@@ -118,6 +123,10 @@ class Contents:
             if all(self._files[table].size >= size for table, size in self._sizes(pieces).items()):
                 return pieces
         return 0
+
+
+def _journal_after(piece: Piece | None, source: Source, folder: str) -> Journal | None:
+    return read_journal(source, folder, piece.flushes) if piece else None
 
 
 def open_contents(source: Source, folder: str, extent: Extent | None) -> Contents:

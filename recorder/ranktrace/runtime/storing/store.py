@@ -161,7 +161,9 @@ class Store:
         for table, batch in batches:
             if table != "events":
                 self._table(table).add(batch)
-        piece = Piece(self._flushes, step_range(batches), batch_ranges(batches), self._is_resting)
+        piece = Piece(
+            self._table("events").size, self._flushes, step_range(batches), batch_ranges(batches), self._is_resting
+        )
         sizes = {table: file.size for table, file in self._tables.items() if table != "events"}
         ending = _events((self._time, *event_values(piece)[1:]), (self._time, KINDS[Flush], json.dumps(sizes)))
         for _, batch in Rows([*(each for each in batches if each[0] == "events"), ending]).joined():

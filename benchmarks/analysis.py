@@ -17,6 +17,7 @@ for path in pathlib.Path(sys.argv[1]).rglob("*.arrow"):
         for number in range(reader.num_record_batches):
             reader.get_batch(number)
 """
+ONLY_CHECKED = ("10m-copied", "100m-samples", "100m-in-10-epochs")
 THROUGH_PYTHON = "import sys; from ranktrace_analyzer import Trace; Trace(sys.argv[1]).check()"
 
 
@@ -42,11 +43,51 @@ def cold(work, pairs):
         yield from (f"{case}, {_line(costs, name, 'importing')}" for name in ("check", "python"))
 
 
-def large(name, work, pairs):
-    trace, shape = work / name, SHAPES[name]
-    if not trace.exists():
+def _made(name, work):
+    if not (trace := work / name).exists():
         run(sys.executable, "-m", "benchmarks.large_traces", name, work / f"{name}.part")
         (work / f"{name}.part").rename(trace)
+    return trace
+
+
+def _require_planted(name, source, output):
+    report = json.loads(output)
+    found = {each["rule"]: each["samples"] for each in report["findings"] if each["severity"] != "note"}
+    if found != SHAPES[name].planted or (source == "trace" and report["doubts"]):
+        raise SystemExit(
+            f"the {source} of {name} does not give its planted faults: {str(found)[:300]}, {report['doubts']}"
+        )
+
+
+def _reading(trace, costs):
+    stored = sum(file.stat().st_size for file in trace.rglob("*.arrow"))
+    seconds = statistics.median(cost.seconds for cost in costs["reading"])
+    return f"{stored / 1e6:,.0f} MB, read in {seconds:.2f} s; planted faults found"
+
+
+def only_check(name, work, pairs):
+    trace = _made(name, work)
+    costs = interleave(
+        pairs or 1,
+        reading=lambda: run(sys.executable, "-c", READ_ALL, trace),
+        check=_command("check", trace, "--format", "json"),
+    )
+    _require_planted(name, "trace", costs["check"][0].output)
+    yield _reading(trace, costs)
+    yield _line(costs, "check", "reading")
+
+
+def tenfold(usual, larger, work, pairs):
+    """Linear work takes at most ten times as long."""
+    commands = {name: _command("check", _made(name, work), "--format", "json") for name in (usual, larger)}
+    costs = interleave(pairs or 3, **commands)
+    for name in commands:
+        _require_planted(name, "trace", costs[name][0].output)
+    yield _line(costs, larger, usual)
+
+
+def large(name, work, pairs):
+    trace, shape = _made(name, work), SHAPES[name]
     costs = interleave(
         pairs or 3,
         reading=lambda: run(sys.executable, "-c", READ_ALL, trace),
@@ -58,22 +99,19 @@ def large(name, work, pairs):
         diff=_command("diff", trace, trace),
         bundle=_command("bundle", trace, "-o", work / "bundle.zip", "--force"),
     )
-    for source, output in (
-        ("trace", costs["check"][0].output),
-        ("bundle", _command("check", work / "bundle.zip", "--format", "json")().output),
-    ):
-        report = json.loads(output)
-        found = {each["rule"]: each["samples"] for each in report["findings"] if each["severity"] != "note"}
-        if found != shape.planted or (source == "trace" and report["doubts"]):
-            raise SystemExit(
-                f"the {source} of {name} does not give its planted faults: {str(found)[:300]}, {report['doubts']}"
-            )
-    stored = sum(file.stat().st_size for file in trace.rglob("*.arrow"))
+    _require_planted(name, "trace", costs["check"][0].output)
+    _require_planted(name, "bundle", _command("check", work / "bundle.zip", "--format", "json")().output)
     sizes = ", ".join(f"{file} {(work / file).stat().st_size / 1e6:.2f} MB" for file in ("report.html", "bundle.zip"))
-    seconds = statistics.median(cost.seconds for cost in costs["reading"])
-    yield f"{stored / 1e6:,.0f} MB, read in {seconds:.2f} s; planted faults found; {sizes}"
+    yield f"{_reading(trace, costs)}; {sizes}"
     yield from (_line(costs, command, "reading") for command in ("check", "python"))
     yield from (_line(costs, command, "check") for command in ("show", "sample", "report", "diff", "bundle"))
 
 
-SUITES = {"check/cold": cold} | {f"check/{name}": functools.partial(large, name) for name in SHAPES}
+SUITES = {
+    "check/cold": cold,
+    **{f"check/{name}": functools.partial(large, name) for name, shape in SHAPES.items() if not shape.copied},
+    **{f"check/{name}": functools.partial(only_check, name) for name in ONLY_CHECKED},
+    "check/tenfold-loaders": functools.partial(tenfold, "30-loaders", "300-loaders"),
+    "check/tenfold-epochs": functools.partial(tenfold, "100-epochs", "1000-epochs"),
+    "check/tenfold-flushes": functools.partial(tenfold, "1000-flushes", "10000-flushes"),
+}

@@ -9,7 +9,7 @@ import polars as pl
 
 from ranktrace.format.digest import mix
 from ranktrace_analyzer.parallel import sizes
-from ranktrace_analyzer.parallel.scratch import Block
+from ranktrace_analyzer.parallel.scratch import Block, Rows
 from ranktrace_analyzer.parallel.workers import Workers
 
 Change = Callable[[pl.DataFrame], pl.DataFrame]
@@ -27,21 +27,19 @@ class Piece(NamedTuple):
     def whole(block: Block) -> Piece:
         return Piece(block, 0, block.rows)
 
-    def read(self, columns: Sequence[str]) -> pl.DataFrame:
-        frame = self.block.read(columns, self.start, self.rows)
-        hidden = [pl.repeat(-1, self.rows, dtype=pl.Int64).alias(name) for name in self.unknown if name in columns]
-        return frame.with_columns(hidden) if hidden else frame
+
+def _rows_of(pieces: list[Piece]) -> Rows:
+    if all(one.start + one.rows == other.start for one, other in itertools.pairwise(pieces)):
+        return range(pieces[0].start, pieces[-1].start + pieces[-1].rows)
+    return pl.Series(np.concatenate([np.arange(start, start + rows, dtype=np.uint32) for _, start, rows, _ in pieces]))
 
 
 def read_pieces(pieces: Sequence[Piece], columns: Sequence[str]) -> pl.DataFrame:
-    joined = [pieces[0]]
-    for piece in pieces[1:]:
-        last = joined[-1]
-        if (piece.block, piece.start, piece.unknown) == (last.block, last.start + last.rows, last.unknown):
-            joined[-1] = last._replace(rows=last.rows + piece.rows)
-        else:
-            joined.append(piece)
-    frames = [piece.read(columns or piece.block.schema.names()) for piece in joined]
+    frames = []
+    for (block, unknown), own in itertools.groupby(pieces, lambda piece: (piece.block, piece.unknown)):
+        frame = block.read(columns or block.schema.names(), _rows_of(list(own)))
+        hidden = [pl.repeat(-1, len(frame), dtype=pl.Int64).alias(name) for name in unknown if name in frame.columns]
+        frames.append(frame.with_columns(hidden) if hidden else frame)
     return frames[0] if len(frames) == 1 else pl.concat(frames, rechunk=True)
 
 

@@ -19,6 +19,12 @@ from ranktrace_analyzer.parallel import sizes
 
 FOLDER_VARIABLE = "RANKTRACE_SCRATCH"
 
+Rows = range | pl.Series  # neighbours, or any by their numbers
+
+
+def _chosen(column: pl.Series, rows: Rows) -> pl.Series:
+    return column.slice(rows.start, len(rows)) if isinstance(rows, range) else column.gather(rows)
+
 
 class Block:
     """Some rows, as they were given."""
@@ -27,8 +33,8 @@ class Block:
         self.rows, self.schema = len(frame), frame.schema
         self._columns = {column.name: column for column in frame}
 
-    def read(self, columns: Sequence[str], start: int, rows: int) -> pl.DataFrame:
-        return pl.DataFrame([self._columns[name].slice(start, rows) for name in columns])
+    def read(self, columns: Sequence[str], rows: Rows) -> pl.DataFrame:
+        return pl.DataFrame([_chosen(self._columns[name], rows) for name in columns])
 
     def own_file(self) -> None:
         """Has its file, if it has one, removed with this object. Copies of it on workers only borrow the file."""
@@ -61,14 +67,16 @@ class _Compact(Block):
             writer.write_table(table)
         self.path, self._columns = path, {}
 
-    def read(self, columns: Sequence[str], start: int, rows: int) -> pl.DataFrame:
-        found = {name: self._constants[name].new_from_index(0, rows) for name in columns if name in self._constants}
+    def read(self, columns: Sequence[str], rows: Rows) -> pl.DataFrame:
+        constants = self._constants
+        found = {name: constants[name].new_from_index(0, len(rows)) for name in columns if name in constants}
         varying = [name for name in columns if name not in found]
         if self.path is None:
-            found |= {name: self._columns[name].slice(start, rows) for name in varying}
+            found |= {name: _chosen(self._columns[name], rows) for name in varying}
         elif varying:
             # A mapped file counts as this process's memory, so it is mapped only for as long as the rows are used.
-            table = pa.ipc.open_file(pa.memory_map(self.path)).read_all().slice(start, rows)
+            table = pa.ipc.open_file(pa.memory_map(self.path)).read_all().select(varying)
+            table = table.slice(rows.start, len(rows)) if isinstance(rows, range) else table.take(rows.to_arrow())
             found |= {name: pl.Series(name, table[name]).cast(self.schema[name]) for name in varying}
         return pl.DataFrame([found[name] for name in columns])
 

@@ -136,10 +136,9 @@ def broadcast_counts(run: Run) -> pl.DataFrame:
 def _from_broadcasts(run: Run) -> Layout | None:
     if not len(fed := broadcast_counts(run)):
         return None
-    # One that is broadcast only once is a constant, and no batch.
-    senders = dict(
-        fed.filter(2 * pl.col("len") > pl.col("calls"), pl.col("broadcasts") > 1).select("rank", "root").iter_rows()
-    )
+    # One that is broadcast only once is a constant, and no batch, unless a window holds only that one step.
+    is_batch = (pl.col("broadcasts") > 1) | ((pl.col("calls") == 1) & (run.window is not None))
+    senders = dict(fed.filter(2 * pl.col("len") > pl.col("calls"), is_batch).select("rank", "root").iter_rows())
     if not {*run.ranks} <= {*senders, *senders.values()}:
         return None
     replica_of = _numbered({rank: senders.get(rank, rank) for rank in run.ranks})

@@ -115,13 +115,17 @@ def passes(run: Run) -> dict[tuple[int, int], Pass]:
         if each := found.get((rank, pass_id)):
             each.batches, each.first_step, each.last_step = batches, first, last
             each.largest_batch, each.samples = largest, samples
+    for rank, pass_id, backwards, total in run.collect(_update_summaries, "updates", "pass_id", "kind").iter_rows():
+        if each := found.get((rank, pass_id)):
+            each.backwards, each.steps = backwards, total - backwards
     inner = {(event.rank, event.id): event.id if event.inner is None else event.inner for event in run.all(Model)}
     synced = {(event.rank, event.id) for event in run.all(Model) if event.synced}
     counts = run.collect(_call_summaries, "calls", "pass_id", "batch", "model", "grad", "training", "joined")
     for rank, pass_id, calls, called, with_grad, learning, joined, models in counts.iter_rows():
         if each := found.get((rank, pass_id)):
             # A model may be fine-tuned in eval mode, to keep dropout off.
-            each.learning = with_grad if each.last_step > each.first_step else learning
+            has_stepped = each.last_step > each.first_step or (run.window is not None and each.steps > 0)
+            each.learning = with_grad if has_stepped else learning
             each.calls, each.called, each.joined = calls, called, joined
             each.models = frozenset(inner.get((rank, model), model) for model in models)
             each.synced = any((rank, model) in synced for model in models)
@@ -131,10 +135,9 @@ def passes(run: Run) -> dict[tuple[int, int], Pass]:
     for end in run.all(PassEnded):
         if each := found.get((end.rank, end.id)):
             each.finished = end.batches == each.batches + each.failed_batches and not run.unrecorded
-    for rank, pass_id, backwards, total in run.collect(_update_summaries, "updates", "pass_id", "kind").iter_rows():
-        if each := found.get((rank, pass_id)):
-            each.backwards, each.steps = backwards, total - backwards
     learners = {each.rank for each in found.values() if each.backwards}
+    if run.window is not None:  # their backward passes may lie outside it
+        learners |= {rank for rank, process in run.processes.items() if process.table_sizes.get("updates")}
     for each in found.values():
         each.phase = _phase(each, each.rank in learners)
     if not any(each.phase != "unused" for each in found.values()):

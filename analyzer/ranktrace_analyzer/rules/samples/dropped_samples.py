@@ -9,11 +9,12 @@ from ranktrace_analyzer.derived.loaders.layout import layout_of, one_rank_a_repl
 from ranktrace_analyzer.derived.loaders.samplers import sampling_of
 from ranktrace_analyzer.derived.samples.agreement import agreement_of
 from ranktrace_analyzer.derived.samples.deliveries import delivered, deliveries, has_indices, place_of
+from ranktrace_analyzer.derived.samples.stored import all_samples
 from ranktrace_analyzer.derived.samples.tally import Tally, tally_of
 from ranktrace_analyzer.findings.outcomes import Finding, Inapplicable, Outcome, Severity, Skipped, Verified
 from ranktrace_analyzer.findings.wording import count_of, name_numbers, name_ranks
 from ranktrace_analyzer.reading.attempts import CLAIMED_WORLD
-from ranktrace_analyzer.reading.run import Run
+from ranktrace_analyzer.reading.run import Run, derived
 from ranktrace_analyzer.rules.rule import rule
 from ranktrace_analyzer.rules.samples.removals import (
     filtered_rows,
@@ -159,8 +160,14 @@ def _unread(run: Run, loader: Loader) -> Iterator[Outcome]:
         yield Skipped(f"no pass of the {name} loader was recorded to its end on every rank", name)
 
 
+@derived
+def _any_removed(run: Run) -> bool:
+    return all_samples(run).total(pl.col("row") == REMOVED) > 0
+
+
 def _removed_by_collator(run: Run, loader: Loader) -> Iterator[Finding]:
-    removed = [(epoch, own) for epoch in loader.epochs if len(own := delivered(run, epoch).filter(row=REMOVED))]
+    frames = ((epoch, delivered(run, epoch).filter(row=REMOVED)) for epoch in loader.epochs if _any_removed(run))
+    removed = [(epoch, frame) for epoch, frame in frames if len(frame)]
     if removed:
         (epoch, first), every = removed[0], pl.concat(frame for _, frame in removed)
         count = every["sample"].n_unique() if every["sample"].min() != -1 else len(first)

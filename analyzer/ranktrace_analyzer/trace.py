@@ -33,7 +33,7 @@ from ranktrace_analyzer.reading.processes import Process, StoredProcess, parse_j
 from ranktrace_analyzer.reading.resting import with_end
 from ranktrace_analyzer.reading.run import Run
 from ranktrace_analyzer.reading.sources import Source
-from ranktrace_analyzer.reading.window import can_see, last_step, marked
+from ranktrace_analyzer.reading.window import can_see, marked
 from ranktrace_analyzer.reading.window_steps import OPEN, name_steps, parse_steps
 from ranktrace_analyzer.rules import built_in_rules, find_rule
 from ranktrace_analyzer.rules.rule import Rule
@@ -48,7 +48,7 @@ def _extent(runs: list[Run], offsets: list[int]) -> str:
     firsts, lasts = [], []
     for run, offset in zip(runs, offsets):
         firsts += [each.step + offset for each in run.all(PassBegan)]
-        lasts += [last + offset for last in map(last_step, run.processes.values()) if last is not None]
+        lasts += [last + offset for each in run.processes.values() if (last := each.last_step) is not None]
     return f": it goes from step {min(firsts)} to step {max(lasts)}" if firsts and lasts else ""
 
 
@@ -59,6 +59,8 @@ class Trace:
     `fields`, `roles` and `tokenizer` are `--field`, `--role` and `--tokenizer`. `steps` reads only some steps: a
     `range`, or `--steps` as in `"100:200"`, which holds both ends. `scheduler` is the address of a Dask scheduler.
     """
+
+    _earlier_source: Source | None = None  # of the same folder, whose events need not be read again
 
     def __init__(
         self,
@@ -77,7 +79,7 @@ class Trace:
         if unknown := set(fields or ()) - set(FIELD_ROLES):
             raise RanktraceError(f"{min(unknown)} is no role of a field; the roles are {', '.join(FIELD_ROLES)}")
         self.path = Path(path)
-        self.source = source = Source(self.path)
+        self.source = source = Source(self.path, earlier=self._earlier_source)
         self._workers = workers_for(self.path, scheduler)
         names = [PurePosixPath(name) for name in source.sizes]
         notes = [_read_json(source, str(name)) for name in names if name.match("launch-*.json")]

@@ -94,5 +94,10 @@ def blind_spots(run: Run) -> Iterator[str]:
             yield str(skipped)
     if _unread_by_preflight(run):
         yield "preflight saw only the first steps: they took their batches from no loader that it could read on"
-    if run.all(TokenCap):
-        yield "token storage reached its cap, so later tokens were not read; record with a larger --token-cap"
+    if caps := run.all(TokenCap):
+        first = min((each.step for each in caps if each.step is not None), default=None)
+        which = "later tokens" if first is None else f"tokens from step {first:,} on"
+        yield (
+            f"token storage reached its cap, so {which} were not read, though ids were; record with a larger "
+            "--max-size or --token-cap"
+        )

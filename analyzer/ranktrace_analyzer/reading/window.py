@@ -17,19 +17,27 @@ from ranktrace.format import events
 from ranktrace.format.events import End, Event, PassBegan, ProcessInfo, Raised, ResultMade
 from ranktrace_analyzer.reading.attempts import Attempt
 from ranktrace_analyzer.reading.events import changed
-from ranktrace_analyzer.reading.processes import Process, ProcessView, RowFilter, StoredProcess
+from ranktrace_analyzer.reading.processes import Process, ProcessView, RowFilter
 from ranktrace_analyzer.reading.run import Run
 from ranktrace_analyzer.reading.window_passes import passes_in, restores_before, unshared_passes
-from ranktrace_analyzer.reading.window_rows import WindowRows, among, numbers, places_of, rows_within, steps_of
-from ranktrace_analyzer.reading.window_steps import OPEN, moved, stops_early
+from ranktrace_analyzer.reading.window_rows import (
+    READ_AHEAD_STEPS,
+    WindowRows,
+    among,
+    numbers,
+    places_of,
+    rows_within,
+    steps_of,
+)
+from ranktrace_analyzer.reading.window_steps import OPEN, moved, stops_early, widened
 
 _OF_A_BATCH = (events.Attention, events.Contrast, events.Edited)
 _OF_A_STEP = (events.Scoring, events.Gradients)
-# What a loss was seen to take is known of its whole pass, and is sampled mostly at the start.
-_OF_A_PASS = (events.Probe, events.RandomStates, events.Mixture, events.Metric, events.ReadingLimit)
+_OF_A_PASS = (events.RandomStates, events.Mixture, events.Metric, events.ReadingLimit)
 _OF_THE_END = (events.Stall, events.Preflight)
 _OF_THE_WHOLE_RUN = (events.LoaderMade, events.Unstepped)  # they are evidence that something never happened
 
+_FIRST_BATCHES = 16
 _COLLECTIVE_VALUES = ("sent", "sent-rows", "received")
 _CHOSEN_BY = {
     **dict.fromkeys(("batches", "samples", "sequences"), ("pass_id", "batch")),
@@ -39,6 +47,16 @@ _CHOSEN_BY = {
     "values": ("kind", "owner", "pass_id", "batch"),
     "views": ("view",),
 }
+
+
+def _gaps_near(gaps: list[events.Gap], steps: range) -> list[events.Gap]:
+    """One that has ended is written twice, the second time with its last step."""
+    near, lasts = widened(steps, READ_AHEAD_STEPS), {each.first_step: each.last_step for each in gaps}
+    return [
+        each
+        for each in gaps
+        if each.first_step is None or (each.first_step < near.stop and (lasts[each.first_step] or OPEN) >= near.start)
+    ]
 
 
 class _Marked(ProcessView):
@@ -89,6 +107,15 @@ class _Window(ProcessView):
         rows, has_start = self._rows, 0 in self._rows.steps
         if kind in _OF_A_BATCH:
             return list(compress(found, rows.holds_batches((each.pass_id, each.batch) for each in found)))
+        if kind is events.Probe:  # what a loss takes is watched mostly as a pass begins, and holds for all of it
+            are_inside = rows.holds_batches((each.pass_id, each.batch) for each in found)
+            own = (each.pass_id in self._passes and each.batch < _FIRST_BATCHES for each in found)
+            return list(compress(found, are_inside | np.fromiter(own, bool)))
+        if kind is events.TokenCap:
+            first = min((each.step for each in found if each.step is not None), default=0)
+            return found if first < rows.steps.stop else []
+        if kind is events.Gap:
+            return _gaps_near(found, rows.steps)
         if kind in _OF_A_STEP:
             return [each for each in found if each.step in rows.steps]
         if kind in _OF_A_PASS:
@@ -146,13 +173,6 @@ class _Window(ProcessView):
 def marked(run: Run, window: range | None) -> Run:
     """A run that was cut before it was written, as one in a bundle of a window was."""
     return run.with_processes({rank: _Marked(process, window) for rank, process in run.processes.items()})
-
-
-def last_step(process: Process) -> int | None:
-    """Of a process as it was recorded."""
-    while isinstance(process, ProcessView):
-        process = process.inner
-    return process.last_step if isinstance(process, StoredProcess) else None
 
 
 def can_see(run: Run, earlier: Sequence[Run]) -> bool:

@@ -45,7 +45,10 @@ def _epochs_before(passes: list[PassBegan], kept: list[PassBegan], trained: set[
 
 
 def passes_in(passes: list[PassBegan], rows: WindowRows) -> list[PassBegan]:
-    """One whose first batches lie before the window is said to have `skipped` them."""
+    """One whose first batches lie before the window is said to have `skipped` them.
+
+    One step cannot show that a pass goes on from step to step, so its `phase` says that.
+    """
     firsts = rows.first_batches()
     are_inside = rows.holds_times(each.time for each in passes)
     kept = [
@@ -53,9 +56,15 @@ def passes_in(passes: list[PassBegan], rows: WindowRows) -> list[PassBegan]:
         for each, is_inside in zip(passes, are_inside)
         if each.id in firsts or (each.step in rows.steps and each.id not in rows.near_passes and is_inside)
     ]
-    before = _epochs_before(passes, kept, rows.trained_passes)
+    before = _epochs_before(passes, kept, rows.trained_passes | rows.stepped_passes)
     return [
-        changed(each, epochs_before=before[each.id], skipped=each.skipped + firsts.get(each.id, 0)) for each in kept
+        changed(
+            each,
+            epochs_before=before[each.id],
+            skipped=each.skipped + firsts.get(each.id, 0),
+            phase="stepped" if each.id in rows.stepped_passes and each.phase in (None, "train") else each.phase,
+        )
+        for each in kept
     ]
 
 

@@ -20,7 +20,8 @@ Columns = dict[str, np.ndarray]
 
 
 def numbers(chunk: pa.Table, name: str) -> np.ndarray:
-    return pl.Series(chunk[name]).fill_null(-1).to_numpy()
+    column = pl.Series(chunk[name].combine_chunks())
+    return (column.fill_null(-1) if column.has_nulls() else column).to_numpy()
 
 
 def steps_of(chunk: pa.Table) -> np.ndarray:
@@ -58,6 +59,7 @@ class WindowRows:
     crossings: np.ndarray  # the times at which it entered these steps and left them, in turn
     near_passes: set[int]  # those with a batch in or near these steps
     trained_passes: set[int]  # and with a backward pass or a step
+    stepped_passes: set[int]  # and that deliver from step to step, though no model call is credited to them
     has_work: bool
     goes_on: bool
 
@@ -75,7 +77,7 @@ class WindowRows:
 def _read(process: Process, table: str, steps: range, *columns: str) -> Columns:
     """The `time`, `step` and `place` of the rows in these steps, and some other columns."""
     names = ["time", "step", "pass_id", "batch", *columns]
-    whole = pa.concat_tables([*process.chunks(table, names)] or [empty_table(table).select(names)])
+    whole = pa.concat_tables([*process.chunks(table, names)] or [empty_table(table).select(names)]).combine_chunks()
     if table == "collectives":  # a row that leaves one has no step
         whole = whole.filter((pl.Series(whole["state"]) == "enter").to_arrow()).drop_columns("state")
     found = {"time": numbers(whole, "time"), "step": steps_of(whole), "place": places_of(whole)}
@@ -116,6 +118,12 @@ class _Surroundings:
         is_close = among(delivered, widened(steps, _FEEDER_STEPS))
         return places[np.where(is_feeder, is_needed & is_close, is_own)]
 
+    def stepped_passes(self) -> set[int]:
+        is_uncalled = ~np.isin(self.batches["place"] >> 32, self.calls["place"] >> 32)
+        passes, steps = self.batches["place"][is_uncalled] >> 32, self.batches["step"][is_uncalled]
+        order = np.argsort(passes, kind="stable")
+        return set(passes[order][1:][(np.diff(passes[order]) == 0) & (np.diff(steps[order]) != 0)].tolist())
+
     def every(self, column: str) -> np.ndarray:
         return np.concatenate([each[column] for each in (self.batches, self.calls, self.updates, self.collectives)])
 
@@ -141,6 +149,7 @@ def rows_within(process: Process, steps: range) -> tuple[Process, WindowRows]:
         rows.crossings_of(steps),
         near_passes=_passes(rows.batches["place"]),
         trained_passes=_passes(rows.updates["place"]),
+        stepped_passes=rows.stepped_passes(),
         has_work=len(batches) > 0 or any(among(each["step"], steps).any() for each in (rows.calls, rows.updates)),
         goes_on=bool((rows.every("step") >= steps.stop).any()) or any(later_passes),
     )

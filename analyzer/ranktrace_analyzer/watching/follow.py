@@ -36,8 +36,10 @@ class Watcher:
 
     def _open(self, back: int) -> Recent | None:
         """None until the job has written."""
+        if not self._folder.exists():
+            return None
         try:
-            return Recent(self._folder, self._looks.checked, back, **self._reading) if self._folder.exists() else None
+            return Recent(self._folder, self._looks.checked, back, self._trace, **self._reading)
         except NoRecordingError:
             return None
 

@@ -4,7 +4,6 @@ from pathlib import Path
 from typing import Any
 
 from ranktrace_analyzer.reading.run import Run
-from ranktrace_analyzer.reading.window import last_step
 from ranktrace_analyzer.reading.window_steps import OPEN
 from ranktrace_analyzer.trace import Trace
 
@@ -15,15 +14,16 @@ def _reached(run: Run) -> int:
     """One rank's files may show late. A rank that takes no steps, or has ended, holds nothing back."""
     stepping = [each for each in run.processes.values() if each.table_sizes.get("updates")]
     running = [each for each in stepping if not each.ended]
-    steps = [last_step(each) or 0 for each in running or stepping]
+    steps = [each.last_step or 0 for each in running or stepping]
     return (min if running else max)(steps, default=0)
 
 
 class Recent(Trace):
     """Of each attempt, the steps since those that were `checked`, and `back` steps before them."""
 
-    def __init__(self, folder: Path, checked: Reached, back: int, **reading: Any) -> None:
+    def __init__(self, folder: Path, checked: Reached, back: int, previous: Trace | None, **reading: Any) -> None:
         self._checked, self._back = checked, back
+        self._earlier_source = previous.source if previous else None
         self.reached: Reached = {}
         self.span = 0  # the most steps that it holds of one attempt
         super().__init__(folder, steps=range(OPEN), **reading)

@@ -7,6 +7,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from ranktrace.format.events import Gap, TokenCap
+from ranktrace.runtime import state
 from ranktrace_analyzer import RanktraceError, Trace
 from tests.support.commands import assert_refused, ranktrace
 from tests.support.recorded import record
@@ -84,6 +86,21 @@ def test_a_whole_bundle_can_be_cut(trace, tmp_path):
     report = Trace(tmp_path / "whole.zip", steps="40:50").check()
     assert [finding.rule for finding in report.findings] == ["masked-labels"]
     assert next(result.status for result in report.rules if result.rule == "non-finite") == "skipped"
+
+
+def test_steps_that_were_given_up_make_only_their_own_window_inconclusive(tmp_path):
+    def job():
+        train()
+        for event in (Gap("writer", "ENOSPC", 3), Gap("writer", "ENOSPC", 3, 5), TokenCap(100, 50)):
+            state.recording.event(event)
+
+    path = record(tmp_path, job).path
+    doubts = [" ".join(Trace(path, steps=steps).check().doubts) for steps in ("4:9", "30:40", "50:55")]
+    assert (
+        "gap" in doubts[0]
+        and not doubts[1]
+        and doubts[2].startswith("token storage reached its cap, so tokens from step 50")
+    )
 
 
 def test_a_damaged_window_in_a_bundle_is_refused(trace, tmp_path):

@@ -1,6 +1,7 @@
 """Works out what a whole bundle must carry, by checking the file that was written beside the run that it stands for."""
 
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,6 @@ from ranktrace_analyzer.reading.sources import Source
 from ranktrace_analyzer.reading.window import marked
 from ranktrace_analyzer.rendering.as_json import outcomes_as_json
 from ranktrace_analyzer.rules import built_in_rules
-from ranktrace_analyzer.rules.rule import Rule
 
 
 def _as_written(path: Path, runs: list[Run]) -> list[Run]:
@@ -35,8 +35,13 @@ def _gist(outcome: Outcome, with_words: bool) -> Any:
     return outcome.severity, outcome.dataset, outcome.ranks, outcome.samples, outcome.count, outcome.follows, words
 
 
-def _differs(rule: Rule, said: list[Outcome], written: Run, with_words: bool) -> bool:
-    return [_gist(each, with_words) for each in said] != [_gist(each, with_words) for each in rule.check(written)]
+def _said_of(run: Run, on_rule: Callable[[str], None] = lambda name: None) -> dict[str, list[Outcome]]:
+    said = {}
+    for name, rule in built_in_rules().items():
+        on_rule(name)
+        said[name] = list(outcomes_of(rule, run))
+    run.forget()
+    return said
 
 
 def outcomes_to_carry(
@@ -45,14 +50,12 @@ def outcomes_to_carry(
     """By run id and rule. Where a bundle holds text, a finding's words may rightly differ: they quote it."""
     carried: dict[str, dict[str, Any]] = {}
     for run, written in zip(unquoted, _as_written(path, unquoted)):
-        said = {}
-        for name, rule in built_in_rules().items():
-            on_step(name)
-            said[name] = list(outcomes_of(rule, run))
-        run.forget()
-        for name, rule in built_in_rules().items():
-            on_step(f"{name}, on the bundle")
-            if _differs(rule, said[name], written, not holds_text):
-                carried.setdefault(run.info.run, {})[name] = outcomes_as_json(said[name])
-        written.forget()
+        # The two share nothing, and a redacted view is checked in one thread.
+        with ThreadPoolExecutor(1) as beside:
+            of_bundle = beside.submit(_said_of, written)
+            of_trace = _said_of(run, on_step)
+        for name, outcomes in of_trace.items():
+            one, other = ([_gist(each, not holds_text) for each in own] for own in (outcomes, of_bundle.result()[name]))
+            if one != other:
+                carried.setdefault(run.info.run, {})[name] = outcomes_as_json(outcomes)
     return carried

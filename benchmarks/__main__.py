@@ -3,9 +3,9 @@ import os
 import re
 from pathlib import Path
 
-from benchmarks import analysis, recorder
+from benchmarks import analysis, disk, recorder, watching
 
-SUITES = recorder.SUITES | analysis.SUITES
+SUITES = recorder.SUITES | disk.SUITES | analysis.SUITES | watching.SUITES
 
 
 def main():

@@ -9,8 +9,7 @@ from ranktrace.encode.records import Batch, Structure
 from ranktrace.encode.sequences import encode_sequences
 from ranktrace.format.arrow import build, offsets_of
 from ranktrace.format.digest import digest_rows, digest_texts
-from ranktrace.format.events import TokenCap
-from ranktrace.runtime.writer import Output, event_row
+from ranktrace.runtime.writer import Output
 from ranktrace.tensors.contents import Parts, content_and_tag, digest_field, digest_tokens, parts_of
 from ranktrace.tensors.field_names import id_fields
 from ranktrace.tensors.snapshot import Texts
@@ -22,8 +21,6 @@ def _encode_tokens(
     """Returns the digests of `parts.tokens`, if encoding has made them on its way."""
     first, digests = group[0], None
     recording = first.source.recording
-    if recording.tokens_capped and structure.streams and recording.is_new("token cap"):
-        yield event_row(TokenCap(recording.settings.token_cap))
     for stream in structure.streams:
         columns = encode_sequences(group, stream, keep_tokens=not recording.tokens_capped)
         yield "sequences", build("sequences", len(columns["row"]), columns | {"pass_id": first.source.about.id})

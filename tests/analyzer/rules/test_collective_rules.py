@@ -1,6 +1,8 @@
 import numpy as np
 import pytest
 
+from ranktrace_analyzer.derived.ranks import collectives
+from ranktrace_analyzer.parallel import sizes
 from tests.support.written import Job, faults, status
 
 FRAMES = [{"file": "/code/job.py", "line": 7, "function": "main", "library": False}]
@@ -43,6 +45,19 @@ def test_only_the_first_disagreement_is_reported(tmp_path):
         job.call(0).call(1, "broadcast").call(2)
     (finding,) = job.check().findings
     assert finding.ranks == [1] and "broadcast on rank 1, all_gather on ranks 0 and 2" in finding.message
+
+
+@pytest.mark.parametrize("op", ["all_gather", "all_reduce"])
+@pytest.mark.parametrize("odd_turn", [None, 0, 4, 9])
+def test_ranks_are_compared_a_stretch_and_a_rank_at_a_time(tmp_path, monkeypatch, op, odd_turn):
+    job = Job(tmp_path, 3)
+    for turn in range(10):
+        job.call(0, op).call(1, op, shape=(3, 2) if turn == odd_turn else (4, 2)).call(2, op)
+    whole = job.check()
+    monkeypatch.setattr(collectives, "STRETCH_TURNS", 4)
+    monkeypatch.setattr(sizes, "SHARE_BYTES", 0)
+    assert str(job.check()) == str(whole)
+    assert [finding.ranks for finding in whole.findings] == ([] if odd_turn is None else [[1]])
 
 
 def waiting(folder):

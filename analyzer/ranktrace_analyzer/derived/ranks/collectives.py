@@ -1,13 +1,16 @@
 """Collectives, matched across ranks: the nth that one member of a group enters goes with the nth of the others."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import polars as pl
 
 from ranktrace.format.events import Group
+from ranktrace_analyzer.derived.loaders.epochs import epoch_of_pass
 from ranktrace_analyzer.derived.ranks.failures import failures_of
 from ranktrace_analyzer.reading.run import Run, derived
+from ranktrace_analyzer.reading.tables import Tables
 from ranktrace_analyzer.reading.window_steps import stops_early
 
 # These carry no samples, and libraries make some through paths that the recorder does not see. So they are paired
@@ -16,9 +19,11 @@ DATA_FREE = ("barrier", "all_reduce", "reduce")
 
 _FORM = ("op", "group", "site", "shape", "dtype", "slots", "aliased", "root", "queued")
 _ON_ENTRY = ("time", *_FORM, "step", "pass_id", "batch")
+_WAYS = ("op", "root", "dtype", "shape")  # in which ranks may disagree
+STRETCH_TURNS = 2**12  # are compared by one digest, so that a long run's calls are held only where ranks differ
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Groups:
     members: list[tuple[int, ...]]
     local: (
@@ -40,31 +45,78 @@ def groups(run: Run) -> Groups:
 
 
 @derived
-def entries(run: Run) -> pl.DataFrame:
-    """One row for each collective that a rank entered, in its order. `left` is `exit`, `error` or null."""
-    table = run.read("collectives", "collective", "state", *_ON_ENTRY)
+def _entries(share: Tables, known: Groups) -> pl.DataFrame:
+    table = share.read("collectives", "collective", "state", *_ON_ENTRY)
     entered = pl.col("state") == "enter"
     ends = table.select("rank", "collective", left="state").filter(pl.col("left") != "enter")
     return (
         table.filter(entered)
         .drop("state")
         .join(ends, ["rank", "collective"], "left", maintain_order="left")
-        .join(groups(run).local, ["rank", "group"], maintain_order="left")
+        .join(known.local, ["rank", "group"], maintain_order="left")
+        .with_columns(carries_data=~pl.col("op").is_in(DATA_FREE))
+        .with_columns(turn=pl.int_range(pl.len(), dtype=pl.Int32).over("rank", "team", "carries_data"))
+        .with_columns(stretch=pl.col("turn") // STRETCH_TURNS)
     )
 
 
+def over_entries(run: Run, function: Callable[[pl.DataFrame], pl.DataFrame]) -> pl.DataFrame:
+    """`function` of the collectives that a few ranks at a time entered, in their order. It must give few rows.
+
+    `left` is `exit`, `error` or null. Rows with one `team`, `carries_data` and `turn` are one collective.
+    """
+    known = groups(run)
+    return pl.concat(run.summarise(lambda share: function(_entries(share, known)), "collectives"))
+
+
+def entries_of(run: Run, rank: int) -> pl.DataFrame:
+    return _entries(run.with_rank(rank, "collectives"), groups(run)).filter(rank=rank)
+
+
 @derived
-def paired(run: Run, carries_data: bool) -> pl.DataFrame:
-    """The gathers and broadcasts among `entries`, or the rest. Rows with one `team` and `turn` are one collective."""
-    data = entries(run).filter(pl.col("op").is_in(DATA_FREE) != carries_data)
-    return data.with_columns(turn=pl.int_range(pl.len(), dtype=pl.Int32).over("rank", "team"))
+def gathers_and_broadcasts(run: Run) -> pl.DataFrame:
+    return over_entries(run, lambda entries: entries.filter("carries_data"))
+
+
+@derived
+def entries_outside_training(run: Run) -> pl.DataFrame:
+    """With those that were sent an evaluation's numbers, though a training batch had been read ahead."""
+    training = [key for key, epoch in epoch_of_pass(run).items() if epoch.phase == "train"]
+    passes = pl.DataFrame(training, {"rank": pl.Int32, "pass_id": pl.Int32}, orient="row").with_columns(trains=True)
+    sent = run.table("numbers", "collective").unique().with_columns(has_numbers=True)
+
+    def chosen(entries: pl.DataFrame) -> pl.DataFrame:
+        marked = entries.join(passes, ["rank", "pass_id"], "left", maintain_order="left")
+        marked = marked.join(sent, ["rank", "collective"], "left", maintain_order="left")
+        return marked.filter(pl.col("trains").is_null() | pl.col("has_numbers")).select(entries.columns)
+
+    return over_entries(run, chosen)
+
+
+@derived
+def _stretches(run: Run) -> pl.DataFrame:
+    """For each rank, team and kind, a row for every so many turns."""
+    return over_entries(
+        run,
+        lambda entries: entries.group_by("rank", "team", "carries_data", "stretch").agg(
+            calls=pl.len(),
+            first=pl.col("collective").min(),
+            digest=pl.struct("turn", *_WAYS).hash().sum(),
+            all_left=pl.col("left").eq_missing("exit").all(),
+        ),
+    )
+
+
+def has_collectives(run: Run) -> bool:
+    return len(_stretches(run)) > 0
 
 
 @derived
 def turn_counts(run: Run, carries_data: bool) -> list[dict[int, int]]:
     """By team: how many such collectives each member entered, for the members that are in the trace."""
     found = [{rank: 0 for rank in members if rank in run.processes} for members in groups(run).members]
-    for rank, team, count in paired(run, carries_data).group_by("rank", "team").len().rows():
+    own = _stretches(run).filter(carries_data=carries_data)
+    for rank, team, count in own.group_by("rank", "team").agg(pl.col("calls").sum()).rows():
         found[team][rank] = count
     return found
 
@@ -75,7 +127,7 @@ def teams_cut_apart(run: Run, carries_data: bool) -> list[int]:
     if run.window is None:
         return []
     # A process numbers its collectives, so its first in the window tells how many came before.
-    firsts = dict(entries(run).group_by("rank").agg(pl.col("collective").min()).iter_rows())
+    firsts = dict(_stretches(run).group_by("rank").agg(pl.col("first").min()).iter_rows())
     return [
         team
         for team, own in enumerate(turn_counts(run, carries_data))
@@ -92,7 +144,7 @@ def unmatched_teams(run: Run, carries_data: bool) -> list[int]:
     """
     troubled = {rank for rank in run.ranks if failures_of(run, rank)}
     troubled |= {rank for rank, process in run.processes.items() if process.cut or not process.ended}
-    troubled |= set(entries(run).filter(pl.col("left").ne_missing("exit"))["rank"].unique())
+    troubled |= set(_stretches(run).filter(all_left=False)["rank"].unique())
     return [
         team
         for team, own in enumerate(turn_counts(run, carries_data))
@@ -100,14 +152,23 @@ def unmatched_teams(run: Run, carries_data: bool) -> list[int]:
     ]
 
 
+def _in_differing_stretches(run: Run, carries_data: bool) -> pl.DataFrame:
+    is_paired = ~pl.col("team").is_in(unmatched_teams(run, carries_data))
+    stretches = _stretches(run).filter(is_paired, carries_data=carries_data)
+    keys = ["team", "carries_data", "stretch"]
+    differing = stretches.group_by(keys).agg(pl.col("digest").n_unique()).filter(pl.col("digest") > 1)
+    if not len(differing):
+        return _entries(Tables({}), groups(run))
+    return over_entries(run, lambda entries: entries.join(differing, keys, "semi"))
+
+
 @derived
 def disagreements(run: Run, carries_data: bool) -> pl.DataFrame:
     """The `team` and `turn` of each collective that its ranks entered differently, with a column for each way."""
-    data = paired(run, carries_data).filter(~pl.col("team").is_in(unmatched_teams(run, carries_data)))
-    ways = ("op", "root", "dtype", "shape")
-    differs = {way: pl.col(way).min() != pl.col(way).max() for way in ways}
-    hashed = data.select("team", "turn", *(pl.col(way).hash() for way in ways))
-    suspects = hashed.group_by("team", "turn").agg(**differs).filter(pl.any_horizontal(ways))
+    data = _in_differing_stretches(run, carries_data)
+    differs = {way: pl.col(way).min() != pl.col(way).max() for way in _WAYS}
+    hashed = data.select("team", "turn", *(pl.col(way).hash() for way in _WAYS))
+    suspects = hashed.group_by("team", "turn").agg(**differs).filter(pl.any_horizontal(_WAYS))
     # Dimensions of size 1 move no value, and a gather may be uneven if its slots list every rank's shape.
     bare = pl.col("shape").str.replace_all(r"\b1\b(, )?", "").str.replace(", ]", "]", literal=True)
     listed = pl.format("[{}]", pl.col("shape").str.join(", "))
@@ -127,12 +188,12 @@ def disagreements(run: Run, carries_data: bool) -> pl.DataFrame:
     return (
         suspects.join(shapes, ["team", "turn"], "left")
         .with_columns(pl.col("shape") & ~pl.col("harmless").fill_null(False))
-        .filter(pl.any_horizontal(ways))
-        .select("team", "turn", *ways)
+        .filter(pl.any_horizontal(_WAYS))
+        .select("team", "turn", *_WAYS)
         .sort("team", "turn")
     )
 
 
 def place_of_call(call: dict[str, Any]) -> str:
-    """A row of `entries`, for `Finding.where`."""
+    """An entry, for `Finding.where`."""
     return f"{call['site']}, rank {call['rank']}, step {call['step']}"

@@ -31,11 +31,14 @@ class Ending:
     batch: int = -1  # the last that it was given
 
 
-def _open_collectives(run: Run) -> dict[int, Doing]:
-    rows = run.table("collectives", "collective", "state", "op", "site")
+def _last_if_open(rows: pl.DataFrame) -> pl.DataFrame:
     left = rows.filter(state="exit").group_by("rank").agg(left=pl.col("collective").max())
     last = rows.filter(state="enter").group_by("rank").last().join(left, "rank", "left")
-    waiting = last.filter(pl.col("collective") > pl.col("left").fill_null(-1))
+    return last.filter(pl.col("collective") > pl.col("left").fill_null(-1))
+
+
+def _open_collectives(run: Run) -> dict[int, Doing]:
+    waiting = run.collect(_last_if_open, "collectives", "collective", "state", "op", "site")
     return {
         rank: Doing("in collective", site, op) for rank, op, site in waiting.select("rank", "op", "site").iter_rows()
     }
@@ -45,19 +48,27 @@ def _last_shared_step(run: Run) -> float:
     """When ranks that share gradients made their last step but one. None of them was stuck before that."""
     synced = [(each.rank, each.id) for each in passes(run).values() if each.synced and not each.joined]
     places = pl.DataFrame(synced, {"rank": pl.Int32, "pass_id": pl.Int32}, orient="row")
-    steps = run.table("updates", "kind", "pass_id", "time").filter(kind="step").join(places, ["rank", "pass_id"])
-    earlier = steps.group_by("rank").agg(pl.col("time").sort().shift(1).last())
+
+    def last_but_one(updates: pl.DataFrame) -> pl.DataFrame:
+        steps = updates.filter(kind="step").join(places, ["rank", "pass_id"])
+        return steps.group_by("rank").agg(pl.col("time").sort().shift(1).last())
+
+    earlier = run.collect(last_but_one, "updates", "kind", "pass_id", "time")
     return earlier.select(pl.col("time").max()).item() or 0.0
+
+
+def _latest(rows: pl.DataFrame) -> pl.DataFrame:
+    return rows.sort("time").group_by("rank").last()
 
 
 @derived
 def endings(run: Run) -> dict[int, Ending]:
     waiting, failures = _open_collectives(run), {failure.rank: failure for failure in fatal_failures(run)}
-    last = run.table("batches", "pass_id", "batch", "time").sort("time").group_by("rank").last()
+    last = run.collect(_latest, "batches", "pass_id", "batch", "time")
     places = {rank: (pass_id, batch, time) for rank, pass_id, batch, time in last.iter_rows()}
     last_shared, found = _last_shared_step(run), {}
     # A rank may have stalled as it started up, and then gone on with no loader of its own.
-    acts = pl.concat(run.table(name, "time") for name in ("calls", "updates", "collectives"))
+    acts = pl.concat(run.collect(_latest, name, "time") for name in ("calls", "updates", "collectives"))
     active = dict(acts.group_by("rank").agg(pl.col("time").max()).iter_rows())
     for rank, process in run.processes.items():
         pass_id, batch, time = places.get(rank, (-1, -1, 0.0))

@@ -9,7 +9,7 @@ import numpy as np
 import polars as pl
 
 from ranktrace_analyzer.derived.loaders.epochs import epochs
-from ranktrace_analyzer.derived.ranks.collectives import entries
+from ranktrace_analyzer.derived.ranks.collectives import entries_outside_training
 from ranktrace_analyzer.derived.results.evaluated import Evaluated
 from ranktrace_analyzer.derived.results.values import Values, values
 from ranktrace_analyzer.reading.run import Run, derived
@@ -55,7 +55,7 @@ def _pieces(run: Run) -> dict[tuple[int, int], list[tuple[str, str, np.ndarray]]
     index = values(run).of_kind(*KINDS).with_columns(pl.col("kind").cast(pl.Enum(KINDS)))
     index = index.join(members, ["rank", "pass_id"])
     sent = pl.col("kind") == "sent-rows"
-    senders = entries(run).select(
+    senders = entries_outside_training(run).select(
         "rank", owner="collective", source=pl.col("site").hash() ^ pl.col("dtype").hash(1), sent=True
     )
     groups = (

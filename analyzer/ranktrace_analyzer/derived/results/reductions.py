@@ -9,7 +9,7 @@ import polars as pl
 
 from ranktrace_analyzer.derived.loaders.epochs import Epoch, Loader
 from ranktrace_analyzer.derived.loaders.steps import of_loader
-from ranktrace_analyzer.derived.ranks.collectives import entries
+from ranktrace_analyzer.derived.ranks.collectives import entries_outside_training
 from ranktrace_analyzer.derived.results.evaluated import Evaluated
 from ranktrace_analyzer.reading.run import Run, derived
 
@@ -58,7 +58,7 @@ def _by_epoch(table: pl.DataFrame, loader: Loader) -> dict[int, pl.DataFrame]:
 
 @derived
 def _numbers(run: Run, loader: Loader) -> dict[int, pl.DataFrame]:
-    calls = entries(run).select(*_CALL, "site", is_integer=_IS_INTEGER)
+    calls = entries_outside_training(run).select(*_CALL, "site", is_integer=_IS_INTEGER)
     return _by_epoch(run.table("numbers").join(calls, _CALL, "left", maintain_order="left"), loader)
 
 
@@ -70,7 +70,7 @@ def numbers_of(run: Run, epoch: Epoch) -> pl.DataFrame:
 @derived
 def _not_kept(run: Run, loader: Loader) -> dict[int, pl.DataFrame]:
     """The recorder keeps what a reduction is sent only if it is a small sum or average."""
-    calls = entries(run).filter(pl.col("op").str.ends_with("reduce"))
+    calls = entries_outside_training(run).filter(pl.col("op").str.ends_with("reduce"))
     unkept = calls.join(run.table("numbers").filter(_IS_REDUCED), _CALL, "anti", maintain_order="left")
     return _by_epoch(unkept.select("rank", "pass_id", "site", is_integer=_IS_INTEGER), loader)
 

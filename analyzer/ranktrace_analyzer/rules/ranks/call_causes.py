@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 
 import polars as pl
 
-from ranktrace_analyzer.derived.ranks.collectives import entries
+from ranktrace_analyzer.derived.ranks.collectives import entries_of
 from ranktrace_analyzer.findings.wording import count_of
 from ranktrace_analyzer.reading.run import Run
 
-Call = dict[str, Any]  # a row of `entries`
+Call = dict[str, Any]  # one rank's entry into a collective
 
 SAME_ORDER = "make every rank call the same collectives in the same order, outside any branch on the rank"
 _SAME_LENGTH = "give the list the same length on every rank, or join it into one tensor before it is gathered"
@@ -29,7 +29,7 @@ def unequal_lists(run: Run, one: Call, other: Call) -> Cause | None:
     longer, shorter = sorted((one, other), key=lambda call: -call["batch"])
     if longer["batch"] == shorter["batch"] or any(re.search(r"\b0\b", call["shape"] or "") for call in (one, other)):
         return None
-    own = entries(run).filter(pl.col("collective") < longer["collective"], rank=longer["rank"], dtype=longer["dtype"])
+    own = entries_of(run, longer["rank"]).filter(pl.col("collective") < longer["collective"], dtype=longer["dtype"])
     if not any(_follows_at_once(call, longer) for call in own.tail(1).to_dicts()):
         return None
     note = (
@@ -70,7 +70,7 @@ def _extra_call(calls: pl.DataFrame, at: int, rank: int) -> Cause:
 
 def out_of_step(run: Run, call: Call, rank: int) -> Cause | None:
     """Why `rank` did not join another's `call`. None where the lines do not show it."""
-    own, other = (entries(run).filter(team=call["team"], rank=each) for each in (call["rank"], rank))
+    own, other = (entries_of(run, each).filter(team=call["team"]) for each in (call["rank"], rank))
     at = _parting(own, other)
     if at == len(other):
         return _extra_call(own, at, rank) if at < len(own) else None

@@ -7,9 +7,10 @@ import polars as pl
 from ranktrace.format.events import Stall
 from ranktrace_analyzer.derived.ranks.collectives import (
     disagreements,
-    entries,
+    entries_of,
     groups,
-    paired,
+    has_collectives,
+    over_entries,
     place_of_call,
     teams_cut_apart,
     turn_counts,
@@ -59,7 +60,7 @@ def collective_mismatch(run: Run) -> Iterator[Outcome]:
     Uneven slots of the right sizes, objects of any size, reductions inside a model, the parameter gathers of FSDP and
     ZeRO, and a rank whose trace merely ends early. If ranks end well after unequal numbers of calls, it is skipped.
     """
-    if not len(entries(run)):
+    if not has_collectives(run):
         yield Inapplicable("the job made no collective of its own")
         return
     if run.unrecorded:
@@ -109,7 +110,7 @@ def _unequal_counts(counts: dict[int, int], carries_data: bool) -> Skipped:
 
 
 def _calls(run: Run, team: int, turn: int, carries_data: bool) -> list[dict[str, Any]]:
-    return paired(run, carries_data).filter(team=team, turn=turn).to_dicts()
+    return over_entries(run, lambda entries: entries.filter(team=team, turn=turn, carries_data=carries_data)).to_dicts()
 
 
 def _differing(run: Run, disagreement: dict[str, Any], carries_data: bool) -> Finding:
@@ -152,7 +153,9 @@ def _differing(run: Run, disagreement: dict[str, Any], carries_data: bool) -> Fi
 
 def _is_deadlock(run: Run, team: int) -> bool:
     """Whether all entered as many calls and none left its last. They were stuck before any of them was stopped."""
-    last = entries(run).filter(team=team).group_by("rank").agg(pl.col("left").last(), calls=pl.len())
+    last = over_entries(
+        run, lambda entries: entries.filter(team=team).group_by("rank").agg(pl.col("left").last(), calls=pl.len())
+    )
     return len(last) == len(groups(run).members[team]) and last["calls"].n_unique() == 1 and "exit" not in last["left"]
 
 
@@ -169,10 +172,11 @@ def _did_instead(doing: Doing) -> str:
 
 def _queued_instead(run: Run, call: dict[str, Any], rank: int) -> Doing | None:
     """Under NCCL a call returns at once, so a rank that stalls is in the one that it queued in this one's place."""
-    team = entries(run).filter(team=call["team"])
-    earlier = len(team.filter(pl.col("collective") < call["collective"], rank=call["rank"]))
-    own = team.filter(rank=rank)[earlier:]
-    if len(own) and own["queued"][0] and long_stall(run, rank):
+    if not long_stall(run, rank):
+        return None
+    earlier = len(entries_of(run, call["rank"]).filter(pl.col("collective") < call["collective"], team=call["team"]))
+    own = entries_of(run, rank).filter(team=call["team"])[earlier:]
+    if len(own) and own["queued"][0]:
         return Doing("in collective", own["site"][0], own["op"][0])
     return None
 
@@ -184,7 +188,7 @@ def _never_entered(run: Run, team: int, carries_data: bool) -> Outcome:
     absent, waiting = [rank for rank, count in counts.items() if count == turn], [call["rank"] for call in calls]
     timed_out = any("timeout" in each.signs for rank in waiting for each in failures_of(run, rank))
     gave_up = timed_out or any(call["left"] == "error" for call in calls)
-    latest = entries(run).filter(pl.col("rank").is_in(absent)).group_by("rank").last()
+    latest = over_entries(run, lambda entries: entries.group_by("rank").last())
     last = {call["rank"]: call for call in latest.to_dicts()}
     since = min(call["time"] for call in calls)
     places = defaultdict(list)

@@ -6,8 +6,8 @@ import polars as pl
 
 from ranktrace_analyzer.derived.ranks.collectives import (
     disagreements,
+    gathers_and_broadcasts,
     groups,
-    paired,
     place_of_call,
     unmatched_teams,
 )
@@ -47,7 +47,7 @@ def gather_corrupt(run: Run) -> Iterator[Outcome]:
 
     Object gathers into `[None] * n`, disjoint views of one buffer, and the parameter gathers of FSDP and ZeRO.
     """
-    calls = paired(run, True)
+    calls = gathers_and_broadcasts(run)
     aliased = calls.filter("aliased")
     for _, own in aliased.group_by("site", maintain_order=True):
         first = own.row(0, named=True)
@@ -121,7 +121,11 @@ def _compare(run: Run, calls: pl.DataFrame) -> pl.DataFrame:
 def _holds_others_values(run: Run, receipt: dict[str, Any]) -> bool:
     """Whether a gather's slots hold exactly what was sent, in another order."""
     table = values(run)
-    calls = paired(run, True).filter(team=receipt["team"], turn=receipt["turn"]).select("rank", owner="collective")
+    calls = (
+        gathers_and_broadcasts(run)
+        .filter(team=receipt["team"], turn=receipt["turn"])
+        .select("rank", owner="collective")
+    )
     sent = table.digests[table.of_kind("sent").join(calls, ["rank", "owner"])["start"].to_numpy()]
     return sorted(sent) == sorted(table.digests[receipt["start"] : receipt["start"] + receipt["size"]])
 

@@ -1,7 +1,5 @@
 from collections.abc import Iterator
 
-import polars as pl
-
 from ranktrace.format.events import Preflight
 from ranktrace_analyzer.derived.loaders.epochs import Epoch, Loader, used_loaders
 from ranktrace_analyzer.derived.loaders.passes import Pass
@@ -18,8 +16,8 @@ from ranktrace_analyzer.rules.rule import rule
 def _communicates_each_step(run: Run, epoch: Epoch, ahead: Pass) -> bool:
     if epoch.phase == "train" and ahead.synced:
         return True
-    entered = run.table("collectives", "pass_id", "batch").filter(rank=ahead.rank, pass_id=ahead.id)["batch"]
-    return entered.n_unique() >= max(2, ahead.batches - 1)
+    entered = run.with_rank(ahead.rank, "collectives").table("collectives", "pass_id", "batch")
+    return entered.filter(rank=ahead.rank, pass_id=ahead.id)["batch"].n_unique() >= max(2, ahead.batches - 1)
 
 
 def _made_up_for_it(run: Run, short: Pass, ahead: Pass) -> bool:
@@ -28,7 +26,7 @@ def _made_up_for_it(run: Run, short: Pass, ahead: Pass) -> bool:
         return True
     if has_failed(run) or not all(process.ended for process in run.processes.values()):
         return False
-    steps = run.table("calls", "step").group_by("rank").agg(pl.col("step").max())
+    steps = run.collect(lambda calls: calls.group_by("rank").max(), "calls", "step")
     return steps["step"].n_unique() == 1
 
 

@@ -6,7 +6,7 @@ import polars as pl
 from ranktrace_analyzer.derived.loaders.epochs import Epoch, Loader, epoch_of_pass, used_loaders
 from ranktrace_analyzer.derived.loaders.layout import one_rank_a_replica
 from ranktrace_analyzer.derived.loaders.steps import of_loader
-from ranktrace_analyzer.derived.ranks.collectives import entries
+from ranktrace_analyzer.derived.ranks.collectives import entries_outside_training
 from ranktrace_analyzer.derived.ranks.failures import has_failed
 from ranktrace_analyzer.derived.results.evaluated import Evaluated, evaluated
 from ranktrace_analyzer.derived.results.origins import origins
@@ -107,7 +107,9 @@ def _may_be_merged(run: Run, rows: Evaluated) -> bool:
     training = [
         pass_id for (rank, pass_id), each in epoch_of_pass(run).items() if rank == own.rank and each.phase == "train"
     ]
-    later = entries(run).filter(pl.col("pass_id") >= own.id, ~pl.col("pass_id").is_in(training), rank=own.rank)
+    later = entries_outside_training(run).filter(
+        pl.col("pass_id") >= own.id, ~pl.col("pass_id").is_in(training), rank=own.rank
+    )
     calls = later.filter(pl.col("op") != "barrier")
     # An object is about something else if it holds lists, and none has an entry for each row or batch.
     lists = values(run).of_kind("sent-rows").filter(rank=own.rank).group_by(collective="owner").agg("size")
@@ -142,7 +144,7 @@ def _judge(run: Run, loader: Loader) -> Iterator[Outcome]:
         yield Inapplicable(f"one replica evaluates the {name} loader alone", name)
         return
     if not run.has_values:
-        is_reduced = len(of_loader(entries(run).filter(pl.col("op").str.ends_with("reduce")), loader))
+        is_reduced = len(of_loader(entries_outside_training(run).filter(pl.col("op").str.ends_with("reduce")), loader))
         yield Skipped(NEEDS_VALUES, name) if is_reduced else _nothing_reduced(name)
         return
     finished = [rows for epoch in shared if epoch.finished and (rows := evaluated(run, epoch))]

@@ -1,7 +1,6 @@
 from collections.abc import Iterator
 
 import numpy as np
-import polars as pl
 
 from ranktrace_analyzer.derived.results.channels import follows_batch_rows
 from ranktrace_analyzer.derived.results.evaluated import Evaluated
@@ -92,7 +91,8 @@ def result_order(run: Run) -> Iterator[Outcome]:
 
 @derived
 def _unlinked_passes(run: Run) -> set[tuple[int, int]]:
-    return set(run.table("batches", "pass_id", "linked").filter(~pl.col("linked")).drop("linked").unique().rows())
+    unlinked = run.collect(lambda batches: batches.filter(linked=False).unique(), "batches", "pass_id", "linked")
+    return set(unlinked.drop("linked").rows())
 
 
 def _batches_linked(run: Run, rows: Evaluated) -> bool:

@@ -4,12 +4,14 @@ import errno
 import pickle
 import random
 import shutil
+import time
 
 import polars as pl
 import pytest
 
 from ranktrace.format.arrow import build_from_rows
 from ranktrace.format.events import Gap, Gradients, Probe, TokenCap
+from ranktrace.runtime import writer
 from ranktrace.runtime.storing import folder, store, tables
 from ranktrace.runtime.storing.store import Store
 from ranktrace_analyzer import RanktraceError
@@ -150,9 +152,26 @@ def test_a_copy_made_while_the_job_runs_has_all_that_was_there_when_it_began(tmp
 
 def test_files_stay_few_where_they_cannot_be_appended_to(tmp_path, monkeypatch):
     Disk(monkeypatch, appends=False)
-    written(tmp_path, 120)
+    written(tmp_path, 120).tidy(is_last=True)
     assert len(files(tmp_path)) <= 4 * (1 + tables.MOST_PARTS) + store.MOST_ENTRIES
     assert steps_in(opened(tmp_path)) == 120
+
+
+def test_a_slow_disk_is_flushed_to_less_often(tmp_path, monkeypatch):
+    monkeypatch.setattr(writer, "FLUSH_SECONDS", 0.001)
+    monkeypatch.setattr(store, "PIECE_BYTES", MIB)
+    monkeypatch.setattr(store, "MOST_ENTRIES", 1000)
+    opens, delay = [], 0.02
+    Disk(monkeypatch, before=lambda operation: operation == "open" and (opens.append(1), time.sleep(delay)))
+    own, began = writer.Writer(new_store(tmp_path), lambda seconds: None, lambda: 0), time.monotonic()
+    for step in range(150):
+        for output in flush_of(step):
+            own.put(output)
+        time.sleep(0.01)
+    # A busy machine makes fewer flushes, and never more. The first few come quickly.
+    assert len(opens) < 18 + (time.monotonic() - began) / (delay / writer.DISK_SHARE)
+    own.close()
+    assert steps_in(opened(tmp_path)) == 150
 
 
 @on_both_mounts

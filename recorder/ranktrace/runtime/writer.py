@@ -257,9 +257,9 @@ class Writer:
             self._error = error.with_traceback(None)
         else:
             self._error = None
-            self._write_seconds.append(time.monotonic() - began)
             with contextlib.suppress(OSError):  # it is tried again after the next write
                 self._store.tidy()
+            self._write_seconds.append(time.monotonic() - began)
         if self._error and began - self._failing_since > QUIET_SECONDS and not (self._has_complained or guard.warned):
             self._has_complained = True
             with contextlib.suppress(Exception):

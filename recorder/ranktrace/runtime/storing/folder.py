@@ -86,7 +86,9 @@ class Folder:
             self._retired.append((time.monotonic(), name, size))
 
     def delete_retired(self, at_once: bool = False) -> None:
-        while self._retired and (at_once or time.monotonic() - self._retired[0][0] >= GRACE_SECONDS):
+        due = sum(at_once or time.monotonic() - since >= GRACE_SECONDS for since, _, _ in self._retired)
+        # Many fall due together, and a slow mount must not keep the next flush waiting.
+        for _ in range(due if at_once else min(due, 2 + due // 8)):
             self._delete(self._retired.popleft()[1])
 
     def _make_room(self, size: int) -> None:

@@ -41,12 +41,13 @@ def _lot(tables, events):
     return rows | {"events": sampled}, steps
 
 
-def write(recorded, folder):
+def write(recorded, folder, can_append):
     (rank,) = recorded.glob("*/")
     tables = {table: pl.read_ipc(rank / f"{table}.arrow") for table in _TABLES}
     events = pl.read_ipc(rank / "events.arrow")
     lot, steps = _lot(tables, events)
     own = store.Store(str(folder / "rank-0"), DEFAULT_MAX_SIZE, DEFAULT_MAX_SIZE // TOKEN_SHARE)
+    own.folder.can_append = can_append
     own.add([_batch("events", events.filter(~pl.col("kind").is_in([*_SAMPLED_EVENTS, "piece", "flush", "end"])))])
     for first in range(0, STEPS, steps):
         shift = first - _FIRST_BATCH
@@ -56,6 +57,7 @@ def write(recorded, folder):
         }
         own.add([_batch(table, frame) for table, frame in shifted.items() if len(frame)])
         own.write()
+        own.tidy(is_last=True)  # in a real run, minutes pass before the next
     own.finish()
     own.write()
 
@@ -77,11 +79,12 @@ def measure(folder):
         "bytes": sum(file.stat().st_size for file in folder.rglob("*.arrow*")),
         "files": len(list(folder.rglob("*.arrow*"))),
         "open": _cpu_seconds(lambda: Trace(folder)),
+        "again": _cpu_seconds(lambda: StoredProcess(Source(folder, earlier=process.source), "rank-0")),
         "window": _cpu_seconds(lambda: read(process.near(range(STEPS // 2, STEPS // 2 + 100)))),
         "whole": _cpu_seconds(lambda: read(process)),
     }
 
 
 if __name__ == "__main__":
-    write(Path(sys.argv[1]), Path(sys.argv[2]))
+    write(Path(sys.argv[1]), Path(sys.argv[2]), sys.argv[3] == "usual")
     print(json.dumps(measure(Path(sys.argv[2]))))

@@ -175,9 +175,9 @@ def test_a_slow_disk_is_flushed_to_less_often(tmp_path, monkeypatch):
 
 
 @on_both_mounts
-def test_polars_reads_a_killed_trace_as_the_manual_says(tmp_path, monkeypatch, appends):
+def test_polars_reads_every_file_of_a_killed_trace(tmp_path, monkeypatch, appends):
     Disk(monkeypatch, appends)
-    written(tmp_path, 23)
+    written(tmp_path, 23).tidy(is_last=True)
 
     def read(file):
         return pl.read_ipc_stream(file.read_bytes().removeprefix(b"ARROW1\0\0"))

@@ -144,10 +144,11 @@ class Writer:
         self._gap = Gap("writer", cause, gap.first_step if gap else step, step)
 
     def _wait(self, event: threading.Event, seconds: float, busy_seconds: float) -> bool:
-        """Give the disk this long. A busy machine or a slow disk may take longer in all, and that is no stall."""
+        """Give the disk this long, or at the end this long for each file. Time spent encoding is no stall."""
         deadline, left = time.monotonic() + seconds + busy_seconds, seconds
         while not event.wait(left):
-            now, active_at = time.monotonic(), max(self._encoded_at, self._store.folder.answered_at)
+            now = time.monotonic()
+            active_at = max(self._encoded_at, self._store.folder.answered_at if self._closing else 0.0)
             left = seconds if self._is_encoding else active_at + seconds - now
             if left <= 0 or now > deadline:
                 return False

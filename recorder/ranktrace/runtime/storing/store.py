@@ -95,9 +95,8 @@ class Store:
         """Forget all that is not written, and prepare a last small entry that says so."""
         self._tables, self._journal = {}, Journal(self.folder)
         self._flushes, self._is_resting = self._flushes_written + 1, False
-        self._add_entry(
-            range(self._flushes_written, self._flushes), Rows([_events(event_values(Gap("writer", cause)))])
-        )
+        gap = Rows([_events(event_values(Gap("writer", cause)))])
+        self._add_entry(range(self._flushes_written, self._flushes), gap)
 
     def write(self) -> None:
         """After an OSError, nothing is lost: call `add` and then this again."""

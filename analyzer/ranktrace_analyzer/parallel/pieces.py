@@ -14,6 +14,7 @@ from ranktrace_analyzer.parallel.workers import Workers
 
 Change = Callable[[pl.DataFrame], pl.DataFrame]
 
+_FEW = 1024  # one row in so many is not worth a file
 _MOST_DIVISIONS = 3  # rows that share one key can never be divided
 
 
@@ -112,18 +113,32 @@ class Pieces:
         frames = self.map(change, *columns)
         return frames[0] if len(frames) == 1 else pl.concat(frames, rechunk=False)
 
-    def filter(self, *conditions: pl.Expr, columns: Sequence[str] = (), **equal: Any) -> pl.DataFrame:
-        """Only the columns that the conditions name are read of a group in which no row meets them."""
+    def where(self, *conditions: pl.Expr, **equal: Any) -> Pieces:
+        """Only the columns that the conditions name are read of a group in which all rows meet them, or none."""
         condition = pl.all_horizontal(*conditions, *(pl.col(name) == value for name, value in equal.items()))
         if len(self.groups) == 1:
-            return self.read().filter(condition).select(columns or pl.all())
-        tested, nothing = list(dict.fromkeys(condition.meta.root_names())), self.head(0).read(*columns)
+            return Pieces.holding(self.workers, self.read().filter(condition))
+        tested, scratch = list(dict.fromkeys(condition.meta.root_names())) or self.columns[:1], self.workers.scratch
 
-        def chosen(group: list[Piece]) -> pl.DataFrame:
-            is_met = not tested or read_pieces(group, tested).select(condition.any()).item()
-            return read_pieces(group, ()).filter(condition).select(nothing.columns) if is_met else nothing
+        def choose(group: list[Piece]) -> Block | bool:
+            is_met = read_pieces(group, tested).with_columns(met=condition.fill_null(False))["met"]
+            if is_met.all() or not is_met.any():
+                return is_met.any()
+            rows = read_pieces(group, ()).filter(is_met)
+            return Block(rows) if len(rows) <= sizes.PIECE_ROWS // _FEW else scratch.write(rows)
 
-        return pl.concat(self.workers.map(chosen, self.groups), rechunk=False)
+        chosen: list[Piece] = []
+        for group, found in zip(self.groups, self.workers.map(choose, self.groups)):
+            if isinstance(found, Block):
+                found.own_file()
+                chosen.append(Piece.whole(found))
+            elif found:
+                chosen += group
+        return Pieces.of(self.workers, chosen) if chosen else self.head(0)
+
+    def filter(self, *conditions: pl.Expr, columns: Sequence[str] = (), **equal: Any) -> pl.DataFrame:
+        """`where`, for conditions that few rows meet."""
+        return self.where(*conditions, **equal).read(*columns)
 
     def matching(self, other: pl.DataFrame, on: Sequence[str]) -> pl.DataFrame:
         """The rows that equal some row of `other` in these columns."""

@@ -69,13 +69,9 @@ class Scan:
     def has(self, *signs: Sign) -> bool:
         return any(self.counts.signs[sign] for sign in signs)
 
-    def showing(self, *signs: Sign) -> pl.DataFrame:
-        """The rows that show any of these signs, without the widest columns unless their slots are unknown."""
-        left_out = ("roles",) if self.counts.unplaced_rows else ("roles", "digest")
-        columns = [name for name in self.kept.columns if name not in left_out]
-        return (
-            self.kept.filter(shows(*signs), columns=columns) if self.has(*signs) else self.kept.head(0).read(*columns)
-        )
+    def showing(self, *signs: Sign) -> Pieces:
+        """The rows that show any of these signs."""
+        return self.kept.where(shows(*signs)) if self.has(*signs) else self.kept.head(0)
 
     @cached_property
     def _lengths(self) -> Counter[int]:

@@ -82,10 +82,10 @@ def _trained_prompts(block: Block) -> Found:
 
 
 def _prompts(run: Run, scan: Scan) -> Iterator[Finding]:
-    if not len(certain := scan.showing(PROMPT_TRAINED).filter(~scan.lost_reply_header)):
+    if not len(certain := scan.showing(PROMPT_TRAINED).where(~scan.lost_reply_header)):
         return
     # A mask that is off may stop short of the question in some rows. Alone, those would look deliberate.
-    faulty = FaultyRows(run, scan, scan.showing(PROMPT_TRAINED, PROMPT_AFTER_MASK).filter(~scan.lost_reply_header))
+    faulty = FaultyRows(run, scan, scan.showing(PROMPT_TRAINED, PROMPT_AFTER_MASK).where(~scan.lost_reply_header))
     tokens, targets = scan.counts.role_tokens, scan.counts.role_targets
     roles = {ROLE_NAMES[role]: role for role in (USER, TOOL) if targets[role]}
     shares = [f"{targets[role]:,} of {count_of(tokens[role], f'{name} token')}" for name, role in roles.items()]
@@ -101,7 +101,7 @@ def _prompts(run: Run, scan: Scan) -> Iterator[Finding]:
 
 
 def _late(run: Run, scan: Scan) -> Iterator[Finding]:
-    if faulty := FaultyRows(run, scan, scan.showing(LATE_START).filter(~shows(PROMPT_TRAINED))):
+    if faulty := FaultyRows(run, scan, scan.showing(LATE_START).where(~shows(PROMPT_TRAINED))):
         start, end = faulty.marked(LATE_START) or (0, 0)
         yield faulty.finding(
             f"in {faulty.subject()}, training starts after a reply has begun",

@@ -36,7 +36,7 @@ def _cut_questions(block: Block) -> Found:
 
 def _findings(run: Run, scan: Scan) -> Iterator[Finding]:
     limit = f"the limit of {count_of(scan.cut_length, 'token')}"
-    if faulty := FaultyRows(run, scan, scan.kept.filter(scan.lost_reply_header)):
+    if faulty := FaultyRows(run, scan, scan.kept.where(scan.lost_reply_header)):
         yield faulty.finding(
             f"in {faulty.subject()}, {limit} cuts off the end of the prompt, with the reply's header",
             faulty.excerpt("the reply begins here, inside the question", shapes.HEADLESS_REPLY),
@@ -44,7 +44,7 @@ def _findings(run: Run, scan: Scan) -> Iterator[Finding]:
             notes=["the model learns to answer before it is asked to"],
             help=_ADVICE,
         )
-    if faulty := FaultyRows(run, scan, scan.kept.filter(shows(QUESTION_CUT), pl.col("length") == scan.longest)):
+    if faulty := FaultyRows(run, scan, scan.kept.where(shows(QUESTION_CUT), pl.col("length") == scan.longest)):
         yield faulty.finding(
             f"in {faulty.subject()}, {limit} cuts off the start of the only question, and keeps its reply",
             faulty.excerpt("the row begins here, inside the question", QUESTION_CUT),
@@ -66,7 +66,7 @@ def _judge(run: Run, scan: Scan) -> Iterator[Outcome]:
             yield verified(scan, f"no trained reply has lost its header in {how_many(run, scan)}")
     elif scan.has(shapes.HEADLESS_REPLY, QUESTION_CUT):
         yield skipped(scan, "has replies with no whole prompt, in rows that no length limit was seen to cut")
-    elif not scan.has_prompts and len(scan.showing(shapes.NO_REPLY).filter(scan.at_limit)):
+    elif not scan.has_prompts and len(scan.showing(shapes.NO_REPLY).where(scan.at_limit)):
         yield skipped(scan, "masks no prompt, so a reply that lost its header looks like the end of a question")
     else:
         statement = f"no trained reply has lost its header, or the start of its only question, in {how_many(run, scan)}"

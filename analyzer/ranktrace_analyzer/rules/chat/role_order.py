@@ -98,7 +98,7 @@ def _in_tokens(run: Run, scan: Scan) -> Iterator[Outcome]:
     silent = FaultyRows(
         run,
         scan,
-        scan.showing(shapes.NO_REPLY).filter(~scan.at_limit, ~scan.lost_reply_header, ~shows(*signs, shapes.OVERFLOW)),
+        scan.showing(shapes.NO_REPLY).where(~scan.at_limit, ~scan.lost_reply_header, ~shows(*signs, shapes.OVERFLOW)),
     )
     if silent and scan.labelling.causal and not scan.prompts_only:
         yield _unanswered(silent)

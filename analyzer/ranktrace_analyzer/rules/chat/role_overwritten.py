@@ -158,7 +158,7 @@ def _in_templates(run: Run, scan: Scan, count: int) -> Outcome:
     changed = matching_sources(with_source(run, scan), _HAS_ROLES, functools.partial(_in_rendering, scan))
     if not (faulty := FaultyRows(run, scan, changed)):
         return verified(scan, f"{count_of(count, 'fetched conversation')} kept their roles as tokens", count)
-    kinds = faulty.rows.select("source", "roles").unique().iter_rows()
+    kinds = changed.select("source", "roles").unique().iter_rows()
     changes = {(own.before[own.at], own.after[own.at]) for kind in kinds if (own := _in_rendering(scan, *kind))}
     # A job may make every tool's result, or every system prompt, a user's turn on purpose.
     is_mapped = all(after == USER and not scan.counts.role_tokens[before] for before, after in changes)

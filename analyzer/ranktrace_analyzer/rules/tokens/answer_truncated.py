@@ -32,16 +32,16 @@ def _cut_replies(run: Run, scan: Scan) -> Iterator[Outcome]:
     # A sample that is left with no target is a case of masked-labels.
     has_target = ~shows(shapes.NO_TARGET, shapes.NO_TARGET_AT_EDGE)
     # Where shorter chats end in a tool's result too, that is the data's own form.
-    is_form = len(scan.showing(shapes.UNANSWERED_TOOL).filter(~scan.at_limit)) > 0
+    is_form = len(scan.showing(shapes.UNANSWERED_TOOL).where(~scan.at_limit)) > 0
     unanswered = [shapes.NO_REPLY] if is_form else [shapes.NO_REPLY, shapes.UNANSWERED_TOOL]
-    rows = scan.showing(*unanswered, cut_sign).filter(scan.at_limit, has_target, ~scan.lost_reply_header)
-    lacks_stops = len(scan.showing(cut_sign).filter(~scan.at_limit)) > len(rows)
+    rows = scan.showing(*unanswered, cut_sign).where(scan.at_limit, has_target, ~scan.lost_reply_header)
+    lacks_stops = len(scan.showing(cut_sign).where(~scan.at_limit)) > len(rows)
     if lacks_stops:
-        rows = rows.filter(shows(*unanswered))
-    unreached, cut = (FaultyRows(run, scan, rows.filter(shows(*each))) for each in (unanswered, [cut_sign]))
+        rows = rows.where(shows(*unanswered))
+    unreached, cut = (FaultyRows(run, scan, rows.where(shows(*each))) for each in (unanswered, [cut_sign]))
     limit = f"the limit of {count_of(scan.cut_length, 'token')}"
     are_many = len(cut.rows) > 1 and len(cut.rows) > MANY_CUT * scan.counts.labelled_rows
-    loses_all = len(scan.showing(shapes.NO_TARGET).filter(scan.at_limit)) > 0
+    loses_all = len(scan.showing(shapes.NO_TARGET).where(scan.at_limit)) > 0
     if unreached:
         reply = "any reply" if unreached.all_show(shapes.NO_REPLY) else "the final reply"
         yield FaultyRows(run, scan, rows).finding(

@@ -9,7 +9,8 @@ import polars as pl
 
 from ranktrace_analyzer.derived.loaders.epochs import epoch_of_pass
 from ranktrace_analyzer.derived.samples.deliveries import PART_SHIFT, ROOT_INDEX, place_of
-from ranktrace_analyzer.derived.tokens.row_samples import census, with_samples
+from ranktrace_analyzer.derived.samples.repeats import distinct_and_repeated
+from ranktrace_analyzer.derived.tokens.row_samples import census, sample_finder, with_samples
 from ranktrace_analyzer.derived.tokens.rows import Rows
 from ranktrace_analyzer.derived.tokens.scanned import KEY, Scan
 from ranktrace_analyzer.derived.tokens.signs import Block, Sign, find_signs, shows
@@ -17,9 +18,9 @@ from ranktrace_analyzer.derived.tokens.strips import excerpt, fetch_rows
 from ranktrace_analyzer.findings.evidence import Evidence
 from ranktrace_analyzer.findings.outcomes import MOST_SAMPLES, Finding
 from ranktrace_analyzer.findings.wording import agree, count_of
+from ranktrace_analyzer.parallel.pieces import Pieces
 from ranktrace_analyzer.reading.run import Run
 
-_PIECE = 1_000_000
 _CANDIDATES = 256  # the witness is the shortest of the first few, which are quick to read again
 
 
@@ -33,41 +34,46 @@ def how_many(run: Run, scan: Scan) -> str:
     return count_of(*total_of(run, scan))
 
 
+def _count_and_firsts(identities: np.ndarray) -> tuple[int, np.ndarray]:
+    distinct, _ = distinct_and_repeated(identities)
+    parts = distinct >> PART_SHIFT
+    return len(distinct), distinct[np.arange(len(parts)) - parts.searchsorted(parts) < MOST_SAMPLES]
+
+
 class FaultyRows:
     """Some rows of a scan."""
 
-    def __init__(self, run: Run, scan: Scan, rows: pl.DataFrame) -> None:
-        self.run, self.scan, self.rows = run, scan, rows
+    def __init__(self, run: Run, scan: Scan, rows: Pieces | pl.DataFrame) -> None:
+        self.run, self.scan = run, scan
+        self.rows = rows if isinstance(rows, Pieces) else Pieces.holding(run.workers, rows)
 
     def __bool__(self) -> bool:
         return len(self.rows) > 0
 
+    def all_meet(self, condition: pl.Expr) -> bool:
+        return not len(self.rows.where(~condition))
+
     def all_show(self, *signs: Sign) -> bool:
-        return bool(self.rows.select(shows(*signs).all()).item())
+        return self.rows.total(shows(*signs)) == len(self.rows)
 
     @functools.cached_property
-    def _identities(self) -> np.ndarray:
-        """Of the samples in these rows, each once and in order."""
-        found = [np.zeros(0, np.int64)]
-        for piece in self.rows.select(*KEY[:3], "slot").iter_slices(_PIECE):
-            named = with_samples(self.run, self.scan.loader, piece, "part", "sample").filter(pl.col("sample") >= 0)
-            found.append(named.select(ROOT_INDEX).to_series().to_numpy())
-        identities = np.concatenate(found)
-        del found
-        identities.sort()
-        return identities[np.append(True, identities[1:] != identities[:-1])[: len(identities)]]
+    def _identities(self) -> tuple[int, np.ndarray]:
+        """How many samples these rows are of, and the first of each dataset."""
+        finder = sample_finder(self.run, self.scan.loader)
+
+        def identify(rows: pl.DataFrame) -> pl.DataFrame:
+            return finder.add_to(rows, "part", "sample").filter(pl.col("sample") >= 0).select(key=ROOT_INDEX)
+
+        identities = self.rows.partitioned(pl.col("key"), *KEY[:3], "slot", change=identify)
+        counts, firsts = zip(*identities.map(lambda own: _count_and_firsts(own["key"].to_numpy())))
+        return sum(counts), _count_and_firsts(np.concatenate(firsts))[1]
 
     @property
     def count(self) -> int:
         """In the unit of `how_many`."""
         if self.scan.counts.unplaced_rows or not census(self.run, self.scan.loader).samples:
             return len(self.rows)
-        return len(self._identities)
-
-    def _samples(self) -> list[int]:
-        """The first root indices of each dataset."""
-        parts, samples = np.divmod(self._identities, 2**PART_SHIFT)
-        return samples[np.arange(len(parts)) - parts.searchsorted(parts) < MOST_SAMPLES].tolist()
+        return self._identities[0]
 
     def subject(self, singular: str = "", plural: str = "") -> str:
         """`2 of 23 samples have`, with the verb that agrees."""
@@ -78,7 +84,7 @@ class FaultyRows:
 
     @functools.cached_property
     def witness(self) -> pl.DataFrame:
-        first = self.rows.head(_CANDIDATES).sort("length", maintain_order=True).head(1)
+        first = self.rows.head(_CANDIDATES).read().sort("length", maintain_order=True).head(1)
         return with_samples(self.run, self.scan.loader, first, "sample")
 
     @functools.cached_property
@@ -104,9 +110,9 @@ class FaultyRows:
         rank, pass_id, batch = self.witness.select(KEY[:3]).row(0)
         return Finding(
             message,
-            ranks=self.rows["rank"].unique().to_list(),
+            ranks=self.rows.collect(pl.DataFrame.unique, "rank")["rank"].to_list(),
             dataset=self.scan.loader.name,
-            samples=self._samples(),
+            samples=(self._identities[1] % 2**PART_SHIFT).tolist(),
             count=self.count,
             where=place_of(self.run, epoch_of_pass(self.run)[rank, pass_id], rank, batch),
             evidence=list(evidence),

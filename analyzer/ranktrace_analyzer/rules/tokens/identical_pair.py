@@ -44,8 +44,8 @@ def _judge(run: Run, scan: Scan) -> Iterator[Outcome]:
         )
         return
     if equal:
-        are_longest = (equal.rows["length"] == scan.longest).all()
-        is_cut = are_longest and (scan.piles_up or equal.rows.select(scan.truncated.all()).item())
+        are_longest = equal.all_meet(pl.col("length") == scan.longest)
+        is_cut = are_longest and (scan.piles_up or equal.all_meet(scan.truncated))
         why = f": both are cut at {count_of(scan.longest, 'token')}, before they differ" if is_cut else ""
         yield equal.finding(
             f"in {equal.subject()}, chosen and rejected are the same tokens{why}",

@@ -5,7 +5,7 @@ import polars as pl
 
 from ranktrace.format.tables import DECODER
 from ranktrace_analyzer.derived.tokens.consumers import Loss
-from ranktrace_analyzer.derived.tokens.scanned import KEY, Scan
+from ranktrace_analyzer.derived.tokens.scanned import Scan
 from ranktrace_analyzer.derived.tokens.strips import decoder
 from ranktrace_analyzer.findings.evidence import Table
 from ranktrace_analyzer.findings.outcomes import Finding, Outcome, Verified
@@ -50,8 +50,8 @@ def _presumed_shift(scan: Scan) -> int | None:
 
 
 def _finding(run: Run, scan: Scan, twice: bool) -> Finding:
-    faulty = FaultyRows(run, scan, scan.kept.filter(pl.col("targets") > 1, columns=(*KEY, "length")))
-    faulty = faulty or FaultyRows(run, scan, scan.rows)
+    faulty = FaultyRows(run, scan, scan.kept.where(pl.col("targets") > 1))
+    faulty = faulty or FaultyRows(run, scan, scan.kept)
     rows = faulty.witness_rows
     first = max(int(rows.spans[0]) - 1, 0) if len(rows.spans) else 0
     texts = decoder(run, rows.vocabulary)(rows.landmarks.tokens[first : first + 7].tolist())
@@ -88,7 +88,7 @@ def _judge_decoder(run: Run, scan: Scan) -> Outcome:
         )
         basis: Any = "observed" if len(shifts) == scan.loader.batches else "sampled"
         return Verified(statement, scan.loader.name, len(shifts), scan.loader.batches, basis)
-    faulty = FaultyRows(run, scan, scan.kept.filter(side=DECODER))
+    faulty = FaultyRows(run, scan, scan.kept.where(side=DECODER))
     if 2 in shifts.values():
         message = "labels are shifted twice, for the decoder's inputs and again in the loss: it skips a token"
         advice = "the decoder's inputs are already shifted: compare its logits with the labels as they are"

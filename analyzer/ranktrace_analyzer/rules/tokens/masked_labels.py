@@ -10,6 +10,7 @@ from ranktrace_analyzer.derived.tokens.scanned import KEY, Scan
 from ranktrace_analyzer.derived.tokens.signs import Block, Found, Marks, Sign, at_tokens, detector, shows
 from ranktrace_analyzer.findings.outcomes import Finding, Outcome, Verified
 from ranktrace_analyzer.findings.wording import all_of, count_of, percent
+from ranktrace_analyzer.parallel.pieces import Pieces
 from ranktrace_analyzer.reading.run import Run
 from ranktrace_analyzer.rules.rule import rule
 from ranktrace_analyzer.rules.tokens.faulty_rows import FaultyRows, total_of
@@ -59,18 +60,19 @@ def _documents(block: Block) -> Found:
     yield Marks(NO_TARGET_IN_DOCUMENT, starts[is_bare], ends[is_bare])
 
 
-def _without_target(scan: Scan) -> pl.DataFrame:
+def _without_target(scan: Scan) -> Pieces:
     signs, found = [shapes.NO_TARGET], scan.counts.signs
     if not scan.chunked:
         signs.append(shapes.NO_TARGET_AT_EDGE)
     elif found[NO_TARGET_IN_DOCUMENT] < PROMPTS_AMONG_DOCUMENTS * found[DOCUMENT]:
         signs.append(NO_TARGET_IN_DOCUMENT)
-    rows = scan.showing(*signs).filter(~pl.col("side").is_in([CHOSEN, REJECTED]))
+    rows = scan.showing(*signs).where(~pl.col("side").is_in([CHOSEN, REJECTED]))
     if len(rows) and scan.counts.unplaced_rows:
         # A filler row is a masked copy of another row of its batch.
-        trained = scan.kept.matching(rows, _PLACE).filter(pl.col("targets") > 0, slot=-1)
-        copies = rows.filter(targets=0).join(trained, [*_PLACE, "slot", "digest"], "semi")
-        rows = rows.join(copies, KEY, "anti", maintain_order="left")
+        bare = rows.filter(targets=0, slot=-1)
+        trained = scan.kept.matching(bare, _PLACE).filter(pl.col("targets") > 0, slot=-1)
+        copies = bare.join(trained, [*_PLACE, "digest"], "semi")
+        rows = rows.changed(lambda own: own.join(copies, KEY, "anti", maintain_order="left"))
     return rows
 
 
@@ -113,15 +115,15 @@ def _causes(scan: Scan) -> list[_Cause]:
     ]
 
 
-def _findings(run: Run, scan: Scan, rows: pl.DataFrame) -> Iterator[Finding]:
-    batches = _empty_batches(scan).select(_begins_batch().sum()).item()
+def _findings(run: Run, scan: Scan, rows: Pieces) -> Iterator[Finding]:
+    batches = _count_batches(_empty_batches(scan))
     notes = [f"{count_of(batches, 'batch')} had no target at all, so a mean loss there is NaN or 0"] if batches else []
     for cause in _causes(scan):
-        faulty, rows = FaultyRows(run, scan, rows.filter(cause.fits)), rows.filter(~cause.fits)
+        faulty, rows = FaultyRows(run, scan, rows.where(cause.fits)), rows.where(~cause.fits)
         if not faulty:
             continue
         verbs, follows, advice = ("has", "have"), cause.follows, cause.advice
-        if (faulty.rows["targets"] > 0).any():
+        if faulty.rows.total(pl.col("targets") > 0):
             verbs, follows = ("holds a sample with", "hold a sample with"), (*follows, "pack-boundary")
         if scan.slips_into_padding and faulty.all_show(PADDING_TRAINED):  # their labels are there, but in the padding
             follows, advice = (*follows, "padding-trained"), "pad the labels and their mask on the side of the inputs"
@@ -135,20 +137,29 @@ def _findings(run: Run, scan: Scan, rows: pl.DataFrame) -> Iterator[Finding]:
         notes = []
 
 
-def _begins_batch() -> pl.Expr:
-    return pl.any_horizontal(pl.col(_PLACE).diff() != 0).fill_null(True)
+def _outer_batches(rows: pl.DataFrame) -> pl.DataFrame:
+    """The first and the last of a group, each once. A batch's rows are neighbours, so only these go on in another."""
+    return pl.concat([rows.head(1), rows.tail(1)]).select(_PLACE).unique()
 
 
-def _empty_batches(scan: Scan) -> pl.DataFrame:
+def _count_batches(rows: Pieces) -> int:
+    outer = rows.collect(_outer_batches, *_PLACE)
+    return sum(rows.map(pl.DataFrame.n_unique, *_PLACE)) - (len(outer) - outer.n_unique())
+
+
+def _empty_batches(scan: Scan) -> Pieces:
     """The rows of batches that have labels and no target."""
-    # A batch may lie in two groups of rows, and have its targets in the other.
-    suspects = scan.kept.collect(_batches_without_target, *_PLACE, "targets")
-    rows = scan.kept.matching(suspects, _PLACE).filter(pl.col("targets") >= 0).select(*KEY, "length", "targets")
-    return rows.filter(pl.col("targets").max().over(_PLACE) == 0, pl.col("length") > 0)
+    targets = pl.col("targets")
+    if not scan.kept.total(targets == 0):
+        return scan.kept.head(0)
+    trained = scan.kept.collect(lambda rows: _outer_batches(rows.filter(targets > 0)), *_PLACE, "targets")
 
+    def empty(rows: pl.DataFrame) -> pl.DataFrame:
+        bare = rows.filter(targets == 0, pl.col("length") > 0)
+        others = pl.concat([trained, rows.select(*_PLACE, "targets").filter(targets > 0).select(_PLACE)])
+        return bare.join(others, _PLACE, "anti", maintain_order="left") if len(bare) else bare
 
-def _batches_without_target(rows: pl.DataFrame) -> pl.DataFrame:
-    return rows.group_by(_PLACE).agg(pl.col("targets").max()).filter(targets=0)
+    return scan.kept.changed(empty)
 
 
 def _verified(run: Run, scan: Scan) -> Verified:

@@ -48,7 +48,7 @@ def _ranks_that_raised(run: Run, loader: Loader) -> list[int]:
 
 
 def _cut(run: Run, scan: Scan, has_raised: bool) -> Finding | None:
-    rows = scan.showing(ENDS_IN_PLACEHOLDER).filter(pl.col("length") == scan.longest)
+    rows = scan.showing(ENDS_IN_PLACEHOLDER).where(pl.col("length") == scan.longest)
     # In some formats every row ends with its picture.
     is_format = len(scan.showing(ENDS_IN_PLACEHOLDER)) > len(rows) or len(rows) == scan.counts.rows
     if not len(rows) or (is_format and not has_raised):

@@ -70,7 +70,7 @@ def _absent(run: Run, scan: Scan) -> Iterator[Finding]:
     if scan.chunked or not (scan.counts.turns or scan.fits_tokenizer):
         return
     # The last sample of a pack may be cut where the pack overflows.
-    faulty = FaultyRows(run, scan, scan.showing(lacking).filter(~scan.at_limit, ~shows(shapes.OVERFLOW)))
+    faulty = FaultyRows(run, scan, scan.showing(lacking).where(~scan.at_limit, ~shows(shapes.OVERFLOW)))
     stop = scan.vocabulary.text_of(scan.vocabulary.terminator or scan.vocabulary.eos)
     # Plain documents may be split into parts, of which only the last has an end.
     if faulty and (scan.counts.turns or len(faulty.rows) > scan.counts.closed):

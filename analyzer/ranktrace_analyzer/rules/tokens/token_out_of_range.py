@@ -16,6 +16,7 @@ from ranktrace_analyzer.derived.tokens.signs import Block, Found, Sign, at_rows,
 from ranktrace_analyzer.derived.tokens.unread import unread_tokens
 from ranktrace_analyzer.findings.outcomes import NEEDS_VALUES, Finding, Outcome, Skipped, Verified
 from ranktrace_analyzer.findings.wording import agree, count_of
+from ranktrace_analyzer.parallel.pieces import Pieces
 from ranktrace_analyzer.reading.run import Run
 from ranktrace_analyzer.rules.rule import rule
 from ranktrace_analyzer.rules.tokens.faulty_rows import FaultyRows, how_many
@@ -55,11 +56,12 @@ def _first_past(limit: int, rows: Rows) -> tuple[int, int]:
     return at, at + 1
 
 
-def _ended_run(run: Run, first: pl.DataFrame) -> bool:
+def _ended_run(run: Run, rows: Pieces) -> bool:
     """Whether the run failed at one of these batches. A model that went on past them has some way to handle them."""
     if not has_failed(run):
         return False
-    places = first.unique("rank", keep="first").select("rank", "pass_id", "batch").iter_rows()
+    firsts = rows.collect(lambda own: own.unique("rank", keep="first"), "rank", "pass_id", "batch")
+    places = firsts.unique("rank", keep="first").iter_rows()
     later = ((passes(run)[rank, pass_id], batch) for rank, pass_id, batch in places)
     return any(each.called <= batch + LAG for each, batch in later)
 
@@ -97,7 +99,7 @@ def _negative(run: Run, scan: Scan) -> Iterator[Finding]:
 
 
 def _labels(run: Run, scan: Scan) -> Iterator[Finding]:
-    if faulty := FaultyRows(run, scan, scan.showing(PAST_OUTPUTS).filter(~shows(PAST_EMBEDDING))):
+    if faulty := FaultyRows(run, scan, scan.showing(PAST_OUTPUTS).where(~shows(PAST_EMBEDDING))):
         outputs = max(loss.classes for loss in scan.consumer.losses)
         yield faulty.finding(
             f"{faulty.subject('has', 'have')} a label past the model's {count_of(outputs, 'output')}",

@@ -11,6 +11,8 @@ from ranktrace_analyzer.reading.events import changed
 from ranktrace_analyzer.reading.processes import Process, ProcessView, RowFilter
 from ranktrace_analyzer.reading.run import Run
 
+_STEP_KEYS = ("step", "first_step", "last_step")
+
 
 class _Renumbered(ProcessView):
     def __init__(self, inner: Process, earlier_steps: int) -> None:
@@ -19,9 +21,12 @@ class _Renumbered(ProcessView):
 
     def all[Kind: Event](self, kind: type[Kind]) -> list[Kind]:
         events = self.inner.all(kind)
-        if not events or "step" not in vars(events[0]):
-            return events
-        return [changed(event, step=vars(event)["step"] + self._earlier_steps) for event in events]
+        names = [name for name in _STEP_KEYS if events and name in vars(events[0])]
+        return [self._renumbered(event, names) for event in events] if names else events
+
+    def _renumbered[Kind: Event](self, event: Kind, names: list[str]) -> Kind:
+        steps = {name: step + self._earlier_steps for name in names if (step := vars(event)[name]) is not None}
+        return changed(event, **steps)
 
     def chunks(self, table: str, columns: Sequence[str], where: RowFilter | None = None) -> Iterator[pa.Table]:
         for chunk in self.inner.chunks(table, columns, where):

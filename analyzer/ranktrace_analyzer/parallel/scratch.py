@@ -64,7 +64,7 @@ class _Compact(Block):
         narrow = (each.shrink_dtype() if each.dtype.is_integer() else each for each in self._columns.values())
         table = pl.DataFrame(list(narrow)).to_arrow(compat_level=pl.CompatLevel.oldest())
         with pa.OSFile(path, "wb") as file, pa.ipc.new_file(file, table.schema) as writer:
-            writer.write_table(table)
+            writer.write_table(table.combine_chunks())
         self.path, self._columns = path, {}
 
     def read(self, columns: Sequence[str], rows: Rows) -> pl.DataFrame:
@@ -74,10 +74,11 @@ class _Compact(Block):
         if self.path is None:
             found |= {name: _chosen(self._columns[name], rows) for name in varying}
         elif varying:
-            # A mapped file counts as this process's memory, so it is mapped only for as long as the rows are used.
-            table = pa.ipc.open_file(pa.memory_map(self.path)).read_all().select(varying)
-            table = table.slice(rows.start, len(rows)) if isinstance(rows, range) else table.take(rows.to_arrow())
-            found |= {name: pl.Series(name, table[name]).cast(self.schema[name]) for name in varying}
+            stored = pa.ipc.open_file(pa.memory_map(self.path)).get_batch(0).select(varying)
+            stored = stored.slice(rows.start, len(rows)) if isinstance(rows, range) else stored.take(rows.to_arrow())
+            # The rows are copied, because far more than they would count as memory while the file stays mapped.
+            for name in varying:
+                found[name] = pl.Series(name, pa.concat_arrays([stored[name]])).cast(self.schema[name])
         return pl.DataFrame([found[name] for name in columns])
 
     def own_file(self) -> None:

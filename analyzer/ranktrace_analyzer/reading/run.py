@@ -14,6 +14,7 @@ from ranktrace_analyzer.parallel import sizes
 from ranktrace_analyzer.parallel.workers import Workers
 from ranktrace_analyzer.reading.attempts import Attempt
 from ranktrace_analyzer.reading.events import changed
+from ranktrace_analyzer.reading.gaps import describe_gaps
 from ranktrace_analyzer.reading.processes import Process
 from ranktrace_analyzer.reading.tables import Tables
 from ranktrace_analyzer.reading.tables import derived as derived
@@ -105,6 +106,11 @@ class Run(Tables):
     def has_losses(self) -> bool:
         return any(process.table_sizes.get("losses") for process in self.processes.values())
 
+    @property
+    def has_lost_steps(self) -> bool:
+        """Whether rows are missing from the middle of a pass, so that counting along it misleads."""
+        return any(gap.first_step is not None for gap in self.all(Gap))
+
     def shares_digests(self, other: Run) -> bool:
         """Whether equal samples have equal digests in both."""
         is_alike = (self.digest_key, self.info.contents) == (other.digest_key, other.info.contents)
@@ -126,8 +132,7 @@ class Run(Tables):
         hooks = sorted({hook for process in self.processes.values() for hook in process.info.missing_hooks})
         found = [f"these hooks could not be installed: {', '.join(hooks)}"] if hooks else []
         if events := self.all(Gap):
-            first, ranks = events[0], name_ranks({event.rank for event in events})
-            found.append(f"the recording has a gap on {ranks} ({first.where}: {first.cause})")
+            found.append(describe_gaps(events))
         return found
 
     @functools.cached_property

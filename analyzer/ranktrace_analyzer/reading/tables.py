@@ -2,7 +2,7 @@
 
 import copy
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -12,7 +12,8 @@ import pyarrow as pa
 
 from ranktrace.format.arrow import BARE
 from ranktrace_analyzer.reading.arrow_stream import empty_table
-from ranktrace_analyzer.reading.processes import Process, ProcessView, StoredProcess
+from ranktrace_analyzer.reading.processes import Process, ProcessView, RowFilter, StoredProcess
+from ranktrace_analyzer.reading.sources import Source
 
 _READ_AHEAD_BYTES = 8 * 2**20
 BLOCK_BYTES = 8 * 2**20
@@ -37,17 +38,32 @@ def _joined(pieces: list[tuple[int, pa.Table]]) -> pl.DataFrame:
     return pl.DataFrame(table).with_columns(_ranks_of(pieces))
 
 
+class _Reopened(Process):
+    """The tables of a stored process, with none of what was read of them."""
+
+    def __init__(self, process: StoredProcess) -> None:
+        self.folder, self.table_sizes = process.folder, process.table_sizes
+        self._path, self._extent = process.source.path.absolute(), process.extent
+
+    @functools.cached_property
+    def _stored(self) -> StoredProcess:
+        return StoredProcess(Source(self._path, only=self.folder), self.folder, self._extent)
+
+    def chunks(self, table: str, columns: Sequence[str], where: RowFilter | None = None) -> Iterator[pa.Table]:
+        return self._stored.chunks(table, columns, where)
+
+
 def _for_elsewhere(process: Process) -> Process:
-    """What gives the same tables on another machine. A view that changes only events may hold the whole run."""
-    if isinstance(process, ProcessView) and type(process).chunks is ProcessView.chunks:
+    """What gives the same tables on another machine."""
+    if isinstance(process, StoredProcess):
+        return _Reopened(process)
+    if not isinstance(process, ProcessView):
+        return process
+    if type(process).chunks is ProcessView.chunks:  # one that changes only events may hold the whole run
         return _for_elsewhere(process.inner)
-    process = copy.copy(process)
-    if isinstance(process, ProcessView):
-        process.inner = _for_elsewhere(process.inner)
-    elif isinstance(process, StoredProcess):
-        process.source = copy.copy(process.source)
-        process.source.path = process.source.path.absolute()
-    return process
+    view = copy.copy(process)
+    view.inner = _for_elsewhere(process.inner)
+    return view
 
 
 class Tables:

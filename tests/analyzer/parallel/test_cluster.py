@@ -65,11 +65,12 @@ def folder(tmp_path_factory):
     return record_random_job(tmp_path_factory.mktemp("job") / "trace", seed=1)
 
 
-def test_the_command_prints_the_same(dask, folder, monkeypatch):
+@pytest.mark.parametrize("options", [(), ("--steps", "5:16")])
+def test_the_command_prints_the_same(options, dask, folder, monkeypatch):
     monkeypatch.chdir(folder.parent)  # and the workers are in another folder
-    local = ranktrace("check", "trace", "--verbose")
+    local = ranktrace("check", "trace", "--verbose", *options)
     assert local.status == 1
-    assert ranktrace("check", "trace", "--verbose", "--scheduler", dask.address) == local
+    assert ranktrace("check", "trace", "--verbose", *options, "--scheduler", dask.address) == local
 
 
 @pytest.mark.skipif(not Path("/proc/self/cwd").exists(), reason="needs a path that differs from process to process")

@@ -102,7 +102,8 @@ def _phase(each: Pass, rank_learns: bool) -> Phase:
     if each.called:
         # By majority: a call on what was computed from a batch is credited to the latest, perhaps another loader's.
         return "train" if 2 * each.learning > each.called else "evaluate"
-    return "train" if each.last_step > each.first_step else "unused"
+    # A window says `stepped` of a pass that goes on outside it.
+    return "train" if each.last_step > each.first_step or each.info.phase == "stepped" else "unused"
 
 
 @derived

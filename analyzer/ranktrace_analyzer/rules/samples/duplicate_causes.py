@@ -81,12 +81,14 @@ def _commonest(values: pl.Series) -> tuple[int, int]:
 
 
 def across_rounds(run: Run, epoch: Epoch) -> Skipped | None:
-    """A window of steps may straddle two rounds of an endless sampler, or of a stream that loops."""
-    if run.window is None or not epoch.first.info.skipped:
-        return None
+    """Where the first round of an endless sampler, or of a stream that loops, cannot be told from the next."""
     name = epoch.loader.name
-    reason = f"some {name} samples went to several readers, and these steps may lie across two rounds of the data"
-    return Skipped(reason, name)
+    shared = f"some {name} samples went to several readers"
+    if run.window is not None and epoch.first.info.skipped:
+        return Skipped(f"{shared}, and these steps may lie across two rounds of the data", name)
+    if run.has_lost_steps:
+        return Skipped(f"{shared}, and a gap in the recording hides where the first round of the data ends", name)
+    return None
 
 
 def _may_be_one_content(rows: Pieces) -> bool:

@@ -18,9 +18,10 @@ def _batches_are_replaced(run: Run, epoch: Epoch, layout: Layout, rank: int) -> 
     """Whether a rank receives a broadcast for most batches. Sequence-parallel peers may gather theirs instead."""
     own = epoch.passes[rank]
     pattern = "broadcast|gather" if layout.slices_sequences else "broadcast"
-    entered = run.with_rank(rank, "collectives").table("collectives", "pass_id", "batch", "op")
+    entered = run.with_rank(rank, "collectives").table("collectives", "pass_id", "batch", "step", "op")
     entered = entered.filter(rank=rank, pass_id=own.id)
-    return 2 * entered.filter(pl.col("op").str.contains(pattern))["batch"].n_unique() > own.batches
+    # Under prefetching, the last broadcasts of a pass all name its last batch.
+    return 2 * entered.filter(pl.col("op").str.contains(pattern)).n_unique(["batch", "step"]) > own.batches
 
 
 def _digests(frame: pl.DataFrame, columns: list[str]) -> pl.DataFrame:

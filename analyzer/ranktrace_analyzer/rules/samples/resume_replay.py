@@ -176,6 +176,8 @@ def resume_replay(run: Run) -> Iterator[Outcome]:
         outcomes = [_judge_allowing_for_a_guess(run, epoch, checkpoint) for checkpoint in reversed(candidates)]
         # One checkpoint that fits is enough.
         outcome = next((each for each in outcomes if not isinstance(each, Finding)), outcomes[0] if outcomes else None)
+        if isinstance(outcome, Finding) and run.has_lost_steps:  # they look like samples that were skipped
+            outcome = Skipped("the recording has gaps", epoch.loader.name)
         if isinstance(outcome, Finding):
             outcome.ranks, outcome.dataset, outcome.where = epoch.ranks, epoch.loader.name, epoch.where
         if outcome is None and run.window is not None:

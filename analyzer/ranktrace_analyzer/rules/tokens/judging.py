@@ -105,7 +105,9 @@ def judge_loader(run: Run, loader: Loader, judge: Judge, reads_ids: bool, reads_
     if unread := unread_tokens(run, loader):
         yield unread
     if reads_ids and (count := scan.counts.unread_rows):
-        yield skipped(scan, f"has {count_of(count, 'row')} past the token cap", "record with a larger --token-cap")
+        yield skipped(
+            scan, f"has {count_of(count, 'row')} past the token cap", "record with a larger --max-size or --token-cap"
+        )
         if count == scan.counts.rows:
             return
     yield from _doubting_masks(run, scan, judge(run, scan)) if reads_labels else judge(run, scan)

@@ -151,7 +151,7 @@ def _classes(run: Run, loader: Loader) -> Iterator[Outcome]:
     yield Finding(
         f"{count_of(count, 'sample')} {agree(count, 'has', 'have')} a class that the model's "
         f"{count_of(outputs, 'output')} cannot give{example}",
-        severity="error" if _ended_run(run, rows) else "note",
+        severity="error" if _ended_run(run, Pieces.holding(run.workers, rows)) else "note",
         ranks=rows["rank"].unique().to_list(),
         dataset=loader.name,
         samples=rows["sample"],

@@ -1,6 +1,7 @@
 """What `watch` and `check --steps` cost on a short run and on a long one, which should be the same."""
 
 import functools
+import json
 import shutil
 import statistics
 import subprocess
@@ -16,6 +17,7 @@ PACE_SECONDS = 0.1  # of a step, once the run has its length
 QUIET_SECONDS = 30  # for which a healthy job is watched
 PATIENCE_SECONDS = 60
 PLANTED = ("batch-schema", "non-finite")
+THIS_MODULE = (sys.executable, "-m", "benchmarks.watching")
 
 
 def job(folder, steps):
@@ -97,13 +99,14 @@ def watching(length, work, pairs):
     folder, steps = work / f"watched-{length}", LENGTHS[length]
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir()
-    with subprocess.Popen([sys.executable, "-m", "benchmarks.watching", folder, str(steps)]) as process:
+    with subprocess.Popen([*THIS_MODULE, folder, str(steps)]) as process:
         try:
             while not (folder / "long-enough").exists():
                 if process.poll() is not None:
                     raise SystemExit("the job failed")
                 time.sleep(0.2)
-            (first, *later), delays = _watch(folder)
+            # In a process of its own, or the commands below would inherit its peak memory.
+            (first, *later), delays = json.loads(run(*THIS_MODULE, folder).output)
         finally:
             (folder / "stop").touch()
     checking = [each for each in later if each > 0.01]  # the others saw that nothing was written
@@ -123,4 +126,8 @@ def watching(length, work, pairs):
 SUITES = {f"watch/{length}": functools.partial(watching, length) for length in LENGTHS}
 
 if __name__ == "__main__":
-    job(Path(sys.argv[1]), int(sys.argv[2]))
+    match sys.argv[1:]:
+        case [folder, steps]:
+            job(Path(folder), int(steps))
+        case [folder]:
+            print(json.dumps(_watch(Path(folder))))

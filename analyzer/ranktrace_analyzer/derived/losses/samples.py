@@ -45,9 +45,15 @@ def sample_losses(run: Run, loader: Loader, losses: pl.DataFrame) -> pl.DataFram
     size = pl.col("rows").list.len()
     pieces = pieces.filter(size > 0, size == pl.col("sums").list.len(), size == pl.col("counts").list.len())
     pieces = pieces.explode("rows", "sums", "counts").rename({"rows": "row"})
+    held = samples_in(run, loader, losses).filter(pl.col("row") >= 0)
+    totals = {"sum": pl.col("sums").cast(pl.Float64), "count": pl.col("counts").cast(pl.Int64)}
+    columns = (*losses.columns, "slot", "row", "part", "sample")
+    # Mostly each row is one piece and one sample, and to number them within their rows takes far longer.
+    are_single = held.n_unique(_ROW) == len(held) and pieces.n_unique(["rank", "entry", "row"]) == len(pieces)
+    if are_single and len(placed := pieces.join(held, _ROW, maintain_order="left")) == len(pieces):
+        return placed.select(*columns, **totals)
     pieces = pieces.with_columns(nth=pl.int_range(pl.len()).over("rank", "entry", "row"))
     pieces = pieces.with_columns(pieces=pl.len().over("rank", "entry", "row"))
-    held = samples_in(run, loader, losses).filter(pl.col("row") >= 0)
     held = held.with_columns(nth=pl.int_range(pl.len()).over(_ROW), samples=pl.len().over(_ROW))
     pieces = pieces.join(held.filter(nth=0).select(*_ROW, "samples"), _ROW, "left", maintain_order="left")
     # A row with one sample may be a pack that the dataset made.
@@ -56,8 +62,8 @@ def sample_losses(run: Run, loader: Loader, losses: pl.DataFrame) -> pl.DataFram
     placed = pieces.filter(fits).with_columns(nth=pl.when(is_whole).then(0).otherwise("nth"))
     return (
         placed.join(held.drop("samples"), [*_ROW, "nth"], maintain_order="left")
-        .group_by(*losses.columns, "slot", "row", "part", "sample", maintain_order=True)
-        .agg(sum=pl.col("sums").cast(pl.Float64).sum(), count=pl.col("counts").cast(pl.Int64).sum())
+        .group_by(columns, maintain_order=True)
+        .agg(**{name: each.sum() for name, each in totals.items()})
     )
 
 

@@ -53,7 +53,7 @@ def test_trouble_with_the_disk_costs_only_the_rest_of_the_trace(lab, unrecorded,
     [
         "hooks.loader:new_pass",
         "hooks.loader:_settle",
-        "capture.passes:take",
+        "capture.batches:take",
         "hooks.fetch:random_state",
         "capture.fetching:locate",
         "hooks.model:model_number",

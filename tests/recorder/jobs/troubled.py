@@ -108,16 +108,16 @@ def buggy_recorder(function):
 
 def stuck_device():
     """Stands for a GPU that never finishes one batch's copies, which are more than the queue may hold."""
-    from ranktrace.capture import passes
+    from ranktrace.capture import batches
     from ranktrace.tensors import snapshot
 
     class Unfinished(snapshot.Snapshot):
         def ready(self):
             return False
 
-    take = passes.take
+    take = batches.take
     for step, _ in enumerate(DataLoader(Numbered(400), 4)):
-        passes.take = (lambda value, room: Unfinished((4,), "int64", writer.QUEUE_BYTES)) if step == 2 else take
+        batches.take = (lambda value, room: Unfinished((4,), "int64", writer.QUEUE_BYTES)) if step == 2 else take
 
 
 def without(name):
@@ -166,14 +166,14 @@ class Preempted(Exception):
 
 def handler_raises():
     """The handler runs while the recorder is at work, as it sometimes must."""
-    from ranktrace.capture import passes
+    from ranktrace.capture import batches
 
     def handler(number, frame):
         raise Preempted
 
     signal.signal(signal.SIGUSR1, handler)
-    take = passes.take
-    passes.take = lambda value, room: signal.raise_signal(signal.SIGUSR1) or take(value, room)
+    take = batches.take
+    batches.take = lambda value, room: signal.raise_signal(signal.SIGUSR1) or take(value, room)
     try:
         Learner().fit(DataLoader(Numbered(8), 4))
     except Preempted:

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 
-__version__ = "0.5.0"
+__version__ = "0.6.0"
 
 VARIABLE = "RANKTRACE"
 DEFAULT_MAX_SIZE, LEAST_MAX_SIZE = 8 * 2**30, 2**20

@@ -24,7 +24,7 @@ def _dask() -> Any:
     try:
         import distributed
     except ImportError:
-        raise RanktraceError("--scheduler needs Dask: pip install 'ranktrace[dask]'") from None
+        raise RanktraceError("--scheduler needs Dask: pip install 'dask[distributed]'") from None
     return distributed
 
 

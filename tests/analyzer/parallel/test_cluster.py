@@ -111,7 +111,7 @@ def test_a_scheduler_that_does_not_answer(folder, monkeypatch):
 
 def test_without_the_extra(folder, monkeypatch):
     monkeypatch.setitem(sys.modules, "distributed", None)
-    assert_refused(ranktrace("check", folder, "--scheduler", "tcp://127.0.0.1:1"), "pip install 'ranktrace[dask]'")
+    assert_refused(ranktrace("check", folder, "--scheduler", "tcp://127.0.0.1:1"), "pip install 'dask[distributed]'")
 
 
 def test_an_archive_is_not_for_a_cluster(dask):

@@ -26,6 +26,8 @@ from ranktrace_analyzer.derived.tokens.counts import Counts
 from ranktrace_analyzer.derived.tokens.scan import scans
 from ranktrace_analyzer.derived.tokens.scanned import Scan
 from ranktrace_analyzer.derived.tokens.vocabulary import Vocabulary
+from ranktrace_analyzer.parallel.pieces import Pieces
+from ranktrace_analyzer.parallel.workers import local_cores
 from ranktrace_analyzer.rules.chat import mask_misaligned
 from ranktrace_analyzer.rules.ranks import slow_loader
 from ranktrace_analyzer.rules.results import metric_reduction
@@ -40,8 +42,12 @@ SIDES = {}
 SIZES = {
     "ANCHOR", "BINS", "ENDS_TURN", "LONGEST_MARKER", "LONGEST_NAME", "MOST_TURNS", "PART_SHIFT",
     "MOST_TOKENS", "RECENT_EPOCHS", "SHOWN_RANKS", "SHOWN_SAMPLES", "SIGNS_A_WORD", "SPACE", "SPECIAL", "STOP",
-    "TRIED_ROWS",
+    "STRETCH_TURNS", "TRIED_ROWS",
 }  # fmt: skip
+
+
+def pieces(frame):
+    return Pieces.holding(local_cores(), frame)
 
 
 def sides(name, holds, fails):
@@ -111,7 +117,7 @@ def cut_replies_are_a_warning(cut, folder):
 @sides("PROMPTS_AMONG_DOCUMENTS", 24, 25)
 def documents_without_targets_are_faults(bare, folder):
     signs = Counter({masked_labels.DOCUMENT: 100, masked_labels.NO_TARGET_IN_DOCUMENT: bare})
-    showing = mock.Mock(return_value=pl.DataFrame(schema={"side": pl.Int8}))
+    showing = mock.Mock(return_value=pieces(pl.DataFrame(schema={"side": pl.Int8})))
     masked_labels._without_target(Stub(chunked=True, counts=Counts(signs=signs), showing=showing))
     return masked_labels.NO_TARGET_IN_DOCUMENT in showing.call_args_list[0].args
 
@@ -120,7 +126,7 @@ def documents_without_targets_are_faults(bare, folder):
 def a_bad_id_ended_the_run(batches_later, folder):
     passes = {(0, 0): Stub(called=5 + batches_later)}
     with mock.patch.multiple(token_out_of_range, has_failed=lambda run: True, passes=lambda run: passes):
-        return token_out_of_range._ended_run(None, pl.DataFrame({"rank": [0], "pass_id": [0], "batch": [5]}))
+        return token_out_of_range._ended_run(None, pieces(pl.DataFrame({"rank": [0], "pass_id": [0], "batch": [5]})))
 
 
 def convention(classes=0, **counts):
@@ -152,7 +158,11 @@ def a_tokenizer_fits_an_embedding(rows, folder):
 def chunked(full, inside_turn):
     counts = Counts(rows=100, turns=1, signs=Counter({shapes.STARTS_INSIDE_TURN: inside_turn}))
     scan = Stub(
-        sliced=False, labelling=Stub(convention="aligned"), longest_rows=full, _lengths=range(100), counts=counts
+        sliced=False,
+        labelling=Stub(convention="aligned"),
+        longest_rows=full,
+        _lengths=Counter(range(100)),
+        counts=counts,
     )
     return Scan.chunked.func(scan)
 
@@ -239,7 +249,7 @@ def revisits(home, away, disagreeing):
         pl.DataFrame({"position": position, "rank": np.zeros_like(position), "content": np.ones_like(position)}),
         pl.DataFrame({"position": position} | {name: own.astype(int) for name, own in second.items()}),
     ]
-    with mock.patch.object(agreement, "deliveries", lambda run, frame, *columns: frame):
+    with mock.patch.object(agreement, "delivered", lambda run, frame: pieces(frame)):
         return agreement._revisits(None, frames, "content")[0] > 0
 
 
@@ -260,9 +270,10 @@ def labels_show_shared_samples(agreeing, folder):
 def repeats_are_padding_whatever_they_hold(repeats, folder):
     index = np.tile(np.arange(repeats), 2)
     frame = pl.DataFrame({"rank": np.repeat([0, 1], repeats), "sample": index, "tag": 0, "content": 1})
+    frame = frame.with_columns(position="sample", part=0)
     counted, sampling = Stub(delivered=100, relation=None), Stub(padding_budget=100, splits=False)
-    with mock.patch.multiple(tally, deliveries=lambda *_: frame, sampling_of=lambda *_: sampling):
-        tally._count_repeats(None, None, counted, [0, 1], pl.col("sample"), index)
+    with mock.patch.object(tally, "sampling_of", lambda *_: sampling):
+        tally._count_repeats(None, None, counted, pieces(frame), pl.col("sample"), np.arange(repeats))
     return counted.relation is None
 
 
@@ -380,7 +391,7 @@ def a_loss_scores_only_some_of_its_targets(scored, folder):
     scorings = [Stub(rank=0, pass_id=0, batch=0, scored=scored)]
     consumer = Stub(changes_tokens=True, causal=False, losses=[], predicts_tokens=True, scorings=scorings)
     rows = pl.DataFrame({"rank": 0, "pass_id": 0, "batch": 0, "targets": 100}).cast(pl.Int32)
-    return mask_misaligned._fills_in(Stub(consumer=consumer, rows=rows))
+    return mask_misaligned._fills_in(Stub(consumer=consumer, kept=pieces(rows)))
 
 
 # Origins
@@ -465,8 +476,9 @@ EPOCH = Stub(ranks=[0, 1], loader=Stub(name=""), label="", where="", first=Stub(
 def a_number_is_a_ranks_mean_loss(factor, folder):
     sizes, sums = np.array([[4.0], [3.0]]), np.array([[4.51], [3.77]])
     stand_ins = {"_rows_by_batch": lambda *_: sizes, "_losses_by_batch": lambda *_: (sums, sizes)}
-    with mock.patch.multiple(reductions, **stand_ins):
-        return reductions.reading_of(None, None, factor * (sums / sizes).T, np.zeros((1, 2), int)).kind == "mean"
+    reduction = reductions.Reduction("", False, factor * (sums / sizes)[None], np.zeros((1, 2), int))
+    with mock.patch.multiple(reductions, _reduces_its_count=lambda *_: False, **stand_ins):
+        return reductions.readings_of(None, None, reduction)[0].kind == "mean"
 
 
 @sides("VISIBLE", 1.0041, 1.0039)

@@ -1,4 +1,4 @@
-"""Looks at a few weights while an optimizer has yet to step, since a job may move them in ways that no hook sees."""
+"""Looks at a few weights until an optimizer steps, since a job may move them in ways that no hook sees."""
 
 from typing import Any
 
@@ -33,4 +33,4 @@ class WeightWatch:
         if self._backwards == 1:
             self._first = _sample(model)
         elif self._first and len(now := _sample(model)) == len(self._first):
-            recording.put(WeightPair(self._backwards, self._first, now))
+            recording.put(WeightPair(self._backwards, self._first, now, recording.has_optimizer))

@@ -12,7 +12,10 @@ from ranktrace.tensors.snapshot import Snapshot
 
 def encode_weights(jobs: list["WeightPair"]) -> Iterator[Output]:
     for job in jobs:
-        yield event_row(Unstepped(job.backwards, all(map(_are_equal, job.first, job.now))))
+        is_unchanged = all(map(_are_equal, job.first, job.now))
+        # With no optimizer, a job may want only the gradients.
+        if job.has_optimizer or not is_unchanged:
+            yield event_row(Unstepped(job.backwards, is_unchanged))
 
 
 def _are_equal(one: Snapshot, other: Snapshot) -> bool:
@@ -24,6 +27,7 @@ class WeightPair:
     backwards: int
     first: list[Snapshot]
     now: list[Snapshot]
+    has_optimizer: bool
     size: int = 0
     encoder = staticmethod(encode_weights)
 

@@ -111,7 +111,7 @@ def _backward(recording: Recording, tensors: Any = None, *args: Any, **kwargs: A
             if (batch := batch_of_backward(recording)) is not None:
                 record_backward(recording)
                 weighs = gradients.begin_backward()
-                if recording.has_optimizer and not recording.last_optimizer:
+                if not recording.last_optimizer:
                     recording.notes(WeightWatch).before_backward(recording, gradients.model)
                 if root is not None:
                     loss, hooks = _loss_of(recording, batch, root, weighs)

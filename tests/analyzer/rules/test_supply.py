@@ -122,6 +122,17 @@ def test_an_optimizer_that_never_steps_on_weights_that_cannot_be_read(tmp_path):
     assert reason(record(tmp_path / "always", lambda: job(steps=True)), "dropped-samples").startswith("passed")
 
 
+@pytest.mark.parametrize("rate, status", [(0.01, "passed"), (0, "skipped")])
+def test_a_job_with_no_optimizer(rate, status, tmp_path):
+    def job():
+        model = torch.nn.Linear(4, 2)
+        for (batch,) in points():
+            model(batch).sum().backward()
+            model.weight.data -= rate * model.weight.grad
+
+    assert reason(record(tmp_path, job), "dropped-samples").startswith(status)
+
+
 def test_weights_that_are_moved_by_hand(tmp_path):
     def by_hand(optimizer, model):
         model.weight.data -= 0.01 * model.weight.grad

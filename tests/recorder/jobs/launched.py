@@ -21,6 +21,7 @@ def train(batches):
     for x, _ in batches:
         model(x).sum().backward()
         dist.all_reduce(model.weight.grad)
+        model.weight.data -= 0.001 * model.weight.grad
         say(**{f"rank {dist.get_rank()}": numbers(x)})
 
 

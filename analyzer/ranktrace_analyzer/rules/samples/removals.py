@@ -89,7 +89,7 @@ def unapplied_batches(run: Run, loader: Loader) -> Iterator[Outcome]:
         return
     backwards = sum(each.backwards for epoch in loader.epochs for each in epoch.passes.values())
     if backwards and not looks:
-        # FSDP and ZeRO-3 free the weights between their uses, and a job with no optimizer is not watched.
+        # FSDP and ZeRO-3 free the weights between their uses, and with no optimizer only a move is recorded.
         reason = f"no optimizer step followed the {loader.name} backward passes, and no weight was seen to move"
         yield Skipped(reason, loader.name)
     elif backwards:

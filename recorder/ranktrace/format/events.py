@@ -238,7 +238,7 @@ class Gradients(Event):
 
 @dataclass
 class Unstepped(Event):
-    """An optimizer was made and has not stepped: whether some weights are as they were at the first backward pass."""
+    """No optimizer has stepped: whether some weights are as they were at the first backward pass."""
 
     backwards: Public[Count]
     unchanged: OfLoss[bool]

@@ -20,7 +20,7 @@ from ranktrace.runtime.storing.store import Store
 FLUSH_SECONDS, PULSE_SECONDS = 0.8, 5.0
 SLOWEST_FLUSH_SECONDS = 10.0
 DISK_SHARE = 0.25  # of the time; a disk that would be busy for longer is flushed to less often
-WAKE_BYTES = 4 * 2**20
+WAKE_BYTES = 16 * 2**20  # a writer that is woken in mid-step competes with the job for the GIL
 GROUP_BYTES = 8 * 2**20
 QUEUE_BYTES = 48 * 2**20
 BACKLOG_BYTES = 16 * 2**20  # of compressed rows that the disk has refused

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 _hooked: set[str] = set()
 _has_started = False  # hooks go in from the first recording on, and stay
 
-# A forked child must never free its parent's recording: it may hold CUDA events and pinned memory.
+# A forked child must never free its parent's recording: it may hold tensors on a device.
 _inherited: list["Recording"] = []
 
 

@@ -112,8 +112,7 @@ class Pass(PassUse):
 
     def deliver(self, captured: Captured, batch: Any = None, asked: float | None = None) -> None:
         """Record a batch. Give `batch` if the job gets a copy of what was captured, on another device perhaps."""
-        if self.about.id < 0:
-            self.begin()
+        self.begin()
         recording, number = self.recording, self._count_batch()
         circumstances = Circumstances(self.trains, recording.ignore_index, recording.encoder_decoder)
         held = captured.containers, captured.fields, captured.size, captured.indices, captured.fetched

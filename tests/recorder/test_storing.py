@@ -188,6 +188,16 @@ def test_polars_reads_every_file_of_a_killed_trace(tmp_path, monkeypatch, append
     assert entries and sorted(pl.concat([*parts, *map(pl.read_ipc_stream, entries)])["step"]) == list(range(23))
 
 
+@pytest.mark.parametrize("steps", range(1, 7))
+def test_events_that_lost_their_last_byte_lose_their_last_event(tmp_path, steps):
+    """However the last flush falls among the pieces, no empty piece follows it, whose loss would go unseen."""
+    close(written(tmp_path, steps))
+    file = tmp_path / NAME / "events.arrow"
+    data = file.read_bytes()
+    file.write_bytes(data[: data.rindex(b"\xff\xff\xff\xff\0\0\0\0") - 1])
+    assert steps_in(opened(tmp_path)) < steps
+
+
 @pytest.mark.parametrize("is_closed", [True, False])
 def test_a_flipped_bit_is_damage(tmp_path, is_closed):
     own, rng = written(tmp_path, 11), random.Random(0)

@@ -87,7 +87,9 @@ class Store:
             self._add_entry(range(self._flushes - 1, self._flushes), rows)
 
     def finish(self) -> None:
-        self._make_piece()
+        # The last piece must hold the last event, or a file that lost it would still seem to have its end.
+        if self._flushes > self._flushes_in_pieces or not self._tables:
+            self._make_piece()
         for file in self._tables.values():
             file.finish()
 

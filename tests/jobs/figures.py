@@ -123,6 +123,21 @@ def integers_that_cannot_be_compared(rank):
 
 
 @scenario
+def only_integers_that_cannot_be_compared(rank):
+    totals(uneven(rank))
+    dist.all_reduce(torch.tensor(rank), dist.ReduceOp.MAX)
+
+
+@scenario
+def reduced_only_when_all_evaluate_everything(rank):
+    share = list(range(rank, 30, RANKS))
+    loader = DataLoader(Points(range(30)), 4, sampler=share)
+    totals(loader)
+    share[:] = range(30)
+    dist.all_reduce(totals(loader))
+
+
+@scenario
 def never_merged(rank):
     totals(sharded(Points(range(30)), shuffle=False))
 

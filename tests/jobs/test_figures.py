@@ -17,7 +17,6 @@ FILES = ["a.jsonl", "b.csv", "c.csv", "d.parquet", "e.pkl"]
         "means_of_each_batch",
         "padding_taken_off",
         "whole_counts",
-        "integers_that_cannot_be_compared",
     ],
 )
 def test_sound_reductions(name, tmp_path):
@@ -44,6 +43,17 @@ def test_each_reduction_that_was_not_compared_is_named(tmp_path):
     trace, _ = checked("figures", "floats_that_cannot_be_compared", tmp_path, skips=["metric-reduction"])
     (result,) = trace.check(select="metric-reduction").rules
     assert [result.reason.count(why) for why in ("was not kept", "unequally often")] == [2, 2]
+
+
+def test_a_pass_does_not_speak_for_integers_that_were_not_read(tmp_path):
+    trace, _ = checked("figures", "integers_that_cannot_be_compared", tmp_path, passes=["metric-reduction"])
+    (result,) = trace.check(select="metric-reduction").rules
+    assert "besides integers from 4 lines that were not read" in result.reason
+
+
+@pytest.mark.parametrize("name", ["only_integers_that_cannot_be_compared", "reduced_only_when_all_evaluate_everything"])
+def test_no_pass_where_nothing_was_compared(name, tmp_path):
+    checked("figures", name, tmp_path, skips=["metric-reduction"])
 
 
 def test_shares_that_are_never_merged(tmp_path):

@@ -77,24 +77,39 @@ def _is_shared_out(rows: Evaluated) -> bool:
     return any(len(np.unique(rows.key[share.start : share.stop])) < rows.distinct for share in rows.shares.values())
 
 
-def _judge_pass(run: Run, epoch: Epoch) -> list[Finding | Skipped]:
+def _judge_pass(run: Run, epoch: Epoch) -> list[Finding | Skipped] | None:
+    """None if every rank evaluated all of it, so that no way of merging could be wrong."""
     # A job may leave a pass early on purpose, as a trial evaluation does.
     was_left_early = not (run.gaps or run.doubts or has_failed(run))
     if not (epoch.finished or was_left_early) or (rows := evaluated(run, epoch)) is None:
         name = epoch.loader.name
         return [Skipped(f"a pass of the {name} loader reduces numbers, and was not seen whole on every rank", name)]
-    return list(_faults_and_doubts(run, rows)) if _is_shared_out(rows) else []
+    return list(_faults_and_doubts(run, rows)) if _is_shared_out(rows) else None
+
+
+def _verified(run: Run, loader: Loader, epochs: list[Epoch]) -> Verified | Skipped:
+    made = [each for epoch in epochs for each in reductions(run, epoch)]
+    unread = [each for each in made if isinstance(each, Unread)]
+    if len(unread) == len(made):
+        return Skipped(_UNREAD[unread[0].why].format(unread[0].site), loader.name)
+    passes = some_of(len(epochs), count_of(len(loader.epochs), "pass"), len(loader.epochs))
+    statement = f"ranks all-reduce only counts, sums of losses, and means over equal counts, in {passes}"
+    if lines := len({each.site for each in unread}):
+        statement += f", besides integers from {count_of(lines, 'line')} that were not read"
+    return Verified(statement, loader.name, len(epochs), len(epochs))
 
 
 def _judge_reductions(run: Run, loader: Loader, reducing: list[Epoch]) -> Sequence[Outcome]:
-    outcomes = [outcome for epoch in reducing for outcome in _judge_pass(run, epoch)]
+    judged = {epoch: own for epoch in reducing if (own := _judge_pass(run, epoch)) is not None}
+    outcomes = [outcome for own in judged.values() for outcome in own]
     if findings := [each for each in outcomes if isinstance(each, Finding)]:
         return [min(findings, key=lambda finding: finding.severity == "note")]
     if outcomes:
         return list(dict.fromkeys(outcomes))[:_MOST_REASONS]
-    passes = some_of(len(reducing), count_of(len(loader.epochs), "pass"), len(loader.epochs))
-    statement = f"ranks all-reduce only counts, sums of losses, and means over equal counts, in {passes}"
-    return [Verified(statement, loader.name, len(reducing), len(reducing))]
+    if not judged:
+        reason = f"numbers are all-reduced only where every rank evaluates all of the {loader.name} loader"
+        return [Inapplicable(reason, loader.name)]
+    return [_verified(run, loader, list(judged))]
 
 
 def _may_be_merged(run: Run, rows: Evaluated) -> bool:
@@ -188,6 +203,7 @@ def metric_reduction(run: Run) -> Iterator[Outcome]:
     Sums and counts that are reduced apart; equal counts; a training loss that is reduced for logging. An error of
     under 0.1% is a note. A number that it cannot explain, such as an F1 score, makes it skip. So do floats that it
     cannot compare: over 1,024 at once, a maximum or a product, or a line that ranks run unequally often.
+    Integers can hold no mean, so such ones are only mentioned, unless nothing else is reduced.
     """
     for loader in used_loaders(run):
         if loader.phase == "evaluate":

@@ -19,6 +19,8 @@ class Example:
     samples: list[int] | None = None  # what the first rule in `finds` names
     crashes: bool = False
     record: list[str] = field(default_factory=list)  # options for `ranktrace record`
+    shares: list[str] = field(default_factory=list)  # options for `ranktrace bundle`
+    starts: int = 1  # how often the command is run, in one folder
 
     @property
     def bundle(self) -> Path:
@@ -42,7 +44,8 @@ def examples() -> list[Example]:
     found = []
     for path in sorted(FOLDER.glob("*/case.toml")):
         case = tomllib.loads(path.read_text())
-        shared = {"case": path.parent.name, "ranks": case["ranks"], "record": case.get("record", [])}
+        shared = {key: case[key] for key in ("ranks", "record", "shares", "starts") if key in case}
+        shared["case"] = path.parent.name
         truth = {key: case[key] for key in ("finds", "allows", "samples", "crashes") if key in case}
         found.append(Example(**shared, name="broken", args=[], **truth))
         found.append(Example(**shared, name="fixed", args=["--fixed"], finds=[]))

@@ -17,9 +17,10 @@ QUIET = {"OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
 def record(example: Example, trace: Path) -> None:
     command = [*RANKTRACE, "record", "-o", str(trace), *example.record, "--", *example.command]
     with tempfile.TemporaryDirectory() as scratch:
-        done = subprocess.run(command, cwd=scratch, env=os.environ | QUIET, capture_output=True, text=True)
-    if (done.returncode != 0) != example.crashes:
-        raise SystemExit(f"{done.stdout}{done.stderr}\n{example} exited with {done.returncode}")
+        for _ in range(example.starts):
+            done = subprocess.run(command, cwd=scratch, env=os.environ | QUIET, capture_output=True, text=True)
+            if (done.returncode != 0) != example.crashes:
+                raise SystemExit(f"{done.stdout}{done.stderr}\n{example} exited with {done.returncode}")
 
 
 def main() -> None:
@@ -35,7 +36,7 @@ def main() -> None:
             with tempfile.TemporaryDirectory() as scratch:
                 trace = (options.keep or Path(scratch)).resolve() / str(example)
                 record(example, trace)
-                bundle = [*RANKTRACE, "bundle", str(trace), "-o", str(example.bundle), "--force"]
+                bundle = [*RANKTRACE, "bundle", str(trace), "-o", str(example.bundle), "--force", *example.shares]
                 subprocess.run(bundle, check=True, stdout=subprocess.DEVNULL)
         output = subprocess.run([*RANKTRACE, "check", str(example.bundle)], stdout=subprocess.PIPE).stdout
         example.expected.write_bytes(output)

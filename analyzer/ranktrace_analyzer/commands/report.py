@@ -45,13 +45,14 @@ def report(
     force: bool,
     **reading: Any,
 ) -> None:
-    """Write the findings, with pictures, as one HTML page that opens offline.
+    """Write the findings and a timeline of the run as one HTML page that opens offline.
 
-    It is redacted as a default bundle is, unless --text is given. A bundle made with text is shown as it is.
+    It is redacted as a default bundle is: --text and --losses add those. A bundle made with text is shown as it is.
     """
     from ranktrace_analyzer.rendering.html import render_html
     from ranktrace_analyzer.rendering.text import summary_line
     from ranktrace_analyzer.showing.pictures import overview
+    from ranktrace_analyzer.showing.timeline.whole import timeline
     from ranktrace_analyzer.trace import Trace
 
     refuse_to_overwrite(output, force)
@@ -60,7 +61,9 @@ def report(
         shown = opened if text or opened.text_was_chosen else opened.redacted(losses)
         checked = shown.check(on_rule=step)
         step("drawing")
-        page = render_html(checked, overview(shown.run), shown.holds_text).encode()
+        with_losses = losses or (opened.text_was_chosen and opened.losses_were_chosen)
+        by_step = timeline(shown.attempts, checked.findings, with_losses)
+        page = render_html(checked, overview(shown.run, with_losses), by_step, shown.holds_text).encode()
     try:
         output.write_bytes(page)
     except OSError as error:

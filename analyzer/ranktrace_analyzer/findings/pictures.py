@@ -1,6 +1,7 @@
 """A run at a glance, as data for a page to draw."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from ranktrace_analyzer.findings.evidence import Coverage
 
@@ -50,6 +51,25 @@ class Lengths:
     bins: list[tuple[int, int, int]]  # shortest, longest and count
 
 
+class Stage(NamedTuple):
+    """One line of the funnel from file to trained tokens."""
+
+    label: str
+    words: str
+    amount: int | None = None
+    whole: int | None = None  # what `amount` is drawn against
+    is_lost: bool = False
+
+
+class SourceShare(NamedTuple):
+    """Each is a share of 1."""
+
+    name: str
+    deliveries: float
+    tokens: float | None
+    stated: float | None
+
+
 @dataclass
 class Pictures:
     name: str
@@ -59,6 +79,8 @@ class Pictures:
     coverage: Coverage | None
     tokens: TokenSummary | None
     lengths: Lengths | None
+    funnel: list[Stage]
+    sources: list[SourceShare]
 
 
 @dataclass
@@ -68,3 +90,4 @@ class Overview:
     pictures: list[Pictures]
     more_loaders: int  # that have none
     is_excerpt: bool
+    with_losses: bool

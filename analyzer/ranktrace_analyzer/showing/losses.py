@@ -20,7 +20,7 @@ Section = tuple[str, list[Evidence]]
 
 SHOWN_SAMPLES, SHOWN_TEXTS, SHOWN_BATCHES = 20, 3, 16
 _BATCHES_AT_ONCE = 2**15
-_MEAN = pl.when(pl.col("count") > 0).then(pl.col("sum") / pl.col("count"))
+MEAN = pl.when(pl.col("count") > 0).then(pl.col("sum") / pl.col("count"))
 _ASSUMED = "samples are named on the assumption that the collator keeps their order"
 
 
@@ -28,7 +28,7 @@ def describe_loss(value: float | None) -> str:
     return "-" if value is None else f"{value:.4g}"
 
 
-def _name(sample: dict[str, Any]) -> str:
+def name_sample(sample: dict[str, Any]) -> str:
     if sample["sample"] >= 0:
         return f"sample {sample['sample']}"
     return f"rank {sample['rank']}, batch {sample['batch']}, slot {sample['slot']}"
@@ -37,7 +37,7 @@ def _name(sample: dict[str, Any]) -> str:
 def _texts(run: Run, samples: pl.DataFrame) -> Iterator[Section]:
     for each in samples.head(SHOWN_TEXTS).iter_rows(named=True):
         if strips := strips_of(run, each["rank"], each["pass_id"], each["batch"], each["slot"]):
-            yield _name(each), [*strips]
+            yield name_sample(each), [*strips]
 
 
 def _caption(run: Run, samples: pl.DataFrame, total: int) -> str:
@@ -61,26 +61,36 @@ def _batch_lines(numbers: pl.DataFrame) -> Lines:
     )
 
 
+def with_shares(run: Run, loader: Loader, chosen: pl.DataFrame, losses: pl.DataFrame) -> pl.DataFrame:
+    """The `sample_losses` of some `chosen` among all the `losses` of their steps, with each one's `mean` and `share`.
+
+    A sample's share is of the sum of what `backward` was called on, over the step's batches and ranks.
+    """
+    wholes = losses.group_by("step").agg(whole=pl.col("value").sum())
+    own = sample_losses(run, loader, chosen).join(wholes, "step", maintain_order="left")
+    part = pl.col("sum") / pl.col("sum").sum().over("rank", "entry") * pl.col("value")
+    return own.with_columns(mean=MEAN, share=(part / pl.col("whole")).fill_nan(None))
+
+
+def by_share(samples: pl.DataFrame) -> pl.DataFrame:
+    """The largest first, after any whose loss is not finite."""
+    is_broken = ~pl.col("sum").is_finite()
+    return samples.sort(is_broken, "share", "mean", descending=True, nulls_last=True, maintain_order=True)
+
+
 def step_losses(run: Run, step: int, rank: int | None) -> Iterator[Section]:
-    """A sample's share is of the sum of what `backward` was called on, over the step's batches and ranks."""
     for loader in training_loaders(run):
         numbers = numbers_of(run, loader).filter(step=step)
         chosen = numbers if rank is None else numbers.filter(rank=rank)
         if not len(chosen):
             continue
         yield f"{loader.name} losses", [_batch_lines(chosen)]
-        whole = float(numbers.filter(IS_LOSS)["value"].sum())
-        own = sample_losses(run, loader, chosen.filter(IS_LOSS))
-        part = pl.col("sum") / pl.col("sum").sum().over("rank", "entry") * pl.col("value")
-        own = own.with_columns(mean=_MEAN, share=(part / whole).fill_nan(None))
-        own = own.sort(
-            ~pl.col("sum").is_finite(), "share", "mean", descending=True, nulls_last=True, maintain_order=True
-        )
+        own = by_share(with_shares(run, loader, chosen.filter(IS_LOSS), numbers.filter(IS_LOSS)))
         rows = {"": ["rank", "batch", "share", "loss", "positions"]}
         for number, each in enumerate(own.head(SHOWN_SAMPLES).iter_rows(named=True), 1):
             share = "-" if each["share"] is None else percent(each["share"], 1)
             cells = each["rank"], each["batch"], share, describe_loss(each["mean"]), f"{each['count']:,}"
-            rows[f"{number}. {_name(each)}"] = list(map(str, cells))
+            rows[f"{number}. {name_sample(each)}"] = list(map(str, cells))
         if len(own):
             yield "samples by their share of the step's loss", [Table(rows, caption=_caption(run, own, len(own)))]
             yield from _texts(run, own) if rank is None else ()
@@ -89,7 +99,7 @@ def step_losses(run: Run, step: int, rank: int | None) -> Iterator[Section]:
 def visit_losses(run: Run, loader: Loader, visits: pl.DataFrame) -> dict[tuple[int, int, int, int], float | None]:
     """By the `rank`, `pass_id`, `batch` and `slot` of some deliveries. Of several losses on one batch, the first."""
     batches = losses_of(run, loader).filter(turn=0).join(visits, ["rank", "pass_id", "batch"], "semi")
-    own = sample_losses(run, loader, batches).select("rank", "pass_id", "batch", "slot", _MEAN)
+    own = sample_losses(run, loader, batches).select("rank", "pass_id", "batch", "slot", MEAN)
     return {tuple(place): mean for *place, mean in own.iter_rows()}
 
 
@@ -103,7 +113,7 @@ def _against_their_time(run: Run, loader: Loader) -> pl.DataFrame:
     losses = losses_of(run, loader).filter(turn=0).select(*BATCH, "epoch", "entry", "step", "scored", usual=usual)
     parts = []
     for piece in losses.iter_slices(_BATCHES_AT_ONCE) if len(losses) else [losses]:
-        own = sample_losses(run, loader, piece).with_columns(mean=_MEAN).drop_nulls("mean")
+        own = sample_losses(run, loader, piece).with_columns(mean=MEAN).drop_nulls("mean")
         # After the weights are lost, every loss is NaN and says nothing of its sample.
         own = own.filter(pl.col("mean").is_finite().any().over("rank", "entry"))
         excess = (pl.col("mean") - pl.col("usual").fill_null(0)).fill_nan(float("inf"))
@@ -130,7 +140,7 @@ def worst_sections(run: Run) -> Iterator[Section]:
         rows = {"": ["above usual", "visits", "worst in step", "its loss", "usual then"]}
         for number, each in enumerate(worst.iter_rows(named=True), 1):
             losses = [describe_loss(each[name]) for name in ("overall", "mean", "usual")]
-            rows[f"{number}. {_name(each)}"] = [losses[0], f"{each['visits']:,}", str(each["step"]), *losses[1:]]
+            rows[f"{number}. {name_sample(each)}"] = [losses[0], f"{each['visits']:,}", str(each["step"]), *losses[1:]]
         among = count_of(worst["among"][0], "sample")
         heading = f"{loader.name} loader: the highest losses for their time, among {among}"
         yield heading, [Table(rows, caption=_caption(run, worst, 0))]

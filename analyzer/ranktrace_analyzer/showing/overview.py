@@ -19,7 +19,7 @@ from ranktrace_analyzer.findings.pictures import TokenSummary
 from ranktrace_analyzer.findings.wording import count_of, name_ranks, percent
 from ranktrace_analyzer.reading.run import Run
 from ranktrace_analyzer.reading.window_steps import stops_early
-from ranktrace_analyzer.showing.funnel import funnel
+from ranktrace_analyzer.showing.funnel import funnel, stages_before
 from ranktrace_analyzer.showing.supply import source_facts, wait_facts
 
 Facts = Iterator[tuple[str, str]]
@@ -107,8 +107,9 @@ def overview(run: Run) -> dict[str, list[tuple[str, str]]]:
     for loader in loaders(run)[:_SHOWN_LOADERS]:
         heading = f"{loader.name} loader, made at {loader.site}, on {name_ranks(loader.epochs[0].ranks)}"
         sections[heading] = list(_loader_facts(run, loader))
-        if loader.phase != "unused" and (facts := funnel(run, loader)):
-            sections[f"{loader.name} loader, from file to batch"] = facts
+        if loader.phase != "unused" and stages_before(run, loader):
+            stages = funnel(run, loader)
+            sections[f"{loader.name} loader, from file to batch"] = [(each.label, each.words) for each in stages]
     if len(loaders(run)) > _SHOWN_LOADERS:
         sections[f"and {count_of(len(loaders(run)) - _SHOWN_LOADERS, 'more loader')}"] = []
     return sections

@@ -1,6 +1,7 @@
 """The promise itself: healthy runs that differ only in their data share the same bundle, report and Markdown."""
 
 import json
+import re
 import zipfile
 
 import pyarrow as pa
@@ -13,6 +14,7 @@ from tests.support.forking import record_forked
 from tests.support.truth import assert_bundle_agrees
 
 TIMES = ("time", "started", "asked")
+WAITS = '<script type="application/json" id="waits">'
 
 
 def without_key(value, key):
@@ -40,6 +42,12 @@ def read_whole(path):
     return without_key(files, key)
 
 
+def without_times(page):
+    """Its lines. One holds the data waits, and nothing else: that keeps its shape, and loses its numbers."""
+    lines = page.read_text().splitlines()
+    return [re.sub(r"\d[\d.e+-]*", "0", line) if line.startswith(WAITS) else line for line in lines]
+
+
 def shared_forms(job, world, folder):
     folder.mkdir()
     trace = record_forked(paired_jobs.__file__, [job, world], folder)
@@ -49,7 +57,7 @@ def shared_forms(job, world, folder):
     forms = read_whole(folder / "bug.zip")
     for name, source in (("trace", trace), ("bundle", folder / "bug.zip")):
         assert ranktrace("report", source, "-o", folder / f"{name}.html").status == 0
-        forms[f"report of the {name}"] = (folder / f"{name}.html").read_text().splitlines()
+        forms[f"report of the {name}"] = without_times(folder / f"{name}.html")
         forms[f"Markdown of the {name}"] = ranktrace("check", source, "--format", "markdown").output.splitlines()
     return forms
 

@@ -5,8 +5,9 @@ import pytest
 from ranktrace_analyzer import Trace
 from ranktrace_analyzer.bundling.bundle import write_bundle
 from ranktrace_analyzer.rendering.html import render_html
-from ranktrace_analyzer.showing.pictures import overview
-from tests.analyzer.rendering.hostile import huge_report
+from ranktrace_analyzer.showing.pictures import MOST_LOADERS, overview
+from ranktrace_analyzer.showing.timeline.whole import KEPT_STEPS
+from tests.analyzer.rendering.hostile import huge_report, huge_timeline
 from tests.support.commands import assert_refused, ranktrace
 from tests.support.forking import record_forked
 from traces.cases import FOLDER
@@ -99,8 +100,13 @@ def test_one_empty_batch_shows_among_thousands(trace):
 
 
 def test_a_page_stays_small_and_says_what_it_left_out():
-    page = render_html(huge_report(), overview(Trace(FOLDER / "masked-packs/broken.zip").run), False)
-    assert len(page.encode()) < 1_500_000
+    shown = overview(Trace(FOLDER / "masked-packs/broken.zip").run)
+    (loader,) = shown.pictures
+    loader.heat.cells = [(15, 79, 6, "ranks 960-1,023, step 987,501-1,000,000: 65,536")] * 16 * 80
+    shown.pictures *= MOST_LOADERS
+    page = render_html(huge_report(), shown, huge_timeline(), False)
+    assert len(page.encode()) < 2_000_000
+    assert "[50.0,777,1000000]" in page and 0 < page.count("<template data") < KEPT_STEPS
     assert (
         "word2500" in page and "more findings" in page and "which <code>ranktrace check --verbose</code> lists" in page
     )

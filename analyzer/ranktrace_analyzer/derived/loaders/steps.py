@@ -1,6 +1,7 @@
 """A loader's batches, each with the optimizer step that used it."""
 
 from collections import Counter
+from collections.abc import Callable
 
 import polars as pl
 
@@ -11,6 +12,8 @@ from ranktrace_analyzer.reading.tables import Tables
 
 PASS = ("rank", "pass_id")
 BATCH = (*PASS, "batch")
+# Of a loader's batches. One that no model took, in a step that took others, was read ahead or thrown away.
+WAS_TRAINED = pl.col("used") | ~pl.col("used").any().over("rank", "step")
 
 MOST_STEPS_A_BATCH = 8  # a GAN's critic or a policy takes a few steps on one batch
 MOST_WARM_UP_STEPS = 8  # a job may compile or size its model on made-up batches first
@@ -45,6 +48,21 @@ def of_loader(table: pl.DataFrame, loader: Loader) -> pl.DataFrame:
 def batches_of(run: Run, loader: Loader) -> pl.DataFrame:
     """`rank`, `pass_id`, `batch`, `epoch`, `step`, its number of `samples`, and whether a model `used` it."""
     return of_loader(_with_steps(run), loader)
+
+
+def map_batches[Result](
+    run: Run, loader: Loader, function: Callable[[pl.DataFrame], Result], *columns: str
+) -> list[Result]:
+    """`function` of `batches_of`, for a few ranks at a time, with these `columns` of the table too."""
+    members = members_of(loader)
+
+    def of_share(share: Tables) -> Result:
+        batches = _with_steps(share).join(members, PASS, maintain_order="left")
+        if columns:
+            batches = batches.join(share.table("batches", *BATCH[1:], *columns), BATCH, maintain_order="left")
+        return function(batches)
+
+    return run.summarise(of_share, "batches", "calls")
 
 
 def step_of(run: Run, rank: int, pass_id: int, batch: int) -> int | None:

@@ -43,13 +43,8 @@ def sources_of(run: Run, epoch: Epoch) -> Sources | None:
     return Sources(names, np.cumsum(sizes).tolist(), weights / weights.sum() if is_stated else None)
 
 
-def draws_of(run: Run, epoch: Epoch) -> pl.DataFrame:
-    """The deliveries that have an index, on one rank of each replica."""
-    return _with_index(delivered(run, epoch, one_rank_a_replica(run, epoch)).read("part", "sample"))
-
-
 def draws_by_source(run: Run, epoch: Epoch, sources: Sources) -> np.ndarray:
-    """How many of `draws_of` each source gave."""
+    """How many deliveries each source gave, of those with an index, on one rank of each replica."""
     rows = delivered(run, epoch, one_rank_a_replica(run, epoch))
     return np.sum(rows.map(lambda frame: sources.totals(_with_index(frame)), "part", "sample"), 0)
 

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import polars as pl
@@ -11,7 +11,7 @@ from ranktrace.format.arrow import BARE
 from ranktrace.format.events import TokenizerFile
 from ranktrace.format.tables import BLANK
 from ranktrace_analyzer.derived.loaders.epochs import epoch_of_pass
-from ranktrace_analyzer.derived.tokens.conventions import UNKNOWN_LABELLING, labellings
+from ranktrace_analyzer.derived.tokens.conventions import UNKNOWN_LABELLING, Labelling, labellings
 from ranktrace_analyzer.derived.tokens.rows import Rows
 from ranktrace_analyzer.derived.tokens.turns import Turns
 from ranktrace_analyzer.derived.tokens.vocabulary import Vocabulary, load_tokenizer, vocabularies
@@ -62,12 +62,15 @@ def decoder(run: Run, vocabulary: Vocabulary) -> Callable[[list[int]], list[str]
     return texts
 
 
-def fetch_rows(run: Run, rank: int, pass_id: int, **key: int) -> Iterator[Rows]:
-    """Read some rows of one batch again, one at a time."""
+def reading_of(run: Run, rank: int, pass_id: int) -> tuple[Vocabulary, Labelling]:
     epoch = epoch_of_pass(run).get((rank, pass_id))
     labelling = labellings(run).get(epoch.loader) if epoch else None
-    labelling = labelling or UNKNOWN_LABELLING
-    vocabulary, found = vocabularies(run).get((rank, pass_id), Vocabulary()), False
+    return vocabularies(run).get((rank, pass_id), Vocabulary()), labelling or UNKNOWN_LABELLING
+
+
+def fetch_rows(run: Run, rank: int, pass_id: int, **key: int) -> Iterator[Rows]:
+    """Read some rows of one batch again, one at a time."""
+    (vocabulary, labelling), found = reading_of(run, rank, pass_id), False
     for chunk in run.processes[rank].chunks("sequences", BARE["sequences"].names) if rank in run.processes else ():
         frame = pl.DataFrame(chunk).filter(pass_id=pass_id, **key).with_columns(rank=rank)
         for at in range(len(frame)):
@@ -77,41 +80,70 @@ def fetch_rows(run: Run, rank: int, pass_id: int, **key: int) -> Iterator[Rows]:
         found |= bool(len(frame))
 
 
+class Parts(NamedTuple):
+    """For each position of some rows: its id, whether it is trained, its turn, and whether it is at fault."""
+
+    ids: np.ndarray
+    trained: np.ndarray
+    turn: np.ndarray
+    is_marked: np.ndarray
+    roles: list[str]  # of each turn; the last is for what lies in none
+
+    def between(self, start: int, end: int) -> Parts:
+        own = slice(start, end)
+        return Parts(self.ids[own], self.trained[own], self.turn[own], self.is_marked[own], self.roles)
+
+    def as_tokens(
+        self, texts: Callable[[list[int]], list[str]], visible: np.ndarray, may_part: np.ndarray | bool = True
+    ) -> list[Token]:
+        """Each run of like tokens that are blank in `visible` becomes one. `may_part` holds between two positions."""
+        hidden, differs = visible == BLANK, np.diff(np.stack([self.trained, self.is_marked, self.turn])) != 0
+        changes = np.ones(len(visible), bool)
+        changes[1:] = (~(hidden[1:] & hidden[:-1]) | differs.any(0)) & may_part
+        starts = np.flatnonzero(changes)
+        sizes = np.diff(starts, append=len(visible))
+        turns = np.where(self.turn[starts] == self.turn[starts + sizes - 1], self.turn[starts], -1)
+        roles = [self.roles[turn] for turn in turns]
+        trained, marked = np.logical_or.reduceat(self.trained, starts).tolist(), self.is_marked[starts].tolist()
+        return list(map(Token, texts(visible[starts].tolist()), roles, trained, marked, sizes.tolist()))
+
+
+def parts_of(rows: Rows) -> Parts:
+    """Of rows that have their tokens."""
+    turns, ids = Turns(rows), rows.landmarks.tokens
+    trained = rows.is_trained(np.arange(len(ids)))
+    trained[rows.segment_start] &= not rows.labelling.causal
+    turn = np.full(len(ids), len(turns))
+    for number, (header, limit) in enumerate(zip(turns.header.tolist(), turns.limit.tolist())):
+        turn[header:limit] = number
+    roles = [ROLE_NAMES[role] for role in turns.role.tolist()]
+    return Parts(ids, trained, turn, np.zeros(len(ids), bool), [*roles, ""])
+
+
+def unread_strip(title: str, size: int) -> Strip:
+    return Strip(title, [Token(HIDDEN, repeat=size)], "its tokens are past the token cap")
+
+
+def side_of(rows: Rows, row: int = 0) -> str:
+    return _SIDES[rows.column("side")[row] % len(_SIDES)]
+
+
 def strip_of(
     run: Run, rows: Rows, title: str, marked: Sequence[tuple[int, int]] = (), shown: np.ndarray | None = None
 ) -> Strip:
     """One row. Each run of tokens that is blanked, or not among those `shown`, becomes one token."""
     if not rows.has_tokens:
-        return Strip(title, [Token(HIDDEN, repeat=int(rows.offsets[-1]))], "its tokens are past the token cap")
-    turns, texts = Turns(rows), decoder(run, rows.vocabulary)
-    ids = rows.landmarks.tokens[: max(int(rows.end[0]), *(end for _, end in marked), 0)]
-    trained, is_marked = rows.is_trained(np.arange(len(ids))), np.zeros(len(ids), bool)
-    trained[rows.segment_start] &= not rows.labelling.causal
+        return unread_strip(title, int(rows.offsets[-1]))
+    row = parts_of(rows).between(0, max(int(rows.end[0]), *(end for _, end in marked), 0))
+    texts = decoder(run, rows.vocabulary)
     for start, end in marked:
-        is_marked[start:end] = True
-    turn = np.full(len(ids), len(turns))
-    names = [ROLE_NAMES[role] for role in turns.role.tolist()] + [""]
-    for number, (header, limit) in enumerate(zip(turns.header.tolist(), turns.limit.tolist())):
-        turn[header:limit] = number
-    visible = ids if shown is None else np.where(shown[: len(ids)], ids, BLANK)
-    hidden = visible == BLANK
-    changes = np.ones(len(ids), bool)
-    changes[1:] = ~(hidden[1:] & hidden[:-1]) | (np.diff(np.stack([trained, is_marked, turn])) != 0).any(0)
-    if shown is not None and max(len(turns), len(rows.spans)) > _MOST_PARTS:  # what is not shown becomes one run
-        changes[1:] &= shown[1 : len(ids)] | shown[: len(ids) - 1] | (is_marked[1:] != is_marked[:-1])
-    starts = np.flatnonzero(changes)
-    pieces = zip(texts(visible[starts].tolist()), starts.tolist(), np.diff(starts, append=len(ids)).tolist())
-    tokens = [
-        Token(
-            text,
-            names[turn[at]] if turn[at] == turn[at + size - 1] else "",
-            bool(trained[at : at + size].any()),
-            bool(is_marked[at]),
-            size,
-        )
-        for text, at, size in pieces
-    ]
-    return Strip(title, tokens)
+        row.is_marked[start:end] = True
+    if shown is None:
+        return Strip(title, row.as_tokens(texts, row.ids))
+    shown = shown[: len(row.ids)]
+    is_outlined = max(len(row.roles) - 1, len(rows.spans)) <= _MOST_PARTS  # or else what is not shown becomes one run
+    may_part = is_outlined | shown[1:] | shown[:-1] | np.diff(row.is_marked)
+    return Strip(title, row.as_tokens(texts, np.where(shown, row.ids, BLANK), may_part))
 
 
 def excerpt(run: Run, rows: Rows, title: str, start: int, end: int) -> Strip:
@@ -126,4 +158,4 @@ def excerpt(run: Run, rows: Rows, title: str, start: int, end: int) -> Strip:
 def strips_of(run: Run, rank: int, pass_id: int, batch: int, slot: int) -> list[Strip]:
     """The whole text of one delivered sample: a strip for each side of a pair, or for an encoder and a decoder."""
     found = fetch_rows(run, rank, pass_id, batch=batch, slot=slot)
-    return [strip_of(run, rows, _SIDES[rows.column("side")[0] % len(_SIDES)]) for rows in itertools.islice(found, 64)]
+    return [strip_of(run, rows, side_of(rows)) for rows in itertools.islice(found, 64)]

@@ -5,6 +5,7 @@ import io
 import os
 import stat
 import tarfile
+import weakref
 import zipfile
 import zlib
 from collections import defaultdict
@@ -145,6 +146,7 @@ class Source:
 
     def _list_archive(self, archive: zipfile.ZipFile) -> dict[str, int]:
         self._archive = archive
+        weakref.finalize(self, archive.close)  # in a cycle, its file could be collected first, with a warning
         # Artifact stores zip whatever they are given, a zip too.
         files = [
             member for member in self._archive.infolist() if not member.is_dir() and "__MACOSX" not in member.filename

@@ -15,6 +15,7 @@ from ranktrace_analyzer.parallel.workers import Workers
 Change = Callable[[pl.DataFrame], pl.DataFrame]
 
 _FEW = 1024  # one row in so many is not worth a file
+_MOST_CHUNKS = 32  # a few long ones cost less to work on than to copy into one
 _MOST_DIVISIONS = 3  # rows that share one key can never be divided
 
 
@@ -41,7 +42,7 @@ def read_pieces(pieces: Sequence[Piece], columns: Sequence[str]) -> pl.DataFrame
         frame = block.read(columns or block.schema.names(), _rows_of(list(own)))
         hidden = [pl.repeat(-1, len(frame), dtype=pl.Int64).alias(name) for name in unknown if name in frame.columns]
         frames.append(frame.with_columns(hidden) if hidden else frame)
-    return frames[0] if len(frames) == 1 else pl.concat(frames, rechunk=True)
+    return frames[0] if len(frames) == 1 else pl.concat(frames, rechunk=len(frames) > _MOST_CHUNKS)
 
 
 def in_groups(pieces: Iterable[Piece]) -> list[list[Piece]]:
@@ -57,6 +58,15 @@ def in_groups(pieces: Iterable[Piece]) -> list[list[Piece]]:
             groups[-1].append(Piece(piece.block, piece.start + start, rows, piece.unknown))
             held += rows
     return groups
+
+
+def _partition_of(keys: np.ndarray, depth: int, count: int) -> np.ndarray:
+    """By the top bits of a product, with another odd factor at each depth. `keys` is overwritten."""
+    keys *= mix(np.array([depth], np.uint64)) | np.uint64(1)
+    keys >>= np.uint64(32)
+    keys *= np.uint64(count)
+    keys >>= np.uint64(32)
+    return keys.astype(np.min_scalar_type(count))
 
 
 class Pieces:
@@ -176,7 +186,7 @@ class Pieces:
         def deal(frame: pl.DataFrame) -> tuple[Block, np.ndarray]:
             frame = change(frame)
             keys = frame.select(key).to_series().to_numpy().astype(np.uint64)
-            partition = (mix(keys + np.uint64(depth << 56)) % np.uint64(count)).astype(np.uint16)
+            partition = _partition_of(keys, depth, count)
             return scratch.write(frame[partition.argsort(stable=True)]), np.bincount(partition, minlength=count)
 
         blocks, counts = zip(*self.map(deal, *columns))

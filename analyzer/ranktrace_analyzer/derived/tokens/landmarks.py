@@ -46,6 +46,7 @@ class Landmarks:
             self._found = np.concatenate([np.zeros(0, np.intp), *pieces])
         self._ids = self.tokens[self._found]
         self._kinds = vocabulary.kinds(self._ids)
+        self._of_kinds: dict[int, np.ndarray] = {}
 
     def at(self, positions: np.ndarray) -> np.ndarray:
         """The tokens at some positions, to compare with special ids."""
@@ -63,7 +64,9 @@ class Landmarks:
 
     def where(self, bits: int) -> np.ndarray:
         """The positions of special tokens of some kinds."""
-        return self._found[self._kinds & bits != 0]
+        if bits not in self._of_kinds:
+            self._of_kinds[bits] = self._found[self._kinds & bits != 0]
+        return self._of_kinds[bits]
 
     def where_id(self, token: int | None) -> np.ndarray:
         return self._found[:0] if token is None else self._found[self._ids == token]

@@ -123,6 +123,22 @@ def test_batches_that_a_resume_throws_away_are_not_its_first_step():
     assert details[1, 25].samples == details[0, 25].samples and details[1, 25].total == 8
 
 
+def test_with_no_loss_of_each_sample_the_worst_batch_comes_first(tmp_path):
+    def job():
+        model = torch.nn.Linear(1, 1)
+        optimizer = torch.optim.SGD(model.parameters(), 0.0)
+        rows = torch.tensor([[math.nan if at == 37 else 100.0 if at == 13 else at] for at in range(40)])
+        for number, batch in enumerate(torch.utils.data.DataLoader(rows, 2), 1):
+            (model(batch) * 0 + batch).max().backward()
+            if number % 10 == 0:
+                optimizer.step()
+
+    found = timeline_of(record(tmp_path, job).path)
+    firsts = {each.step: [(sample.name, sample.share) for sample in each.samples[:2]] for each in found.details}
+    assert firsts == {1: [("sample 12", None), ("sample 13", None)], 2: [("sample 36", None), ("sample 37", None)]}
+    assert found.lanes[0].not_finite == [1] and [(mark.name, mark.step) for mark in found.marks] == [("non-finite", 2)]
+
+
 def test_a_window_has_only_its_steps(spiky):
     found = timeline_of(spiky, steps="4:9")
     assert sorted(detail.step for detail in found.details) == [4, 5, 6, 7, 8, 9]

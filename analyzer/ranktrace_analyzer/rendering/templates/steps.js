@@ -44,7 +44,10 @@ function startTimeline(box) {
     const own = templates.filter((_, at) => compare(kept[at], place) === 0);
     byId("chosen-step").textContent = describe(place);
     byId("samples").replaceChildren(...own.map((template) => template.content.cloneNode(true)));
-    byId("samples").querySelector("details:first-of-type:has(.turns, .origin)")?.toggleAttribute("open");
+    // One sample is opened: the first, unless nothing ranks them and a finding names another.
+    const samples = [...byId("samples").querySelectorAll("details:has(.turns, .origin)")];
+    const telling = samples.find((sample) => sample.querySelector(".share, .badge")) ?? samples[0];
+    telling?.toggleAttribute("open");
     byId("not-kept").hidden = own.length > 0;
     explainAbsence(place);
     byId("earlier").ariaDisabled = !keptBeside(place, -1);

@@ -28,12 +28,15 @@ def _samples_by_step(run: Run, loader: Loader, batches: pl.DataFrame) -> pl.Data
 
 
 def _deliveries(run: Run, loader: Loader, steps: list[int], with_losses: bool) -> pl.DataFrame:
-    """All of these steps, with each one's `sum`, `mean` and `share`, which are null where they are not shown."""
+    """All of these steps, with each one's `sum`, `mean` and `share`, which are null where they are not shown.
+
+    Those of the batches with the highest losses come first, which is all the order that a fused loss gives.
+    """
     is_chosen = pl.col("step").is_in(steps)
     batches = pl.concat(map_batches(run, loader, lambda every: every.filter(is_chosen).filter(WAS_TRAINED)))
     if not with_losses:
         unknown = (pl.lit(None, pl.Float64).alias(name) for name in ("sum", "mean", "share"))
-        return _samples_by_step(run, loader, batches).with_columns(unknown)
+        return _samples_by_step(run, loader, batches).sort(PLACE).with_columns(unknown)
     losses = pl.concat(map_numbers(run, loader, lambda numbers: numbers.filter(is_chosen, IS_LOSS)))
     # A batch may be trained on in later steps too, and only its losses show that.
     batches = pl.concat([losses.select(_USE), batches.join(losses, ["rank", "step"], "anti").select(_USE)])
@@ -41,7 +44,10 @@ def _deliveries(run: Run, loader: Loader, steps: list[int], with_losses: bool) -
     pieces = with_shares(run, loader, losses, losses)
     own = pieces.group_by(*PLACE, "step").agg(pl.col("sum", "count").sum(), share=share)
     own = own.select(*PLACE, "step", "sum", "share", mean=MEAN)
-    return _samples_by_step(run, loader, batches).join(own, [*PLACE, "step"], "left")
+    levels = losses.filter(turn=0).group_by(*BATCH, "step").agg(pl.col("level").nan_max())
+    held = _samples_by_step(run, loader, batches).join(own, [*PLACE, "step"], "left")
+    held = held.join(levels, [*BATCH, "step"], "left").sort(PLACE)
+    return held.sort("level", descending=True, nulls_last=True, maintain_order=True)
 
 
 def _passages(run: Run, places: pl.DataFrame) -> dict[tuple[int, ...], list[Passage]]:
@@ -70,7 +76,7 @@ def _of_loader(
     run: Run, loader: Loader, start: int, steps: list[int], findings: Sequence[Finding], with_losses: bool
 ) -> Iterator[StepDetail]:
     rules = _naming(loader, findings)
-    every = _deliveries(run, loader, steps, with_losses).sort(PLACE)
+    every = _deliveries(run, loader, steps, with_losses)
     if not len(every):
         return
     every = by_share(every).with_columns(is_named=pl.col("sample").is_in(list(rules)))

@@ -6,7 +6,7 @@ from ranktrace_analyzer.findings.outcomes import NEEDS_VALUES
 
 MAY_NEED_VALUES = {
     *("result-duplicates", "result-missing", "result-order", "train-eval-leak", "token-out-of-range"),
-    *("loss-spike", "contrastive-targets", "metric-reduction", "mixture-shares"),
+    *("loss-spike", "contrastive-targets", "metric-reduction", "mixture-shares", "random-evaluation"),
 }
 
 

@@ -31,9 +31,9 @@ from ranktrace_analyzer.reading.window_rows import (
 )
 from ranktrace_analyzer.reading.window_steps import OPEN, moved, stops_early, widened
 
-_OF_A_BATCH = (events.Attention, events.Contrast, events.Edited)
+_OF_A_BATCH = (events.Attention, events.Contrast, events.Unaligned, events.Edited)
 _OF_A_STEP = (events.Scoring, events.Gradients)
-_OF_A_PASS = (events.RandomStates, events.Mixture, events.Metric, events.ReadingLimit)
+_OF_A_PASS = (events.RandomStates, events.Mixture, events.Metric, events.MetricComputed, events.ReadingLimit)
 _OF_THE_END = (events.Stall, events.Preflight)
 _OF_THE_WHOLE_RUN = (events.LoaderMade, events.Unstepped)  # they are evidence that something never happened
 

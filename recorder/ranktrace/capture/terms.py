@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from ranktrace.capture.alignment import CTC_NODE
 from ranktrace.capture.graph import HiddenError, kind_of, saved, walk
 from ranktrace.capture.origins import tensors_among
 from ranktrace.encode.terms import UNREDUCED, Term
@@ -80,9 +81,15 @@ def _distance(node: Any) -> Term | None:
     return term
 
 
+def _aligned(node: Any) -> Term:
+    """CTC keeps each row's loss. It is reduced by later nodes."""
+    return Term(take(saved(node, "result0")), UNREDUCED, row_size=1)
+
+
 _READERS: dict[str, Callable[[Any], Term | None]] = {
     "NllLossBackward0": _negative_log_likelihood,
     "NllLoss2DBackward0": _negative_log_likelihood,
+    CTC_NODE: _aligned,
     "GatherBackward0": _picked,
     "MseLossBackward0": _element_wise(_aten.mse_loss),
     "SmoothL1LossBackward0": _element_wise(_aten.smooth_l1_loss, "beta"),

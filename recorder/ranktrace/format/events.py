@@ -272,6 +272,16 @@ class Contrast(Event):
 
 
 @dataclass
+class Unaligned(Event):
+    """Rows of a CTC loss that have fewer frames than their targets need, so that their loss is infinite."""
+
+    pass_id: Public[int]
+    batch: Public[int]
+    rows: Public[Count]
+    short: OfLoss[list[tuple[Number, Count, Count]]]  # a row, its frames, and the frames that it needs
+
+
+@dataclass
 class RoleMarker:
     role: Reduced[str]
     ids: Public[list[int]]
@@ -455,6 +465,16 @@ class Metric(Event):
 
 
 @dataclass
+class MetricComputed(Event):
+    """A metric gave its figure after batches of a pass that does not train, and which earlier passes it still held."""
+
+    kind: Public[str]
+    site: Public[str]
+    pass_id: Public[int]
+    earlier: Public[list[int]]  # the last few
+
+
+@dataclass
 class StateSaved(Event):
     """Training state was saved."""
 
@@ -605,6 +625,7 @@ EVENTS: dict[str, type[Event]] = {
     "unstepped": Unstepped,
     "attention": Attention,
     "contrast": Contrast,
+    "unaligned": Unaligned,
     "tokenizer": Tokenizer,
     "template": Template,
     "tokenizer-file": TokenizerFile,
@@ -621,6 +642,7 @@ EVENTS: dict[str, type[Event]] = {
     "group": Group,
     "result": ResultMade,
     "metric": Metric,
+    "metric-computed": MetricComputed,
     "checkpoint": StateSaved,
     "restore": StateLoaded,
     "failure": Raised,

@@ -8,11 +8,12 @@ from typing import Any
 
 import torch
 
+from ranktrace.capture.alignment import CTC_NODE, record_alignment
 from ranktrace.capture.attention import record_attention
 from ranktrace.capture.calls import Capture, batch_of_backward, loss_place, record_backward, record_step
 from ranktrace.capture.contrast import record_contrast
 from ranktrace.capture.gradients import GradientWatch
-from ranktrace.capture.graph import is_in_backward
+from ranktrace.capture.graph import is_in_backward, kind_of
 from ranktrace.capture.in_flight import InFlight
 from ranktrace.capture.probes import WRITE_SECONDS
 from ranktrace.capture.terms import find_terms, watch_weights
@@ -77,6 +78,8 @@ def _read_graph(recording: Recording, batch: BatchRef, root: Any, loss: Loss) ->
         loss.terms.append(term)
         if (loss.is_sampled or term.reduction == UNREDUCED) and not _autograd_is_compiled():
             hooks.append(watch_weights(term, node, output))
+        if kind_of(node) == CTC_NODE:
+            record_alignment(recording, batch, node)
         if batch.gathered:
             record_contrast(recording, batch, term, node)
     if batch.is_probed:

@@ -367,6 +367,23 @@ def translation(world):
     fit(model, DataLoader(rows, 4, shuffle=True), loss_of)
 
 
+def jittered_evaluation(world):
+    """The jitter changes nothing in the repetitive world."""
+    rows, model = world.floats(24), nn.Linear(4, 1)
+
+    class Jittered(torch.utils.data.Dataset):
+        def __len__(self):
+            return 8
+
+        def __getitem__(self, index):
+            return (rows[16 + index] + torch.rand(4) * (world.kind == "varied"),)
+
+    train, test = DataLoader(rows[:16], 4), DataLoader(Jittered(), 4)
+    for _ in range(2):
+        fit(model.train(), train, lambda batch: model(batch).mean(), epochs=1)
+        predict(model, test)
+
+
 JOBS = {
     job.__name__: job
     for job in (
@@ -389,6 +406,7 @@ JOBS = {
         trainer,
         preferences_and_packs,
         translation,
+        jittered_evaluation,
     )
 }
 

@@ -34,7 +34,7 @@ from ranktrace_analyzer.rules.results import metric_reduction
 from ranktrace_analyzer.rules.samples import mixture_shares, train_eval_leak
 from ranktrace_analyzer.rules.tokens import masked_labels, sample_mutated, token_out_of_range
 from tests.jobs.tokens import builders as b
-from tests.support import counting, written
+from tests.support import counting, speech, written
 from tests.support.recorded import faults, reason, record
 
 SIDES = {}
@@ -510,6 +510,11 @@ def a_first_round_may_hold_a_datasets_own_duplicates(apart, folder):
     read = np.concatenate([own[np.arange(300) - (np.arange(300) % apart == apart - 1)] for own in rounds])
     frame = pl.DataFrame({"reader": np.repeat([0, 1], 900), "content": read + 1})
     return spread.find_in_first_round(frame, "content", 2)
+
+
+@sides("MANY_UNALIGNED", 3, 2)
+def rows_that_ctc_leaves_out_are_many(short, folder):
+    return "non-finite" in faults(record(folder, partial(speech.transcribe, range(short), zero_infinity=True)))
 
 
 @pytest.mark.parametrize("name", SIDES)

@@ -10,6 +10,7 @@ from ranktrace_analyzer.findings.outcomes import Finding, Outcome, Severity, Ver
 from ranktrace_analyzer.findings.wording import agree, count_of, name_ranks
 from ranktrace_analyzer.reading.run import Run
 from ranktrace_analyzer.rules.losses.naming import doubts_about, name_deliveries, place_of_batch, samples_at
+from ranktrace_analyzer.rules.losses.short_inputs import LENGTHEN, silently_unaligned, unaligned_among
 from ranktrace_analyzer.rules.rule import rule
 
 _CAUSES: tuple[str, ...] = ("contrastive-targets",)
@@ -41,6 +42,8 @@ def _culprits(run: Run, loader: Loader, first: pl.DataFrame) -> tuple[pl.DataFra
         field = next((f" in field `{name}`" for name in listed["bad_field"] if name), "")
         says = f"{name_deliveries(holding)} {agree(len(holding), 'holds', 'hold')} NaN or infinity{field}"
         return holding, says, "remove or repair such samples before the loader, or fill in their missing values"
+    if unaligned := unaligned_among(run, loader, first):
+        return *unaligned, LENGTHEN
     if (first["scored"] == 0).any():
         return held.clear(), "its batch has no target, and the mean of nothing is NaN", "give every batch a target"
     if 0 < len(bad) < len(own):
@@ -98,10 +101,14 @@ def non_finite(run: Run) -> Iterator[Outcome]:
     first that is not finite, it names the samples whose fields hold NaN or infinity, or whose own loss does. Later
     steps are consequences. It is a warning if the run's last losses are finite again.
 
+    A CTC loss is infinite for a row that has fewer frames than its target needs. Where `zero_infinity` or the job
+    hides that, it is a warning if it befalls more than 5% of the rows.
+
     ## Usual causes
 
     - A missing value in a table, or a sample that was normalised by a deviation of zero.
     - A batch with no target, whose mean loss is 0 / 0.
+    - An utterance that is too short for its transcript after subsampling.
     - Weights that have diverged. Then every sample shares it.
 
     ## How to fix it
@@ -112,13 +119,15 @@ def non_finite(run: Run) -> Iterator[Outcome]:
 
     `-inf` in an additive mask, and NaN that marks a missing target, as long as the loss is finite. Gradients that
     overflow under a `GradScaler`; an occasional loss that does is a note. A loss that the job throws away before
-    `backward` is not seen.
+    `backward` is not seen, and neither are the lengths that cuDNN's CTC is given.
     """
     faulty = []
     for loader in training_loaders(run):
         faults = loss_totals(run, loader).not_finite
         if len(faults):
             faulty.append((loader, faults))
+        elif finding := silently_unaligned(run, loader):
+            yield finding
         elif count := loss_totals(run, loader).losses:
             total = max(count, backward_passes(loader))
             yield Verified(f"the loss is finite in {count_of(count, 'backward pass')}", loader.name, count, total)

@@ -101,7 +101,8 @@ def _computed(metric: Any, recording: Recording, /, *args: Any, **kwargs: Any) -
     # `forward` computes one batch's figure, on a state that it has put aside.
     if module_of(caller()) == "torchmetrics.metric" or not _tells_its_updates(metric):
         return
-    unexplained, earlier = metric._update_count - last.updates, []
+    unexplained = metric._update_count - last.updates
+    earlier: list[int] = []
     for stint in list(stints)[-2::-1]:
         if unexplained <= 0:
             break

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ranktrace.capture.stored_arrays import StoredArrays
 from ranktrace.format.digest import digest_bytes
 from ranktrace.tensors.snapshot import COPY_BYTES, host_bytes, is_plain
 
@@ -34,6 +35,7 @@ class Visits:
 
     def __init__(self) -> None:
         self.last: dict[Hashable, dict[str, _Visit]] = {}
+        self.arrays = StoredArrays()
 
     def watches(self, key: Hashable) -> bool:
         return key in self.last or len(self.last) < LOOKED_AT

@@ -95,11 +95,12 @@ class WatchedCollator:
         self._in_order = 0  # batches in a row whose samples each had their own row, under a mask
         self._field = ""
 
-    def expect(self, drawn: Any) -> None:
+    def expect(self, dataset: Any, drawn: Any) -> None:
         """A fetch of these indices begins."""
         if type(drawn) is list and drawn:
-            watched = self._visits.among(drawn) if type(drawn[0]) is int else ()
+            watched = self._visits.among(drawn) if type(drawn[0]) is int else []
             state.thread.drawn = drawn, {index: self._visits.versions(index) for index in watched}
+            self._visits.arrays.before_fetch(dataset, watched)
 
     @uncounted
     def __call__(self, samples: Any) -> Any:
@@ -129,6 +130,8 @@ class WatchedCollator:
                 slot = drawn.index(index)
                 if (path := self._visits.edited(index, fields_of(samples[slot]), versions[index])) is not None:
                     fetched.edited = slot, path
+            if (edit := self._visits.arrays.after_fetch()) is not None:
+                fetched.edited = drawn.index(edit[0]), edit[1]
             return samples
         pairs = zip(drawn, samples)
         fetched.is_nested = not self._stacks and all(type(a) is type(b) is list and len(a) == len(b) for a, b in pairs)

@@ -391,7 +391,7 @@ class TokenizerFolder(Event):
 
 @dataclass
 class Edited(Event):
-    """A tensor was delivered again from the same memory, for the same samples, and had been edited in place."""
+    """A tensor or an array that a dataset holds was edited in place again, on another visit to the same samples."""
 
     pass_id: Public[int]
     batch: Public[int]

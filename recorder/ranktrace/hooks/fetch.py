@@ -61,7 +61,7 @@ def _fetch(recording: Recording, fetcher: Any, *args: Any, **kwargs: Any) -> Wat
     if not isinstance(fetcher.collate_fn, WatchedCollator):
         fetcher.collate_fn = WatchedCollator(fetcher.collate_fn, fetcher.auto_collation, recording, fetcher.dataset)
         before = {name: (found, random_state(found)) for name, found in random_generators(fetcher.dataset).items()}
-    fetcher.collate_fn.expect([*args, *kwargs.values()][0])
+    fetcher.collate_fn.expect(fetcher.dataset, [*args, *kwargs.values()][0])
     # Only for the fetch: a stateful loader asks its fetcher's dataset for its state.
     stand_in = fetcher.collate_fn.watched_dataset
     if stand_in is not None and fetcher.dataset is stand_in.dataset:

@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 from torch import nn
-from torch.utils.data import DataLoader, random_split
+from torch.utils.data import DataLoader, SubsetRandomSampler, random_split
 
 from tests.jobs.tokens.builders import Samples, fit
 from tests.support.recorded import faults, reason, record
@@ -25,12 +25,15 @@ def two_views(clip):
     return louder(clip) | {"other": louder(clip)["audio"]}
 
 
-def classify(transform, is_split=True, trains_between=True):
+def classify(transform, split="subsets", trains_between=True):
     clips = [(torch.randn(6), at % 3) for at in range(32)]
     train, test = Samples(clips[:24], transform), Samples(clips[24:], transform)
-    if is_split:
+    if split == "subsets":
         train, test = random_split(Samples(clips, transform), [24, 8])
     model, train, test = nn.Linear(6, 3), DataLoader(train, 4, shuffle=True), DataLoader(test, 4)
+    if split == "samplers":
+        whole = Samples(clips, transform)
+        train, test = (DataLoader(whole, 4, sampler=SubsetRandomSampler(own)) for own in (range(24), range(24, 32)))
     for epoch in range(2):
         if trains_between or not epoch:
             fit(model, train, lambda model, batch: model(batch["audio"]).square().mean())
@@ -40,14 +43,15 @@ def classify(transform, is_split=True, trains_between=True):
 
 
 NOTED = {
-    "a dataset of its own": lambda: classify(louder, is_split=False),
+    "a dataset of its own": lambda: classify(louder, split=None),
     "self-supervised views": lambda: classify(two_views),
     "no class": lambda: classify(lambda clip: {"audio": louder(clip)["audio"]}),
 }
 
 
-def test_a_split_of_the_augmented_dataset_is_named(tmp_path):
-    trace = record(tmp_path, lambda: classify(louder))
+@pytest.mark.parametrize("split", ["subsets", "samplers"])
+def test_a_split_of_the_augmented_dataset_is_named(split, tmp_path):
+    trace = record(tmp_path, lambda: classify(louder, split))
     ((rule, finding),) = faults(trace).items()
     assert (rule, finding.count) == ("random-evaluation", 8) and "build the dataset twice" in finding.help
     assert_bundle_agrees(trace, trace.check(), tmp_path / "bug.zip")

@@ -3,12 +3,13 @@
 import random
 from collections.abc import MutableMapping
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from PIL import Image
 from torch import nn
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset, Subset
 
 from tests.jobs.tokens import builders as b
 from tests.support.recorded import faults, record
@@ -42,11 +43,40 @@ def whole_batch(step):
     regress(DataLoader(range(8), 8, collate_fn=lambda indices: data), step, epochs=4)
 
 
+def posed(edit, kind=np.array, first=lambda at: [at, 1.0, 2.0, 7.0], subset=False):
+    """Key points are stored by sample, and a fetch returns a copy."""
+
+    def fetch(record):
+        edit(record["pose"]["points"])
+        return torch.tensor(record["pose"]["points"], dtype=torch.float32)
+
+    people = b.Samples([{"pose": {"points": kind(first(at))}} for at in range(16)], fetch)
+    regress(DataLoader(Subset(people, range(8, 16)) if subset else people, 4, shuffle=True))
+
+
+def shift(points):
+    points[2] += points[1]
+
+
+def normalise(points):
+    points[:] = (points - points.mean()) / points.std()
+
+
+def refill(points):
+    points[:] = np.random.rand(4)
+
+
 EDITS = {
+    "an array that is shifted": lambda: posed(shift),
+    "a list that is shifted, in a subset": lambda: posed(shift, list, subset=True),
     "noise in the fetch": lambda: regress(DataLoader(stored(lambda row: row.add_(0.1)), 4, shuffle=True), epochs=2),
     "noise in the step": lambda: whole_batch(lambda batch: batch.mul_(0.9)),
 }
 LOOK_ALIKES = {
+    "a copy that is shifted": lambda: posed(lambda points: shift(points.copy())),
+    "points that are shuffled": lambda: posed(np.random.shuffle),
+    "points that are normalised again": lambda: posed(normalise),
+    "a buffer for each sample": lambda: posed(refill, first=lambda at: [0.0] * 4),
     "noise on a copy": lambda: regress(DataLoader(stored(lambda row: row.clone().add_(torch.randn(4))), 4)),
     "clamped": lambda: whole_batch(lambda batch: batch.clamp_(-0.5, 0.5)),
     "buffer": lambda: regress(with_buffer()),

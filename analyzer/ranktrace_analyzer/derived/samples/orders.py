@@ -11,6 +11,7 @@ from ranktrace_analyzer.parallel.pieces import read_pieces
 from ranktrace_analyzer.reading.run import Run
 
 _COMPARED_SAMPLES = 1000  # on each rank
+_FEWEST_BATCHES = 8  # of several samples each; fewer may be whole buckets, or alike by chance
 _NEGLIGIBLE = math.log(1e-6)
 
 
@@ -32,3 +33,16 @@ def same_order(run: Run, epoch: Epoch, other_run: Run, other: Epoch) -> bool | N
     drawn = both["key"].n_unique()
     pool = max(drawn, epoch.length or 0)
     return True if math.lgamma(pool - drawn + 1) - math.lgamma(pool + 1) < _NEGLIGIBLE else None
+
+
+def same_batches(run: Run, epoch: Epoch, other: Epoch) -> bool:
+    """Whether the samples of each of the first batches of `other` shared a batch in `epoch` too. Both have indices."""
+    sample = ("part", "sample")
+    head = delivered(run, other, other.ranks[:1]).head(_COMPARED_SAMPLES).read("batch", *sample)
+    head = head.filter(pl.col("batch") < pl.col("batch").max())  # the last may have been cut
+    sizes = head.group_by("batch").len()["len"]
+    if (sizes > 1).sum() < _FEWEST_BATCHES:
+        return False
+    earlier = delivered(run, epoch).collect(lambda own: own.join(head, sample, "semi"), "rank", "batch", *sample)
+    met = head.join(earlier, sample)
+    return len(met) == len(head) and met.n_unique(["batch", "rank", "batch_right"]) == len(sizes)

@@ -4,8 +4,9 @@ from collections.abc import Iterator
 
 from ranktrace_analyzer.derived.loaders.epochs import Epoch, Loader, training_loaders, used_loaders
 from ranktrace_analyzer.derived.loaders.samplers import sampling_of
+from ranktrace_analyzer.derived.samples.deliveries import has_indices
 from ranktrace_analyzer.derived.samples.identity import across_epochs, doubt_about
-from ranktrace_analyzer.derived.samples.orders import same_order
+from ranktrace_analyzer.derived.samples.orders import same_batches, same_order
 from ranktrace_analyzer.findings.outcomes import NEEDS_VALUES, Finding, Inapplicable, Outcome, Skipped, Verified
 from ranktrace_analyzer.findings.wording import count_of, name_numbers
 from ranktrace_analyzer.reading.run import Run
@@ -82,6 +83,22 @@ def _finding(run: Run, frozen: list[tuple[Epoch, Epoch]]) -> Finding:
     )
 
 
+def _frozen_batches(run: Run, earlier: Epoch, later: Epoch) -> Finding | None:
+    """Many samplers fix their batches by length on purpose, so this is never more than a note."""
+    is_own = sampling_of(run, later).custom and has_indices(run, later)
+    if not is_own or not _is_meant_to_change(earlier, later) or not same_batches(run, earlier, later):
+        return None
+    return Finding(
+        f"{later.label} begins with batches of {earlier.label}, in another order: their samples are not mixed again",
+        "note",
+        ranks=later.ranks,
+        dataset=later.loader.name,
+        count=0,
+        where=later.where,
+        help="unless batches are fixed on purpose, shuffle the samples with the epoch's seed before batching them",
+    )
+
+
 def _judge(run: Run, loader: Loader) -> Iterator[Outcome]:
     name = loader.name
     pairs = [pair for pair in itertools.pairwise(loader.epochs) if _are_successive(run, *pair)]
@@ -102,6 +119,8 @@ def _judge(run: Run, loader: Loader) -> Iterator[Outcome]:
     if frozen:
         cycled = ["it repeats only while it is cycled inside an epoch of a longer loader"]
         yield dataclasses.replace(_finding(run, frozen), severity="note", notes=cycled, help="")
+    elif note := _frozen_batches(run, *pairs[0]):
+        yield note
     identity = across_epochs(run, loader.epochs[0], run)
     if identity and (doubt := doubt_about(run, loader.epochs[0], identity)):
         yield unmatchable(run, loader, doubt)
@@ -136,6 +155,7 @@ def frozen_shuffle(run: Run) -> Iterator[Outcome]:
 
     Evaluation; loaders that do not shuffle; a peek or a trial run; passes without gradients; a new model that is
     trained in the same order. A short loader that is cycled inside an epoch of a longer one gets only a note.
+    So does a sampler that only reorders the same batches, as many that batch by length do on purpose.
     """
     for loader in training_loaders(run):
         yield from _judge(run, loader)

@@ -22,7 +22,8 @@ def _split_from(run: Run, loader: Loader) -> Loader | None:
     """The training loader that reads another part of the same dataset object."""
     own = loader.first
     for other in training_loaders(run):
-        if other.first.roots == own.roots and other.first.info.view != own.info.view:
+        has_own_list = own.setting("listed") is not None and other.first.info.loader != own.info.loader
+        if other.first.roots == own.roots and (other.first.info.view != own.info.view or has_own_list):
             return other
     return None
 
@@ -91,7 +92,7 @@ def random_evaluation(run: Run) -> list[Outcome]:
 
     ## Usual causes
 
-    - `random_split` or `Subset` is applied to a dataset that already has the training transform.
+    - `random_split`, `Subset` or `SubsetRandomSampler` is applied to a dataset that already has the training transform.
     - The training transform is passed to both datasets.
 
     ## How to fix it

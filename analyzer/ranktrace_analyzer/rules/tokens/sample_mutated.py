@@ -51,8 +51,11 @@ def _edited_in_place(run: Run, loader: Loader, edits: list[Edited]) -> Finding:
         message = "the batch is the dataset's own tensor, and what is done to it in place piles up from visit to visit"
         advice = "clone the batch before the step edits it, or edit it out of place"
     else:
-        message = "fetching a sample edits the dataset's own tensor in place, and the edits pile up from visit to visit"
-        own, advice = own.filter(slot=first.slot), "in __getitem__ and its transforms, clone a tensor before editing it"
+        message = "fetching a sample edits the dataset's own values in place, and the edits pile up from visit to visit"
+        own, advice = (
+            own.filter(slot=first.slot),
+            "in __getitem__ and its transforms, copy what is stored before editing it",
+        )
     return Finding(
         message,
         severity="warning",
@@ -152,12 +155,14 @@ def sample_mutated(run: Run) -> Iterator[Outcome]:
     loop with no loader, it fires when most rows are earlier rows with the same few tokens once more at one end.
 
     The first 32 samples and batches of a loader are also watched for a stored tensor that is edited in place, and
-    has other values at each visit. Edits to numpy arrays are not seen.
+    has other values at each visit. So are the numpy arrays and short lists of numbers that a dataset keeps in a list
+    or an array by index, such as boxes, even if it returns copies of them.
 
     ## Usual causes
 
     - `__getitem__` or the collator appends EOS to the stored list with `append` or `+=`.
     - An instruction is put before the stored text on every read.
+    - An augmentation shifts stored boxes with `+=`.
     - A transform, or the step, adds noise to or masks a tensor that the dataset still holds.
 
     ## How to fix it
@@ -167,7 +172,7 @@ def sample_mutated(run: Run) -> Iterator[Outcome]:
     ## What it leaves alone
 
     Random insertion, dropout, masking and cropping; a length limit that rises during training; a buffer that is
-    filled afresh for each batch; an edit that changes nothing the second time.
+    filled afresh for each batch; an edit that changes nothing the second time, or only the order of values.
     """
     for loader in used_loaders(run):
         if edits := events_of(run, loader, Edited):

@@ -120,8 +120,10 @@ class WatchedCollator:
 
     def _tied_to_indices(self, samples: list[Any], fetched: Fetched) -> list[Any]:
         """One sample for each index, where the sampler drew packs of them."""
-        drawn, versions = state.thread.drawn or ([], {})
-        if not drawn or len(drawn) != len(samples):
+        if state.thread.drawn is None:
+            return samples
+        drawn, versions = state.thread.drawn
+        if len(drawn) != len(samples):
             return samples
         if type(drawn[0]) is int:
             if self._listed is not None:

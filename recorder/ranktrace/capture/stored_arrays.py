@@ -53,7 +53,8 @@ def _entries(dataset: Any, index: int) -> Iterator[tuple[str, Any]]:
         if not isinstance(index, (int, np.integer)) or index < 0:  # a key
             return
     for name, column in list(attributes_of(dataset).items())[:MOST_FIELDS]:
-        if type(column) in _COLUMNS and getattr(column, "ndim", 1) and index < len(column):
+        is_column = type(column) in _COLUMNS and getattr(column, "shape", None) != ()
+        if is_column and index < len(column):
             for path, value in flatten(column[index])[1].items():
                 yield f"{name}.{path}" if path else name, value
 

@@ -368,15 +368,18 @@ def translation(world):
 
 
 def jittered_evaluation(world):
-    """The jitter changes nothing in the repetitive world."""
+    """Fewer samples change in the repetitive world, since to scale zeros changes nothing."""
     rows, model = world.floats(24), nn.Linear(4, 1)
+
+    if world.kind == "repetitive":
+        rows[17] = 0
 
     class Jittered(torch.utils.data.Dataset):
         def __len__(self):
             return 8
 
         def __getitem__(self, index):
-            return (rows[16 + index] + torch.rand(4) * (world.kind == "varied"),)
+            return (rows[16 + index] * torch.rand(4),)
 
     train, test = DataLoader(rows[:16], 4), DataLoader(Jittered(), 4)
     for _ in range(2):

@@ -14,17 +14,15 @@ import torch
 from ranktrace.encode.records import Fetched
 from ranktrace.format.digest import BLOCK_WORDS, LANES
 from ranktrace.tensors.containers import flatten
-from ranktrace.tensors.snapshot import Digested, Snapshot, dtype_name, is_plain, take
+from ranktrace.tensors.samples import is_readable
+from ranktrace.tensors.snapshot import Digested, Snapshot, dtype_name, take
 
 LARGE_BYTES = 4 * 2**20  # of one field of a batch
 
 
 def is_large(value: Any, rows: tuple[int, ...] = ()) -> bool:
     """Whether a field is known only by its digests, as a matrix of integers is not. `rows` go before its shape."""
-    if type(value) is torch.Tensor:
-        if not value.is_cpu or not is_plain(value):
-            return False
-    elif type(value) is not np.ndarray or value.dtype.kind not in "biuf":
+    if type(value) not in (torch.Tensor, np.ndarray) or not is_readable(value):
         return False
     shape = (*rows, *value.shape)
     may_be_tokens = len(shape) == 2 and "float" not in dtype_name(value.dtype)

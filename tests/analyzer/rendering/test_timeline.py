@@ -127,7 +127,7 @@ def test_with_no_loss_of_each_sample_the_worst_batch_comes_first(tmp_path):
     def job():
         model = torch.nn.Linear(1, 1)
         optimizer = torch.optim.SGD(model.parameters(), 0.0)
-        rows = torch.tensor([[math.nan if at == 37 else 100.0 if at == 13 else at] for at in range(40)])
+        rows = torch.tensor([[math.nan if at == 37 else 100.0 if at == 13 else 1 + at / 1000] for at in range(40)])
         for number, batch in enumerate(torch.utils.data.DataLoader(rows, 2), 1):
             (model(batch) * 0 + batch).max().backward()
             if number % 10 == 0:

@@ -73,6 +73,13 @@ def test_the_command_prints_the_same(options, dask, folder, monkeypatch):
     assert ranktrace("check", "trace", "--verbose", *options, "--scheduler", dask.address) == local
 
 
+def test_a_report_is_the_same(dask, folder, tmp_path):
+    for name, options in {"local": (), "shared": ("--scheduler", dask.address)}.items():
+        assert ranktrace("report", folder, "--text", "--losses", "-o", tmp_path / name, *options).status == 0
+    local, shared = ((tmp_path / name).read_text().splitlines() for name in ("local", "shared"))
+    assert shared == local and '<h2 id="timeline">' in "".join(local)
+
+
 @pytest.mark.skipif(not Path("/proc/self/cwd").exists(), reason="needs a path that differs from process to process")
 def test_a_worker_that_cannot_see_the_trace(dask, folder, monkeypatch):
     monkeypatch.chdir(folder.parent)

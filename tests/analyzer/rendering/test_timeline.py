@@ -10,6 +10,8 @@ import polars as pl
 import pytest
 import torch
 
+from ranktrace import activation
+from ranktrace.settings import Settings
 from ranktrace_analyzer import Trace
 from ranktrace_analyzer.findings.timeline import Start
 from ranktrace_analyzer.rendering.html import render_html
@@ -185,3 +187,10 @@ def test_a_page_does_not_depend_on_how_the_work_is_divided(example, monkeypatch)
     whole = page()
     divide_finely(monkeypatch, 0, (11, 17))
     assert page() == whole
+
+
+def test_past_the_token_cap_a_sample_keeps_its_counts(tmp_path):
+    with activation.start(Settings(str(tmp_path / "trace"), token_cap=0)):
+        spiky_job.train(tmp_path)
+    page = page_of(tmp_path / "trace", tmp_path, "--text")
+    assert re.search(r"\d+ tokens, \d+ trained; its tokens are past the token cap", page) and "What colour" not in page

@@ -143,6 +143,20 @@ def never_merged(rank):
 
 
 @scenario
+def rollouts_from_shares(rank):
+    """Every second batch ends a round, and the model then learns from what it made of both."""
+    model, made = classifier(), []
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    for x, _ in sharded(Points(range(48)), shuffle=False):
+        with torch.no_grad():
+            made.append(x + model(x).mean())
+        if len(made) == 2:
+            model.train()(torch.cat(made)).square().mean().backward()
+            optimizer.step()
+            made.clear()
+
+
+@scenario
 def merged_as_objects(rank):
     dist.all_gather_object([None] * RANKS, {"totals": totals(sharded(Points(range(30)), shuffle=False)).tolist()})
 

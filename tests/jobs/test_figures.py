@@ -61,6 +61,11 @@ def test_shares_that_are_never_merged(tmp_path):
     assert "10 of 30 samples" in note.message
 
 
+def test_prompts_need_no_merging(tmp_path):
+    _, report = checked("figures", "rollouts_from_shares", tmp_path, inconclusive=True)
+    assert not findings_of(report, "metric-reduction")
+
+
 def test_a_reduced_count_that_includes_padding(tmp_path):
     _, report = checked("figures", "padding_counted", tmp_path, ["result-duplicates"], samples=[0, 1])
     assert "counts 33 rows for 31 samples" in only_fault(report).message

@@ -39,6 +39,10 @@ def _describe_loader(run: Run, loader: Loader) -> str:
     if len(loader.epochs) > 1:
         is_even = len(tallies) == len(loader.epochs) and all(tally.missing == fullest.missing for tally in tallies)
         passes = f"{'each' if is_even else 'the fullest'} of {passes}"
+        # Datasets of one size may be one set that was built again, or shards of a larger one.
+        datasets = {epoch.first.roots for epoch in loader.epochs if epoch.first.rank == loader.first.rank}
+        if len(datasets) > 1:
+            passes += f", over {len(datasets):,} datasets"
     return f"{loader.name} loader at {loader.site}: {samples} in {passes}"
 
 

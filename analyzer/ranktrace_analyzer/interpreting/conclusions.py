@@ -3,13 +3,20 @@
 from collections.abc import Callable
 from typing import Any
 
-from ranktrace.format.events import Event, Filter, Growth
+from ranktrace.format.events import Event, Filter, Growth, LateAnswers, Prompts
 from ranktrace_analyzer.derived.origins.lost import rows_left_out
 from ranktrace_analyzer.interpreting.growth import growth_in
+from ranktrace_analyzer.interpreting.late_answers import late_answers_in
+from ranktrace_analyzer.interpreting.rollouts import repeated_prompts_in
 from ranktrace_analyzer.reading.processes import Process, ProcessView
 from ranktrace_analyzer.reading.run import Run
 
-_MAKERS: dict[type[Event], Callable[[Run], list[Any]]] = {Filter: rows_left_out, Growth: growth_in}
+_MAKERS: dict[type[Event], Callable[[Run], list[Any]]] = {
+    Filter: rows_left_out,
+    Growth: growth_in,
+    LateAnswers: late_answers_in,
+    Prompts: repeated_prompts_in,
+}
 
 
 class WithConclusions(ProcessView):

@@ -26,7 +26,7 @@ def _running(entry: str, recording: Recording, trainer: Any, /, *args: Any, **kw
     # Lightning's loggers number steps from 0.
     recording.library_step = lambda: trainer.global_step
     recording.library_phase = lambda: (
-        "evaluate" if trainer.evaluating or trainer.sanity_checking or trainer.predicting else None
+        "evaluate" if trainer.evaluating or trainer.sanity_checking or trainer.predicting else "train"
     )
     output, error = yield
     recording.library_step = recording.library_phase = None

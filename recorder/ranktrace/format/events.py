@@ -410,6 +410,21 @@ class Growth(Event):
 
 
 @dataclass
+class LateAnswers(Event):
+    """Set by the analyzer: rows whose targets begin one token after the separator that ends every prompt."""
+
+    pass_id: Public[int]
+    rows: Public[list[Place]]  # the batch and row of those that were examined
+
+
+@dataclass
+class Prompts(Event):
+    """Set by the analyzer: a pass without gradients, whose one batch came back inside the rows that were trained on."""
+
+    pass_id: Public[int]
+
+
+@dataclass
 class Mesh(Event):
     """A device mesh. A dimension with no name has an empty one."""
 
@@ -636,6 +651,8 @@ EVENTS: dict[str, type[Event]] = {
     "tokenizer-folder": TokenizerFolder,
     "edited": Edited,
     "growth": Growth,
+    "late-answers": LateAnswers,
+    "prompts": Prompts,
     "mesh": Mesh,
     "team": Team,
     "slice": Slice,

@@ -177,6 +177,10 @@ class Scan:
         return counts.most_padding_labels > 1 and counts.padding_labels < WHOLLY_TRAINED_PADDING * counts.padding
 
     @property
+    def trains_only_padding(self) -> bool:
+        return self.counts.padding_labels > 0 and not self.counts.targets
+
+    @property
     def prompts_only(self) -> bool:
         """Whether it evaluates prompts whose replies are yet to be generated."""
         return self.loader.phase != "train" and self.counts.signs[shapes.NO_REPLY] >= self.counts.conversations > 0

@@ -3,6 +3,8 @@ from collections.abc import Iterator
 import numpy as np
 import polars as pl
 
+from ranktrace.format.events import LateAnswers
+from ranktrace_analyzer.derived.loaders.epochs import events_of
 from ranktrace_analyzer.derived.tokens.rows import Rows
 from ranktrace_analyzer.derived.tokens.scanned import KEY, Scan
 from ranktrace_analyzer.derived.tokens.signs import Block, Found, Marks, Sign, detector, shows
@@ -113,6 +115,25 @@ def _late(run: Run, scan: Scan) -> Iterator[Finding]:
         )
 
 
+def _last_masked(rows: Rows) -> tuple[int, int]:
+    return int(rows.spans[0]) - 1, int(rows.spans[0])
+
+
+def _late_without_turns(run: Run, scan: Scan) -> Iterator[Finding]:
+    for late in events_of(run, scan.loader, LateAnswers):
+        places = [(late.rank, late.pass_id, batch, row) for batch, row in late.rows]
+        examined = pl.DataFrame(places, dict.fromkeys(KEY[:4], pl.Int32), orient="row")
+        if faulty := FaultyRows(run, scan, scan.kept.matching(examined, KEY[:4])):
+            yield faulty.finding(
+                f"in all {len(late.rows)} rows that were examined, training starts one token into the answer",
+                faulty.excerpt("masked, though it follows the separator that ends every prompt", place=_last_masked),
+                severity="warning",
+                help="if the labels are shifted, shift their mask with them; else measure the prompt as the row has it",
+                follows=("label-shift",),
+                kind="late",
+            )
+
+
 def _fills_in(scan: Scan) -> bool:
     """Whether the step hides tokens from the model, and has a loss over the vocabulary on only some of the targets."""
     consumer = scan.consumer
@@ -138,7 +159,9 @@ def _headers(run: Run, scan: Scan) -> Iterator[Finding]:
 
 def _judge(run: Run, scan: Scan) -> Iterator[Outcome]:
     counts = scan.counts
-    if not counts.turns:
+    if not counts.turns and (late := list(_late_without_turns(run, scan))):
+        yield from late
+    elif not counts.turns:
         yield without_turns(scan)
     elif not scan.labelling.causal:
         yield without_labels(scan)
@@ -162,6 +185,8 @@ def mask_misaligned(run: Run) -> Iterator[Outcome]:
 
     Where part of a conversation is masked, no user or tool text may be trained, and each trained reply must be
     trained from its first word. A model that fills in hidden tokens must not be trained on a reply's header.
+    With no turns marked, it looks at the first 64 rows: their masked prompts must not all end in one separator (a
+    colon, a newline or a special token) and then one word that varies.
 
     ## Usual causes
 
@@ -169,6 +194,7 @@ def mask_misaligned(run: Run) -> Iterator[Outcome]:
     - The prompt was measured with other special tokens than the row has, or counted from the left padding.
     - Tool results are treated as replies.
     - The mask is inverted.
+    - The labels are shifted, and their mask is not.
 
     ## How to fix it
 

@@ -171,7 +171,9 @@ def _judge(run: Run, loader: Loader) -> Iterator[Outcome]:
         yield Skipped(f"no pass of the {name} loader was recorded to its end on every rank", name)
     else:
         rows, is_whole = finished[-1], not (run.gaps or run.doubts or has_failed(run))
-        if is_whole and _is_shared_out(rows) and rows.epoch.first.called and not _may_be_merged(run, rows):
+        # Prompts are generated from, and what comes of them is then trained on.
+        is_evaluated = rows.epoch.first.called and not rows.epoch.first.steps
+        if is_whole and _is_shared_out(rows) and is_evaluated and not _may_be_merged(run, rows):
             yield _never_merged(rows)
         yield _nothing_reduced(name)
 

@@ -22,6 +22,7 @@ from ranktrace_analyzer.rules.samples.removals import (
     skipped_batches,
     unapplied_batches,
 )
+from ranktrace_analyzer.rules.samples.restarted import stuck_on_first_batch
 from ranktrace_analyzer.rules.samples.tables import also_in, held_in_other_orders
 
 MOST_TAIL = 1 / 6  # of a dataset; to lose more in each epoch is no detail, however large the batches
@@ -195,6 +196,8 @@ def dropped_samples(run: Run) -> Iterator[Outcome]:
     filtered out or that a batched `map` left out as it tokenized them, and samples for which the dataset hands out
     another of its rows. It warns of a run that ends with backward passes made and its optimizer never stepped.
     If the weights of such a run could not be read, as under FSDP or ZeRO-3, the rule is skipped.
+    A loader of training samples, or of prompts for rollouts, must not give one and the same batch each time that it is
+    started again.
 
     ## Usual causes
 
@@ -203,6 +206,7 @@ def dropped_samples(run: Run) -> Iterator[Outcome]:
     - `drop_last=True` on an evaluation loader.
     - Truncation left nothing to train on, and the library removed those rows.
     - A lazy dataset draws another row when one is too long, or fails to encode.
+    - `next(iter(loader))` is called at every step.
 
     ## How to fix it
 
@@ -213,11 +217,12 @@ def dropped_samples(run: Run) -> Iterator[Outcome]:
     Passes that were abandoned or resumed; sampling with replacement; samplers over a stated subset; streams; a map
     that packs rows or cuts them into chunks. The job's own filters, and batches that it skips after an exception, are
     notes. So is the tail of a shuffled epoch under any sampler, if it is less than one global batch, at most a sixth of
-    the data, and not always the same samples.
+    the data, and not always the same samples. One fixed batch may be looked at again and again, if it is not trained
+    on, and Lightning's `overfit_batches` is taken as meant.
     """
     yield from filtered_rows(run)
     for loader in used_loaders(run):
-        yield from _unread(run, loader)
+        yield from list(stuck_on_first_batch(run, loader)) or _unread(run, loader)
         yield from _removed_by_collator(run, loader)
         yield from replaced_samples(run, loader)
         yield from skipped_batches(run, loader)

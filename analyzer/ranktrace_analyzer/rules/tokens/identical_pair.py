@@ -12,6 +12,7 @@ from ranktrace_analyzer.reading.run import Run
 from ranktrace_analyzer.rules.rule import rule
 from ranktrace_analyzer.rules.tokens.faulty_rows import FaultyRows, how_many
 from ranktrace_analyzer.rules.tokens.judging import inapplicable, judge_scans, verified
+from ranktrace_analyzer.rules.tokens.tied_scores import tied_scores
 
 
 def _equal_towers(equal: FaultyRows, towers: set[str]) -> Finding:
@@ -26,7 +27,7 @@ def _equal_towers(equal: FaultyRows, towers: set[str]) -> Finding:
     return finding
 
 
-def _judge(run: Run, scan: Scan) -> Iterator[Outcome]:
+def _by_tokens(run: Run, scan: Scan) -> Iterator[Outcome]:
     if not scan.labelling.pairs:
         yield inapplicable(scan, "has no fields that are named as the two sides of a pair")
         return
@@ -68,6 +69,13 @@ def _judge(run: Run, scan: Scan) -> Iterator[Outcome]:
         yield verified(scan, f"chosen and rejected differ in all {how_many(run, scan)}{scored}", 2 * len(pairs))
 
 
+def _judge(run: Run, scan: Scan) -> Iterator[Outcome]:
+    outcomes = list(_by_tokens(run, scan))
+    if not any(isinstance(outcome, Finding) for outcome in outcomes):
+        outcomes = [*tied_scores(run, scan)] or outcomes
+    yield from outcomes
+
+
 @rule
 def identical_pair(run: Run) -> Iterator[Outcome]:
     """The chosen and rejected sides of a preference pair are equal, or one has no target.
@@ -76,20 +84,23 @@ def identical_pair(run: Run) -> Iterator[Outcome]:
 
     The tokens of both sides as the model gets them, whether they come in fields of their own or stacked in one. It also
     compares two texts that a model encodes apart: equal ones are a warning if the second is named as the positive, and
-    otherwise a note.
+    otherwise a note. Whatever the fields are called, it warns if every loss is that of a tie, ln 2, and the gradient
+    norms that the job computes are zero.
 
     ## Usual causes
 
     - Truncation cuts both sides before they differ.
     - The data holds ties, or one field was copied into both.
     - A reply is empty, or is cut off whole.
+    - A reward model takes its score before the first pad token, and that token also ends the question.
 
     ## How to fix it
 
-    Raise the length limit or cut the prompt, and drop pairs that are equal or empty.
+    Raise the length limit or cut the prompt, and drop pairs that are equal or empty. Give a reward model a pad token of
+    its own.
 
     ## What it leaves alone
 
-    Sides that share a long prefix and differ in one token.
+    Sides that share a long prefix and differ in one token; DPO's first steps, which have a loss of ln 2 and a gradient.
     """
     return judge_scans(run, _judge)

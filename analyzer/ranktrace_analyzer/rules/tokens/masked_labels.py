@@ -125,7 +125,9 @@ def _findings(run: Run, scan: Scan, rows: Pieces) -> Iterator[Finding]:
         verbs, follows, advice = ("has", "have"), cause.follows, cause.advice
         if faulty.rows.total(pl.col("targets") > 0):
             verbs, follows = ("holds a sample with", "hold a sample with"), (*follows, "pack-boundary")
-        if scan.slips_into_padding and faulty.all_show(PADDING_TRAINED):  # their labels are there, but in the padding
+        if scan.trains_only_padding:
+            follows, advice = (*follows, "padding-trained"), "choose targets among the real tokens, not the padding"
+        elif scan.slips_into_padding and faulty.all_show(PADDING_TRAINED):  # their labels lie in the padding
             follows, advice = (*follows, "padding-trained"), "pad the labels and their mask on the side of the inputs"
         yield faulty.finding(
             f"{faulty.subject(*verbs)} no target: {cause.why}",
@@ -194,6 +196,7 @@ def _judge(run: Run, scan: Scan) -> Iterator[Outcome]:
             faulty.excerpt("no label in its batch is trained"),
             severity="warning",
             help="a mean loss over no targets is NaN: use larger batches, or skip such a batch",
+            follows=("padding-trained",) if scan.trains_only_padding else (),
         )
     elif labelling.pairs and scan.has(shapes.NO_TARGET):
         yield inapplicable(scan, "delivers pairs, whose sides `identical-pair` judges")

@@ -52,7 +52,9 @@ def _finding(scan: Scan, faulty: FaultyRows) -> Finding:
     count, rows = scan.counts.padding_labels, faulty.witness_rows
     own = int(rows.column("padding_labels")[0] or rows.column("constant_tail")[0])
     share = f"{count:,} padding positions are {percent(count, count + scan.counts.targets)} of all targets"
-    if scan.slips_into_padding:
+    if scan.trains_only_padding:
+        kind, advice = "inverted", "nothing else is trained: see whether the attention mask is read the wrong way round"
+    elif scan.slips_into_padding:
         kind, advice = "side", "pad the labels and their mask on the same side as the inputs"
     elif count:
         kind = "masked"
@@ -110,6 +112,7 @@ def padding_trained(run: Run) -> Iterator[Outcome]:
     - Labels are a copy of the padded input ids.
     - Labels are padded with the pad id or with 0, and the loss ignores only -100.
     - Inputs are padded on the left, and their mask on the right.
+    - The attention mask is read as if 1 meant padding.
 
     ## How to fix it
 

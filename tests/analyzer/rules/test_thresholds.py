@@ -512,6 +512,31 @@ def a_first_round_may_hold_a_datasets_own_duplicates(apart, folder):
     return spread.find_in_first_round(frame, "content", 2)
 
 
+@sides("FEWEST_STARTS", 4, 3)
+def a_loader_is_stuck_on_its_first_batch(starts, folder):
+    loader = b.loader(torch.rand(40, 2), shuffle=False)
+    batches = (next(iter(loader)) for _ in range(starts))
+    job = partial(b.fit, torch.nn.Linear(2, 1), batches, lambda model, x: model(x).mean())
+    return "dropped-samples" in faults(record(folder, job))
+
+
+@sides("FEWEST_STEPS", (3, 0.0), (2, 0.0))
+@sides("NO_GRADIENT", (3, 0.9e-5), (3, 1.1e-5))
+def pairs_score_alike(case, folder):
+    steps, norm = case
+    model = torch.nn.Embedding(b.VOCAB, 1)
+
+    def job():
+        for ids in b.loader([torch.tensor(b.document(i, 6)) for i in range(4 * steps)]):
+            scores = model(ids).sum()
+            (-F.logsigmoid(scores - scores.detach())).backward()
+            model.weight.grad.zero_()[0] = norm
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
+            torch.optim.SGD(model.parameters(), 0.01).step()
+
+    return "identical-pair" in faults(record(folder, job))
+
+
 @sides("MANY_UNALIGNED", 3, 2)
 def rows_that_ctc_leaves_out_are_many(short, folder):
     return "non-finite" in faults(record(folder, partial(speech.transcribe, range(short), zero_infinity=True)))

@@ -54,7 +54,10 @@ def decode(run: Run, loader: Loader, wanted: list[int] | None = None, most_rows:
                 frame = frame.filter(pl.col("key").is_in(list(waiting)))
                 waiting -= set(frame["key"])
             ids = frame["tokens"].list.filter(pl.element() >= 0)
-            texts = pl.Series(tokenizer.decode_batch(ids.to_list(), skip_special_tokens=False), dtype=pl.String)
+            # Not `decode_batch`, which tokenizers 1.0 lacks.
+            texts = pl.Series(
+                [tokenizer.decode(own, skip_special_tokens=False) for own in ids.to_list()], dtype=pl.String
+            )
             parts.append(frame.select("key", text=_plain(pl.lit(texts)), first=ids.list.first(), tokens=ids.list.len()))
             tokens_left -= int(ids.list.len().sum())
         if waiting == set():

@@ -2,16 +2,28 @@
 
 import contextlib
 
+import torch
+
 import ranktrace
 from ranktrace_analyzer import Trace
 from ranktrace_analyzer.bundling.bundle import write_bundle
 from ranktrace_analyzer.derived.tokens.strips import fetch_rows
+from tests.support.truth import assert_bundle_agrees
 
 
 def record(folder, job, raises=None, **options) -> Trace:
     with contextlib.suppress(*filter(None, [raises])), ranktrace.start(folder / "trace", **options):
         job()
     return Trace(folder / "trace")
+
+
+def checked(folder, job):
+    """The report on a seeded job, whose default bundle must agree with it."""
+    torch.manual_seed(0)
+    trace = record(folder, job)
+    report = trace.check()
+    assert_bundle_agrees(trace, report, folder / "bundle.zip")
+    return report
 
 
 def bundled(trace) -> Trace:

@@ -7,8 +7,7 @@ from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 from ranktrace_analyzer.derived.samples.restarts import FEWEST_STARTS
 from tests.jobs.tokens import builders as b
-from tests.support.recorded import record
-from tests.support.truth import assert_bundle_agrees
+from tests.support.recorded import checked
 
 
 def points(seed=0):
@@ -21,14 +20,6 @@ def regress(batches):
 
 def first_batches(loader, steps=6):
     return (next(iter(loader)) for _ in range(steps))
-
-
-def checked(folder, job):
-    torch.manual_seed(0)
-    trace = record(folder, job)
-    report = trace.check()
-    assert_bundle_agrees(trace, report, folder / "bundle.zip")
-    return report
 
 
 @pytest.mark.parametrize("has_epoch", [False, True])

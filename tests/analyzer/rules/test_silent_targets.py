@@ -10,16 +10,7 @@ from ranktrace_analyzer.interpreting.late_answers import FEWEST_PROMPTS
 from ranktrace_analyzer.rules.tokens.tied_scores import FEWEST_STEPS
 from tests.jobs.tokens import builders as b
 from tests.jobs.tokens import templates
-from tests.support.recorded import record
-from tests.support.truth import assert_bundle_agrees
-
-
-def checked(folder, job):
-    torch.manual_seed(0)
-    trace = record(folder, job)
-    report = trace.check()
-    assert_bundle_agrees(trace, report, folder / "bundle.zip")
-    return report
+from tests.support.recorded import checked
 
 
 def fit_summaries(prompt, lead=" ", late=0, count=FEWEST_PROMPTS):
